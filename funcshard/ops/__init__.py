@@ -1,0 +1,7 @@
+"""The two fused operations of a step. Each has a Triton kernel and a torch twin."""
+
+from funcshard.ops.reduce import reduce
+from funcshard.ops.segments import ALIGN, Segments
+from funcshard.ops.update import AdamW, update
+
+__all__ = ["ALIGN", "AdamW", "Segments", "reduce", "update"]

@@ -1,0 +1,24 @@
+"""Which implementation serves a tensor, and in what size of piece."""
+
+import os
+
+import torch
+from torch import Tensor
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter, which accepts CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda or interpreting()
+
+
+def chunk_size(tensor: Tensor) -> int:
+    """How many elements a chain of torch operations should take at a time.
+
+    On CPU the operands of a chunk stay in a core's L2 cache, so the chain reads memory once.
+    On CUDA the chunk only bounds the temporaries.
+    """
+    return 1 << 24 if tensor.is_cuda else torch.get_num_threads() << 16

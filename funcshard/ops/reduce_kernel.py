@@ -1,0 +1,66 @@
+"""The Triton kernel of `ops.reduce`. Given other ranks' memory, it is a reduce-scatter."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from funcshard.ops.backend import interpreting
+from funcshard.ops.casts import load_as
+
+BLOCK = 1 << 14 if interpreting() else 2048
+WARPS = 8
+
+# Sources are arguments, since pointers read from a table lose vectorised loads. More than this
+# many take several launches.
+MAX_SOURCES = 8
+
+
+@triton.jit
+def reduce_kernel(
+    out: tl.tensor,
+    sources: tuple,
+    weights: tuple,
+    squares: tl.tensor,
+    size: int,
+    SOURCES: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    at = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    if ACCUMULATE:
+        total = tl.load(out + at, mask=inside, other=0.0)
+    else:
+        total = tl.zeros([BLOCK], out.dtype.element_ty)
+    for i in tl.static_range(SOURCES):
+        weight = tl.load(weights[i]).to(total.dtype)
+        total += weight * load_as(sources[i] + at, inside & (weight != 0), total.dtype)
+    if SOURCES > 0 or not ACCUMULATE:
+        tl.store(out + at, total, mask=inside)
+    # One partial sum per program, where an atomic add would make the norm vary from run to run.
+    tl.store(squares + program, tl.sum(total * total))
+
+
+def launch(
+    out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
+) -> Tensor:
+    programs = triton.cdiv(len(out), BLOCK)
+    squares = out.new_empty(programs)
+    for first in range(0, max(len(sources), 1), MAX_SOURCES):
+        batch = slice(first, first + MAX_SOURCES)
+        reduce_kernel[(programs,)](
+            out,
+            tuple(sources[batch]) or (out,),  # A stand-in that the kernel does not read.
+            tuple(weights[batch]) or (out,),
+            squares,
+            len(out),
+            SOURCES=len(sources[batch]),
+            ACCUMULATE=accumulate or first > 0,
+            BLOCK=BLOCK,
+            num_warps=WARPS,
+        )
+    return squares.sum(dtype=torch.float64)
