@@ -1,0 +1,142 @@
+"""The two autodiff engines, behind one signature.
+
+An engine calls `forward(leaves)` on differentiable aliases of the trainable leaves. `forward`
+returns the loss, and the cotangent to pull back or `None` for no backward pass. Each gradient
+goes to `sink(name, grad)` as soon as backward produces it and is not kept. A leaf that the loss
+does not reach never goes to `sink`, and with reentrant checkpointing a leaf may go twice.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.functional.slots import Tree
+
+Forward = Callable[[Tree], tuple[Tensor, float | None]]
+Sink = Callable[[str, Tensor], None]
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]) -> Tensor:
+    """Differentiate with `torch.func`. Returns the loss."""
+    tracers: Tree = {}
+    cotangent: float | None = None
+
+    def traced(*tensors: Tensor) -> Tensor:
+        nonlocal cotangent
+        tracers.update(zip(leaves, tensors, strict=True))
+        with _tensor_attributes_wrapped(modules):
+            loss, cotangent = forward(tracers)
+        return loss
+
+    def divert(name: str, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        sink(name, grad)
+        # `vjp` collects what the hooks return, so hand it a tensor that has no memory.
+        return grad.new_empty(()).expand(grad.shape)
+
+    try:
+        # `torch.func.grad` would keep the graph of backward too, which doubles the peak memory.
+        loss, pull_back = torch.func.vjp(traced, *leaves.values())[:2]
+        if cotangent is not None:
+            # Hooks go on after forward, so that a gradient penalty inside it does not fire them.
+            for name, tracer in tracers.items():
+                tracer.register_hook(partial(divert, name))
+            pull_back(torch.full_like(loss, cotangent), retain_graph=False, create_graph=False)
+        return loss
+    finally:
+        _unwrap_cached_tensors(modules)
+
+
+def with_autograd(
+    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]
+) -> Tensor:
+    """Differentiate with `.backward()`, which accepts code that `torch.func` refuses."""
+
+    def divert(name: str, leaf: Tensor) -> None:
+        grad, leaf.grad = leaf.grad, None
+        if grad is not None:
+            sink(name, grad)
+
+    aliases = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
+    with torch.enable_grad():
+        loss, cotangent = forward(aliases)
+    if cotangent is not None and loss.requires_grad:
+        for name, leaf in aliases.items():
+            leaf.register_post_accumulate_grad_hook(partial(divert, name))
+        loss.backward(torch.full_like(loss, cotangent))
+    return loss
+
+
+ENGINES = {"func": with_func, "autograd": with_autograd}
+
+
+def func_must_refuse(modules: Sequence[nn.Module]) -> bool:
+    """Whether the activation checkpointing switch of transformers or diffusers is on."""
+    return any(vars(module).get("gradient_checkpointing") is True for module in modules)
+
+
+def reached_by(loss: Tensor, tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of the `tensors` that the graph of `loss` leads back to."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    seen = set()
+    stack = [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack.extend(parent for parent, _ in node.next_functions)
+    leaves = (id(getattr(node, "variable", None)) for node in seen)
+    return sorted(names[leaf] for leaf in leaves if leaf in names)
+
+
+def _attributes(modules: Sequence[nn.Module]) -> Iterator[tuple[dict[str, Any], str]]:
+    for attributes in map(vars, modules):
+        for key in attributes.keys() - _MODULE_INTERNALS:
+            yield attributes, key
+
+
+@contextmanager
+def _tensor_attributes_wrapped(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Bring plain tensor attributes into the running transform.
+
+    Assigning to the `.data` of a tensor from outside the transform ends in a segfault. On a
+    tensor from inside it raises, and the step can change engine.
+    """
+    swaps = [
+        (attributes, key, tensor, tensor.detach())
+        for attributes, key in _attributes(modules)
+        if type(tensor := attributes[key]) is Tensor and not tensor.requires_grad
+    ]
+    for attributes, key, _, wrapped in swaps:
+        attributes[key] = wrapped
+    try:
+        yield
+    finally:
+        for attributes, key, tensor, wrapped in swaps:
+            if attributes.get(key) is wrapped:
+                attributes[key] = tensor
+
+
+def _unwrap_cached_tensors(modules: Sequence[nn.Module]) -> None:
+    """Make tensors that modules kept from forward plain again, or `torch.save` fails on them."""
+
+    def unwrap(value: Any, depth: int = 2) -> Any:
+        kind = type(value)
+        if kind is Tensor:
+            return torch.func.debug_unwrap(value)
+        if depth and (kind is list or kind is dict):  # In place: others may hold a feature bank.
+            for key in range(len(value)) if kind is list else value:
+                value[key] = unwrap(value[key], depth - 1)
+        elif depth and kind is tuple and any(type(item) is Tensor for item in value):
+            return tuple(unwrap(item, depth - 1) for item in value)
+        return value
+
+    for attributes, key in _attributes(modules):
+        attributes[key] = unwrap(attributes[key])

@@ -1,0 +1,22 @@
+"""Wording that error messages share."""
+
+from collections.abc import Collection, Iterable
+
+
+def listing(names: Iterable[object], limit: int = 8) -> str:
+    """The first few of `names`, and how many more there are."""
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{option}={value!r} is unknown. Use one of {listing(map(repr, choices))}."
+        )
+
+
+def check_count(option: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{option} must be an integer of at least {least}, not {value!r}.")

@@ -1,0 +1,113 @@
+"""Mixed precision: which dtype each leaf computes in, and the fp16 loss scale."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from funcshard.functional.messages import check_choice, check_count
+from funcshard.functional.select import Selector, select
+from funcshard.functional.slots import Slots, Tree
+
+_NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How a state computes. Master weights, moments, EMA and gradient sums stay fp32 or wider.
+
+    Args:
+        compute: The dtype of autocast, and of trainable weights and their gradients in transit.
+            `torch.float32` casts nothing: each leaf computes in the dtype that it came in.
+        keep_fp32: Leaves to hold in fp32. Vectors, scalars and the weights of `LayerNorm` and
+            `RMSNorm` are never cast down, so they need no mention.
+        frozen: A dtype to store floating-point frozen leaves in, with the same exceptions.
+        buffers: A dtype to store floating-point buffers in.
+        loss_scale: The first loss scale. By default 65536 for fp16, and otherwise no scaling.
+        growth_interval: The scale doubles after this many updates in a row, and halves on a skip.
+    """
+
+    compute: torch.dtype = torch.float32
+    _: KW_ONLY
+    keep_fp32: Selector = ()
+    frozen: torch.dtype | None = None
+    buffers: torch.dtype | None = None
+    loss_scale: float | None = None
+    growth_interval: int = 2000
+
+    def __post_init__(self) -> None:
+        for option in ("compute", "frozen", "buffers"):
+            dtype = getattr(self, option)
+            if dtype not in _NAMES.values() and (dtype is not None or option == "compute"):
+                raise ValueError(
+                    f"Precision({option}={dtype!r}) is unknown. "
+                    "Use torch.float32, torch.bfloat16 or torch.float16."
+                )
+        if self.loss_scale is not None and not 0 < self.loss_scale < math.inf:
+            raise ValueError(f"loss_scale must be positive and finite, not {self.loss_scale!r}.")
+        check_count("growth_interval", self.growth_interval)
+
+
+def as_precision(precision: str | Precision) -> Precision:
+    if isinstance(precision, Precision):
+        return precision
+    check_choice("precision", precision, _NAMES)
+    return Precision(_NAMES[precision])
+
+
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    if precision.compute == torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, precision.compute)
+
+
+class LeafSpec(NamedTuple):
+    """A leaf's shape, and its dtype in each role."""
+
+    shape: torch.Size
+    master: torch.dtype
+    compute: torch.dtype
+    frozen: torch.dtype
+
+
+def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, LeafSpec]:
+    kept = set(select(precision.keep_fp32, leaves, slots.aliases))
+    # Autocast leaves normalisation alone, and its kernels refuse 16-bit weights beside fp32
+    # inputs or statistics. Such leaves are small, so nothing is lost by not casting them.
+    norms = {
+        id(leaf)
+        for module in slots.modules
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm)
+        for leaf in module.parameters()
+    }
+    mixed = precision.compute if precision.compute != torch.float32 else None
+
+    def cast(name: str, wanted: torch.dtype | None) -> torch.dtype:
+        leaf = leaves[name]
+        if not leaf.is_floating_point() or leaf.dtype.itemsize not in (2, 4):
+            return leaf.dtype
+        if name in kept:
+            return torch.float32
+        if wanted is None or wanted == leaf.dtype:
+            return leaf.dtype
+        return torch.float32 if leaf.ndim < 2 or id(leaf) in norms else wanted
+
+    return {
+        name: LeafSpec(
+            leaf.shape,
+            master=torch.float64 if leaf.dtype == torch.float64 else torch.float32,
+            compute=cast(name, mixed),
+            frozen=cast(name, precision.frozen),
+        )
+        for name, leaf in leaves.items()
+    }
+
+
+def first_loss_scale(precision: Precision) -> float | None:
+    """`None` if the loss is not scaled."""
+    if precision.loss_scale is not None:
+        return float(precision.loss_scale)
+    return 65536.0 if precision.compute == torch.float16 else None

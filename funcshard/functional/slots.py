@@ -1,0 +1,112 @@
+"""Binding: putting other tensors into the user's module for a while.
+
+This is the only code that touches `Module._parameters` and `Module._buffers`.
+`torch.func.functional_call` does not serve: it unbinds before backward, so activation
+checkpointing would recompute with the module's own stale weights.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from funcshard.functional.messages import listing
+
+Tree = dict[str, Tensor]
+Slot = tuple[dict[str, Any], str]
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory with no autograd history and a version counter of its own.
+
+    Attributes come along, since quantisation libraries keep their scales on the parameter.
+    """
+    result = tensor.data
+    vars(result).update(vars(tensor))
+    return result
+
+
+class Slots:
+    """The places in a module that hold each parameter and buffer, recorded once.
+
+    A tied tensor is one leaf with several slots, under the first of its `aliases`. The record
+    outlives `model.to("meta")`, which unties the module's own tensors.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        self.model = model
+        self.modules = list(model.modules())
+        self.aliases: dict[str, list[str]] = {}
+        self.places: dict[str, list[Slot]] = {}
+        self.parameter_names = self._record("_parameters")
+        self.buffer_names = self._record("_buffers")
+        # Not subclasses: `Module.to` swaps those in place, which a weak reference would forbid.
+        plain = {name: p for name, p in self.parameters().items() if type(p) is nn.Parameter}
+        self._originals = WeakValueDictionary(plain)
+        if lazy := [name for name in self.places if is_lazy(self.read(name))]:
+            raise ValueError(
+                f"These lazy tensors have no shape yet: {listing(lazy)}. "
+                "Run one batch through the model first."
+            )
+
+    def _record(self, kind: str) -> list[str]:
+        first_names: dict[int, str] = {}
+        for prefix, module in self.model.named_modules(remove_duplicate=False):
+            holder = getattr(module, kind)
+            for key, tensor in holder.items():
+                if tensor is not None:
+                    name = f"{prefix}.{key}" if prefix else key
+                    first = first_names.setdefault(id(tensor), name)
+                    self.aliases.setdefault(first, []).append(name)
+                    self.places.setdefault(first, []).append((holder, key))
+        return list(first_names.values())
+
+    def read(self, name: str) -> Tensor:
+        holder, key = self.places[name][0]
+        return holder[key]
+
+    def parameters(self) -> Tree:
+        return {name: self.read(name) for name in self.parameter_names}
+
+    def originals(self) -> Tree:
+        """The parameters that the module had when it was recorded, if anything still holds them."""
+        return dict(self._originals)
+
+    def buffers(self) -> Tree:
+        return {name: self.read(name) for name in self.buffer_names}
+
+    def put(self, tensors: Mapping[str, Tensor]) -> None:
+        """Bind `tensors`. Call this inside `borrowed()`."""
+        for name, tensor in tensors.items():
+            for holder, key in self.places[name]:
+                holder[key] = tensor
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Give the module its own tensors back on exit."""
+        own = [
+            (holder, key, holder[key]) for slots in self.places.values() for holder, key in slots
+        ]
+        try:
+            yield
+        finally:
+            for holder, key, tensor in own:
+                holder[key] = tensor
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode without gradients. Each submodule gets its own mode back on exit."""
+        modes = [module.training for module in self.modules]
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in zip(self.modules, modes, strict=True):
+                module.training = mode
