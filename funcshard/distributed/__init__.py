@@ -1,0 +1,1 @@
+"""Ranks: starting them, agreeing among them, and laying out and moving shards."""

@@ -1,0 +1,160 @@
+"""Announcements: how ranks that take different paths still agree on what to communicate.
+
+All communication happens in a session, as a series of rounds. In a round every rank announces
+one of three things, and hears what all the others announced:
+
+- `need`: it cannot go on until these requests, such as "reduce bucket 3", are served;
+- `value`: it is done for now, and has this to share;
+- `failed`: it raised.
+
+All ranks then serve the union of the requests in sorted order, so their collectives always match.
+A rank that is done keeps serving until all are. A failure is raised on all ranks in that round.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from funcshard.distributed.channel import Channel
+from funcshard.distributed.interrupts import uninterrupted
+
+Request = tuple[str, int]
+
+# One rank's exception is raised on all as the first of these types that fits it, so that an
+# `except` clause takes the same branch everywhere. Any other becomes a RuntimeError.
+_KINDS: tuple[type[BaseException], ...] = (
+    KeyboardInterrupt,
+    torch.OutOfMemoryError,
+    NotImplementedError,
+    FloatingPointError,
+    ZeroDivisionError,
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    OSError,
+    KeyError,
+    IndexError,
+    AssertionError,
+    AttributeError,
+    MemoryError,
+    TypeError,
+    ValueError,
+)
+
+
+class RankTraceback(Exception):
+    """The `__cause__` of an error from another process. It holds the traceback from there."""
+
+
+class Session:
+    """One call that all ranks make together. Without a channel there is only this rank."""
+
+    def __init__(self, channel: Channel | None, serial: int, name: str, timeout: float) -> None:
+        self.serial = serial
+        self.timeout = timeout
+        self.intact = True
+        """False once a rank has failed or a request was cut short. Nothing may be retried then."""
+        self._channel = channel
+        self._names = [name]
+        self._servers: dict[str, Callable[[int], None]] = {}
+        self._verdict: BaseException | None = None
+
+    @contextmanager
+    def serving(self, kind: str, server: Callable[[int], None]) -> Iterator[None]:
+        """Answer each request `(kind, index)` with `server(index)`, whichever rank makes it."""
+        outer = self._servers
+        self._servers = {**outer, kind: server}
+        try:
+            yield
+        finally:
+            self._servers = outer
+
+    @contextmanager
+    def within(self, name: str) -> Iterator[None]:
+        """A call inside the session's own, which all ranks must make as well."""
+        self._names.append(name)
+        try:
+            self.share()
+            yield
+        finally:
+            self._names.pop()
+
+    def request(self, needs: Sequence[Request]) -> None:
+        """Have all ranks serve `needs`, along with whatever the others need now."""
+        self._round({"need": needs})
+
+    def share(self, value: Any = None) -> list[Any]:
+        """Serve the other ranks until all have called this. Returns every rank's `value`."""
+        while True:
+            messages = self._round({"value": value})
+            if all("value" in message for message in messages):
+                return [message["value"] for message in messages]
+
+    @contextmanager
+    def lockstep(self) -> Iterator[None]:
+        """Wait until all ranks are here. The block may then call collectives directly."""
+        with uninterrupted():
+            self.share()
+            yield
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the other ranks of `error`. Raises in its place unless all ranks have their own."""
+        if self._channel is None or self._verdict is not None or self._channel.lost:
+            return
+        kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
+        text = f"{type(error).__name__}: {error}"[:4000]
+        trace = "".join(traceback.format_exception(error))[-8000:]
+        with uninterrupted():
+            messages = self._exchange({"failed": [kind, text, trace]})
+        if not all("failed" in message for message in messages):
+            raise self._relayed(messages)
+
+    def _round(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        if self._verdict is not None:  # The user's code swallowed it.
+            raise self._verdict
+        if self._channel is None and "value" in body:
+            return [body]
+        with uninterrupted():
+            intact, self.intact = self.intact, False
+            messages = self._exchange(body)
+            if any("failed" in message for message in messages):
+                self._verdict = self._relayed(messages)
+                raise self._verdict
+            needs = {tuple(need) for message in messages for need in message.get("need", ())}
+            # While some rank still needs serving, the others may wait in an inner call.
+            calls = [message["in"][: 2 if needs else None] for message in messages]
+            if calls.count(calls[0]) < len(calls):
+                self._verdict = _mismatch(calls)
+                raise self._verdict
+            for kind, index in sorted(needs):
+                self._servers[kind](index)
+            self.intact = intact
+        return messages
+
+    def _exchange(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        message = {"in": [self.serial, *self._names], **body}
+        if self._channel is None:
+            return [message]
+        messages = self._channel.exchange(message, self.timeout)
+        # Ranks that fell out of step raise now, and start their next session level again.
+        self.serial = max(message["in"][0] for message in messages)
+        return messages
+
+    def _relayed(self, messages: list[dict[str, Any]]) -> BaseException:
+        rank = next(rank for rank, message in enumerate(messages) if "failed" in message)
+        kind, text, trace = messages[rank]["failed"]
+        error = (RuntimeError if kind is None else _KINDS[kind])(f"rank {rank} failed with {text}")
+        error.__cause__ = RankTraceback(f"on rank {rank}\n{trace}")
+        return error
+
+
+def _mismatch(calls: list[list[Any]]) -> RuntimeError:
+    other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+    first, second = (f"rank {r} is at {calls[r][-1]} (call {calls[r][0]})" for r in (0, other))
+    return RuntimeError(
+        f"The ranks made different calls: {first}, but {second}. Every rank must make the same "
+        "funcshard calls in the same order. A rank that is out of data passes batch=None."
+    )

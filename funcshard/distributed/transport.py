@@ -1,0 +1,173 @@
+"""Transports: how gradients reach the rank that owns them, and new weights reach all ranks.
+
+Both run the same two kernels. With `Peer`, the kernels' sources and destinations are the other
+ranks' memory. With `Collective` they are local, and `torch.distributed` moves the bytes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcshard.distributed import memory
+from funcshard.distributed.layout import Bucket, Layout
+from funcshard.distributed.team import Team
+
+TRANSPORTS = ("auto", "peer", "collective")
+
+# A row of a bucket travels behind a header that holds its weight, so a weight that was computed
+# on a GPU never visits the host. The header's size keeps the row aligned.
+_HEADER = 128
+
+Arrival = Callable[[], tuple[list[Tensor], list[Tensor]]]
+"""Waits for a bucket, and returns the sources and weights for `ops.reduce`."""
+
+
+class Buffer(NamedTuple):
+    """A flat buffer that each member has. `peers` are the others', where they are in reach."""
+
+    mine: Tensor
+    peers: list[Tensor]
+    owner: object = None
+
+
+class Transport(ABC):
+    """One bucket is in flight at a time: call its `Arrival` before the next `outbox`."""
+
+    name: str
+
+    def __init__(self, team: Team, row_bytes: int) -> None:
+        self.team = team
+        self._capacity = team.size * (_HEADER + row_bytes)
+
+    def outbox(self, width: int, dtype: torch.dtype, weight: float | Tensor) -> Tensor:
+        """The rows to fill for the next `send`, one for each member."""
+        rows = self._rows(self._next_outbox(), width * dtype.itemsize)
+        rows[:, :8].view(torch.float64).fill_(weight)
+        return rows[:, _HEADER:].view(dtype)
+
+    @abstractmethod
+    def send(self, width: int, dtype: torch.dtype) -> Arrival:
+        """Start to move each row of the outbox to its member."""
+
+    @abstractmethod
+    def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
+        """A zeroed buffer for weights."""
+
+    @abstractmethod
+    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+        """Complete a whole buffer on every member, after each has run `ops.update` into it."""
+
+    @abstractmethod
+    def _next_outbox(self) -> Tensor: ...
+
+    def _rows(self, slot: Tensor, row_bytes: int) -> Tensor:
+        return slot[: self.team.size * (_HEADER + row_bytes)].view(self.team.size, -1)
+
+    @staticmethod
+    def _opened(rows: Sequence[Tensor], dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+        sources = [row[_HEADER:].view(dtype) for row in rows]
+        return sources, [row[:8].view(torch.float64) for row in rows]
+
+
+class Collective(Transport):
+    """An all-to-all in place of a reduce-scatter: the bytes are as many, but the sum is in fp32
+    and in rank order, whatever the dtype in transit."""
+
+    name = "collective"
+
+    def __init__(self, team: Team, row_bytes: int) -> None:
+        super().__init__(team, row_bytes)
+        size = self._capacity if team.size > 1 else 0
+        self._outbox, self._inbox = torch.empty(2, size, dtype=torch.uint8, device=team.device)
+        self._work: dist.Work | None = None
+
+    def send(self, width: int, dtype: torch.dtype) -> Arrival:
+        inbox, outbox = (self._rows(b, width * dtype.itemsize) for b in (self._inbox, self._outbox))
+        self._work = self.team.start_all_to_all(inbox, outbox)
+
+        def arrival() -> tuple[list[Tensor], list[Tensor]]:
+            self._drain()
+            return self._opened(inbox.unbind(), dtype)
+
+        return arrival
+
+    def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
+        return Buffer(torch.zeros(size, dtype=dtype, device=self.team.device), [])
+
+    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+        team, whole = self.team, weights.mine
+        with team.world.session.lockstep():
+            for bucket in buckets:
+                size = bucket.width * whole.itemsize
+                mine = self._next_outbox()[:size].view(whole.dtype)
+                rows = self._inbox[: team.size * size].view(whole.dtype).view(team.size, -1)
+                for leaf, low, high, at in bucket.pieces.values():
+                    part = layout.whole(leaf, whole).view(-1)[layout.span(leaf)][low:high]
+                    mine[at : at + len(part)] = part
+                team.wait(team.start_all_gather(rows, mine))
+                for piece in bucket.pieces.values():
+                    for place, part in layout.pairs(piece, layout.whole(piece.leaf, whole), rows):
+                        place.copy_(part)
+
+    def _next_outbox(self) -> Tensor:
+        self._drain()  # A step that failed may have left a bucket in flight.
+        return self._outbox
+
+    def _drain(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            self.team.wait(work)
+
+
+class Peer(Transport):
+    """Two outboxes take turns, so a bucket needs one barrier. A member that refills an outbox has
+    passed the barrier of the bucket between, which all reach only after they have read it."""
+
+    name = "peer"
+
+    def __init__(self, team: Team, row_bytes: int) -> None:
+        super().__init__(team, row_bytes)
+        self._memory = memory.allocate(team, 2 * self._capacity)
+        self._turn = 0
+        self._serial = 0
+
+    def send(self, width: int, dtype: torch.dtype) -> Arrival:
+        outboxes = [self._outbox_of(member) for member in range(self.team.size)]
+        self._turn ^= 1
+
+        def arrival() -> tuple[list[Tensor], list[Tensor]]:
+            self._memory.barrier()
+            rows = [self._rows(box, width * dtype.itemsize)[self.team.index] for box in outboxes]
+            return self._opened(rows, dtype)
+
+        return arrival
+
+    def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
+        shared = memory.allocate(self.team, size * dtype.itemsize)
+        buffers = [buffer[: size * dtype.itemsize].view(dtype) for buffer in shared.buffers]
+        return Buffer(buffers.pop(self.team.index), buffers, shared)
+
+    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+        self._memory.barrier()
+
+    def _next_outbox(self) -> Tensor:
+        if self._serial != self.team.world.session.serial:  # A failed session may end off beat.
+            self._serial, self._turn = self.team.world.session.serial, 0
+        return self._outbox_of(self.team.index)
+
+    def _outbox_of(self, member: int) -> Tensor:
+        return self._memory.buffers[member][self._turn * self._capacity :]
+
+
+def choose_transport(team: Team, choice: str) -> type[Transport]:
+    """On GPUs `"auto"` stays with NCCL, because the peer kernels have not been timed against it."""
+    if team.size == 1 or choice == "collective" or (choice == "auto" and team.device.type != "cpu"):
+        return Collective
+    reason = memory.why_unreachable(team)
+    if reason and choice == "peer":
+        raise ValueError(f"transport='peer' is not possible: {reason}. Use transport='auto'.")
+    return Collective if reason else Peer

@@ -1,0 +1,126 @@
+"""The ranks of this job: who this process is, and joining the others."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from funcshard.distributed.channel import Channel
+from funcshard.distributed.session import Session
+
+TIMEOUT = 600.0
+_LONGEST_WAIT = 2e6  # In seconds: as long as `poll` can wait, which is 23 days.
+
+
+def rank() -> int:
+    """This process's rank, from 0. It is known before `fs.init`."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    """The number of ranks. It is known before `fs.init`."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_gpu() -> torch.device:
+    """The card that this rank should use. Ranks share cards if there are too few."""
+    if world_size() > 1 and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+class World:
+    """All ranks, with a side channel among them. Get it from `connect()`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.size = rank(), world_size()
+        self.timeout = timeout
+        self.default_group = dist.group.WORLD
+        self.channel = Channel(_new_gloo_group(), timeout) if self.size > 1 else None
+        self._gloo_group: dist.ProcessGroup | None = None
+        self._sessions = 0
+        self._session: Session | None = None
+
+    @property
+    def session(self) -> Session:
+        assert self._session is not None, "communication happens inside `together`"
+        return self._session
+
+    @contextmanager
+    def together(self, name: str, timeout: float | None = None) -> Iterator[Session]:
+        """A block that all ranks run. It ends on all, or raises on all."""
+        if self._session is not None:
+            with self._session.within(name):
+                yield self._session
+            return
+        wait = min(timeout or self.timeout, _LONGEST_WAIT)
+        session = Session(self.channel, self._sessions + 1, name, wait)
+        try:
+            self._session = session
+            yield session
+            session.share()
+        except BaseException as error:
+            session.fail(error)
+            raise
+        finally:
+            self._session, self._sessions = None, session.serial
+
+    def group_for(self, device: torch.device) -> dist.ProcessGroup:
+        """A process group of all ranks that can move tensors on `device`."""
+        assert self.default_group is not None
+        if f"{device.type}:" in dist.get_backend_config():
+            return self.default_group
+        if self._gloo_group is None:
+            self._gloo_group = _new_gloo_group()
+        return self._gloo_group
+
+
+_world: World | None = None
+
+
+def connect(timeout: float = TIMEOUT) -> World:
+    """Use the process group that exists, or join the launcher's. One process needs none."""
+    global _world
+    if world_size() > 1 and not dist.is_initialized():
+        _join_launcher(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
+    if _world is None or _world.default_group is not dist.group.WORLD:
+        _world = World(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
+    return _world
+
+
+def wait_for_others() -> None:
+    """End this rank's work. A rank that still calls funcshard gets an error, and does not wait."""
+    world = _world
+    while world is not None and world.channel is not None and not world.channel.lost:
+        try:
+            with world.together("the end of its function", _LONGEST_WAIT):
+                return
+        except Exception:  # The rank that is at fault reports it.
+            continue
+
+
+def _new_gloo_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
+
+
+def _join_launcher(timeout: float) -> None:
+    # NCCL refuses two ranks on one card.
+    cards_suffice = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and cards_suffice else "gloo"
+    wait = timedelta(seconds=timeout)
+    store, my_rank, size = next(dist.rendezvous("env://", timeout=wait))
+    # torchrun keeps its store when it restarts the ranks, with their dead addresses in it.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"funcshard/{attempt}", store)
+    dist.init_process_group(backend, store=store, rank=my_rank, world_size=size, timeout=wait)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    # NCCL's shutdown waits for unfinished work, which a lost rank would never finish.
+    if dist.is_initialized() and not (_world and _world.channel and _world.channel.lost):
+        dist.destroy_process_group()
