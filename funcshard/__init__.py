@@ -1,0 +1,41 @@
+"""Functional sharded training for PyTorch."""
+
+from funcshard import optim
+from funcshard.distributed.launch import launch
+from funcshard.distributed.world import rank, world_size
+from funcshard.functional.precision import Precision
+from funcshard.functional.split import functionalize
+from funcshard.optim.ema import EMA, ema_update
+from funcshard.training.batch import shard_batch
+from funcshard.training.evaluate import bind, eval_step, gather
+from funcshard.training.halves import apply_gradients, value_and_grad
+from funcshard.training.init import init
+from funcshard.training.loss import Weighted
+from funcshard.training.metrics import Metrics
+from funcshard.training.sampler import BatchSampler
+from funcshard.training.state import State, set_trainable
+from funcshard.training.step import train_step
+
+__all__ = [
+    "EMA",
+    "BatchSampler",
+    "Metrics",
+    "Precision",
+    "State",
+    "Weighted",
+    "apply_gradients",
+    "bind",
+    "ema_update",
+    "eval_step",
+    "functionalize",
+    "gather",
+    "init",
+    "launch",
+    "optim",
+    "rank",
+    "set_trainable",
+    "shard_batch",
+    "train_step",
+    "value_and_grad",
+    "world_size",
+]

@@ -1,0 +1,1 @@
+"""The state and the step. Start reading at `step.py`."""

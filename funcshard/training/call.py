@@ -1,0 +1,123 @@
+"""One call of a loss function: the user's modules with the tensors of their states bound in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import optree
+import torch
+
+from funcshard.functional.messages import listing
+from funcshard.functional.precision import autocast
+from funcshard.functional.slots import Tree, alias
+from funcshard.training.batch import to_device
+from funcshard.training.loss import Reading, read, seeded
+from funcshard.training.state import State, store_of
+from funcshard.training.store import Store
+
+LossFn = Callable[..., Any]
+
+
+class Call:
+    """`loss_fn` with its extra arguments. A `State` among those becomes its module."""
+
+    def __init__(self, loss_fn: LossFn, store: Store, args: tuple, kwargs: dict) -> None:
+        self.loss_fn, self.store = loss_fn, store
+        self.guests: list[Store] = []
+        self.args = [self._resolve(arg) for arg in args]
+        self.kwargs = {key: self._resolve(arg) for key, arg in kwargs.items()}
+        _check_apart([store, *self.guests])
+
+    def _resolve(self, argument: Any) -> Any:
+        def module_of(leaf: Any) -> Any:
+            if not isinstance(leaf, State):
+                return leaf
+            if (guest := store_of(leaf)) not in self.guests:
+                self.guests.append(guest)
+            return guest.recipe.slots.model
+
+        def is_state(node: Any) -> bool:
+            return isinstance(node, State)
+
+        # Other arguments arrive as the very objects that were passed, such as a list to log into.
+        if not any(map(is_state, optree.tree_leaves(argument, is_state))):
+            return argument
+        return optree.tree_map(module_of, argument, is_leaf=is_state)
+
+    def refresh(self) -> None:
+        """Take up the user's in-place edits of master weights, on whichever rank."""
+        stores = [self.store, *self.guests]
+        edits = self.store.recipe.team.world.session.share([store.edited() for store in stores])
+        if any(len(flags) != len(stores) for flags in edits):
+            raise ValueError("Every rank must pass the same States as extra arguments.")
+        for store, *flags in zip(stores, *edits, strict=True):
+            if any(flags):
+                store.refresh()
+
+    @contextmanager
+    def microbatch(self, number: int) -> Iterator[None]:
+        """The scope of one forward and backward. What `run` binds stays bound until it ends."""
+        recipe = self.store.recipe
+        key = recipe.seed, self.store.progress.step, recipe.team.world.rank, number
+        with ExitStack() as stack:
+            stack.enter_context(seeded(recipe.team.device, *key))
+            for store in [*self.guests, self.store]:
+                stack.enter_context(store.recipe.slots.borrowed())
+            yield
+
+    def run(self, weights: Tree, buffers: Tree, batch: Any, examples: int) -> Reading:
+        recipe = self.store.recipe
+        for guest in self.guests:
+            put(guest, {name: alias(leaf) for name, leaf in guest.weights().items()}, guest.buffers)
+        put(self.store, weights, buffers)
+        batch = to_device(batch, recipe.team.device)
+        with autocast(recipe.precision, recipe.team.device):
+            result = self.loss_fn(recipe.slots.model, batch, *self.args, **self.kwargs)
+        return read(result, examples)
+
+    def buffers(self) -> Tree:
+        """The buffers as the microbatch left them. Call this before it ends."""
+        buffers = self.store.recipe.slots.buffers()
+        if gone := [name for name, buffer in buffers.items() if buffer is None]:
+            raise ValueError(
+                f"The model set the buffers {listing(gone)} to None, but a state's buffers must "
+                "stay tensors. Keep such a cache in a plain attribute."
+            )
+        return {name: torch.func.debug_unwrap(buffer).detach() for name, buffer in buffers.items()}
+
+
+def put(store: Store, weights: Tree, buffers: Tree) -> None:
+    """Bind `weights`, the frozen leaves and copies of `buffers`.
+
+    Under `torch.func`, making the aliases and copies here also brings them into the transform.
+    """
+    slots = store.recipe.slots
+    slots.put({name: alias(leaf) for name, leaf in store.frozen.items()})
+    slots.put({name: buffer.clone() for name, buffer in buffers.items()})
+    slots.put(weights)
+
+
+def _check_apart(stores: list[Store]) -> None:
+    """A module holds one tensor at a time, so states may share only what is frozen in both."""
+    if len(stores) == 1:
+        return
+    owners: dict[tuple[int, str], Store] = {}
+    for store in stores:
+        slots = store.recipe.slots
+        places = {
+            (id(h), key): name for name in slots.parameter_names for h, key in slots.places[name]
+        }
+        for place, name in places.items():
+            if place in owners and not (name in store.frozen and _frozen_at(owners[place], place)):
+                raise ValueError(
+                    f"Two States in this call were made from the same module, and {name} cannot "
+                    "hold the weights of both. Make one of them from copy.deepcopy(model)."
+                )
+        owners |= dict.fromkeys(places, store)
+
+
+def _frozen_at(store: Store, place: tuple[int, str]) -> bool:
+    places = store.recipe.slots.places
+    return not any(
+        (id(holder), key) == place for name in store.names for holder, key in places[name]
+    )

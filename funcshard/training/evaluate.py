@@ -1,0 +1,112 @@
+"""Using a state without training it: `gather`, `bind` and `eval_step`."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import optree
+from torch import Tensor
+
+from funcshard.distributed.team import is_distributed
+from funcshard.distributed.world import connect
+from funcshard.functional.messages import check_choice, check_count
+from funcshard.functional.precision import autocast
+from funcshard.functional.slots import Tree, alias
+from funcshard.training.batch import split
+from funcshard.training.call import Call, LossFn, put
+from funcshard.training.metrics import Metrics, total
+from funcshard.training.state import State, opened, store_of, whole_copy
+from funcshard.training.store import Store
+
+T = TypeVar("T")
+
+WEIGHTS = ("params", "ema")
+
+
+def gather(tree: T) -> T:
+    """Plain, whole copies of the tensors in `tree`. If any is sharded, all ranks must call this."""
+    leaves, structure = optree.tree_flatten(tree)  # type: ignore[arg-type, var-annotated]
+
+    def copies() -> Any:
+        return structure.unflatten(whole_copy(x) if isinstance(x, Tensor) else x for x in leaves)
+
+    pairs = zip(structure.paths(), leaves, strict=True)
+    sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
+    if not sharded:
+        return copies()
+    digest = hashlib.sha256(repr(sharded).encode()).hexdigest()[:8]
+    with connect().together(f"gather of tree {digest}") as session, session.lockstep():
+        return copies()
+
+
+@contextmanager
+def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
+    """The module with the state's `"params"` or `"ema"` weights, in eval mode, without gradients.
+
+    One rank alone may bind the live weights. All ranks must bind the EMA, which is sharded.
+    Buffer writes are dropped, and the module gets its own tensors and modes back on exit.
+    """
+    store = store_of(state)
+    recipe = store.recipe
+    _check_weights(store, weights)
+    if weights == "ema" or store.edited():
+        with store.together("bind") as session:
+            if any(session.share(store.edited())):
+                store.refresh()
+            leaves = _weights(store, weights)
+    else:
+        leaves = _weights(store, weights)
+    was_bound, store.bound = store.bound, True
+    try:
+        with recipe.slots.borrowed(), recipe.slots.evaluating():
+            put(store, leaves, store.buffers)
+            with autocast(recipe.precision, recipe.team.device):
+                yield recipe.slots.model
+    finally:
+        store.bound = was_bound
+
+
+def eval_step(
+    loss_fn: LossFn | None = None, *, microbatches: int = 1, weights: str = "params"
+) -> Callable[..., Any]:
+    """Turn `loss_fn` into `evaluate(state, batch, ...) -> metrics`, which consumes nothing.
+
+    The loss and `aux` are weighted over microbatches and ranks as in `train_step`, in eval mode
+    and without gradients. To average over several batches, weight each by `metrics.weight`.
+    """
+    check_count("microbatches", microbatches)
+    check_choice("weights", weights, WEIGHTS)
+    if loss_fn is None:
+        return partial(eval_step, microbatches=microbatches, weights=weights)
+
+    def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
+        with opened(state, f"an evaluation of {weights}") as (store, session):
+            _check_weights(store, weights)
+            call = Call(loss_fn, store, args, kwargs)
+            call.refresh()
+            leaves, readings = _weights(store, weights), []
+            with store.recipe.slots.evaluating():
+                for number, (part, examples) in enumerate(split(batch, microbatches)):
+                    with call.microbatch(number):
+                        readings.append(call.run(leaves, store.buffers, part, examples))
+            totals = total(session, readings)
+        return Metrics(loss=totals.loss, aux=totals.aux, weight=totals.weight)
+
+    return evaluate
+
+
+def _check_weights(store: Store, weights: str) -> None:
+    check_choice("weights", weights, WEIGHTS)
+    if weights == "ema" and store.recipe.ema is None:
+        raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
+
+
+def _weights(store: Store, weights: str) -> Tree:
+    leaves = store.weights()
+    if weights == "ema":
+        for pack in store.packs:
+            assert pack.ema is not None
+            leaves |= pack.team.gather(pack.layout, pack.ema, pack.kind.compute)
+    return {name: alias(leaf) for name, leaf in leaves.items()}

@@ -1,0 +1,206 @@
+"""The first half of a step: split the batch, differentiate, reduce."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcshard.distributed.session import Session
+from funcshard.functional import autodiff
+from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.slots import Tree
+from funcshard.training.batch import split
+from funcshard.training.call import Call, LossFn
+from funcshard.training.loss import Reading
+from funcshard.training.metrics import Metrics, Totals, total
+from funcshard.training.store import Store
+from funcshard.training.sums import GradientSum, gradient_sum
+
+logger = logging.getLogger("funcshard")
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The true gradient is `factor` times what the store's packs hold now."""
+
+    factor: float
+    buffers: Tree
+    metrics: Metrics
+
+
+class Differentiator:
+    """The options of a step function, and the engine that it has settled on."""
+
+    def __init__(self, loss_fn: LossFn, microbatches: int, engine: str, compile: bool) -> None:
+        if not callable(loss_fn):
+            raise TypeError(f"The loss function must be callable, not a {type(loss_fn).__name__}.")
+        check_count("microbatches", microbatches)
+        check_choice("autodiff", engine, ("auto", *autodiff.ENGINES))
+        if compile:
+            raise NotImplementedError("compile=True is not available yet. Leave it out.")
+        self.loss_fn, self.microbatches, self.engine = loss_fn, microbatches, engine
+        self._checked = False
+
+    def __call__(
+        self, store: Store, session: Session, batch: Any, args: tuple, kwargs: dict
+    ) -> Gradients:
+        check_can_step(store)
+        call = Call(self.loss_fn, store, args, kwargs)
+        call.refresh()
+        microbatches = split(batch, self.microbatches)
+        modules = [module for s in (store, *call.guests) for module in s.recipe.slots.modules]
+
+        engine, reason = self.engine, None
+        if engine == "auto" and any(session.share(autodiff.func_must_refuse(modules))):
+            engine, reason = "autograd", "activation checkpointing is on"
+        while True:
+            attempt = _Attempt(
+                call, gradient_sum(store, session), engine, modules, not self._checked
+            )
+            refusal = attempt.run(microbatches)
+            squares = attempt.sums.finish()
+            if refusal is None:
+                break
+            engine, reason = "autograd", refusal
+
+        totals = total(session, attempt.readings, squares, store.names)
+        if totals.weight and len(totals.unused) == len(store.names):
+            raise ValueError(
+                "The loss reaches no trainable leaf on any rank. Look for torch.no_grad(), "
+                ".detach() or .item() on its path, and compute it with the `model` that the loss "
+                f"function is given. The trainable leaves are {listing(store.names, 3)}."
+            )
+        if reason is not None:
+            self.engine = "autograd"
+            if store.recipe.team.world.rank == 0:
+                logger.warning("This step uses autograd in place of torch.func: %s", reason)
+        self._checked |= bool(attempt.readings)
+
+        scale = store.progress.loss_scale or 1.0
+        factor = 1 / (totals.weight * scale) if totals.weight else 0.0
+        engine = "func" if engine == "auto" else engine
+        return summarize(store, totals, factor, attempt.buffers, engine)
+
+
+class _Attempt:
+    """One pass over this rank's microbatches with one engine."""
+
+    def __init__(
+        self, call: Call, sums: GradientSum, engine: str, modules: Sequence[Any], check: bool
+    ) -> None:
+        self.call, self.sums, self.modules, self.check = call, sums, modules, check
+        self.may_refuse = engine == "auto"
+        self.differentiate = autodiff.ENGINES["func" if self.may_refuse else engine]
+        self.buffers = call.store.buffers
+        self.readings: list[Reading] = []
+
+    def run(self, microbatches: list[tuple[Any, int]]) -> str | None:
+        """Returns why `torch.func` refused on some rank, or `None`."""
+        session, refusal = self.sums.session, None
+        with session.serving("reduce", self.sums.reduce):
+            try:
+                for number, (batch, examples) in enumerate(microbatches):
+                    with self.call.microbatch(number):
+                        self._forward_and_backward(batch, examples)
+                    self.sums.flush()
+            except RuntimeError as error:
+                if not (self.may_refuse and session.intact) or _out_of_memory(error):
+                    raise
+                refusal = f"{type(error).__name__}: {error}"[:1000]
+            return next(filter(None, session.share(refusal)), None)
+
+    def _forward_and_backward(self, batch: Any, examples: int) -> None:
+        store = self.call.store
+
+        def forward(weights: Tree) -> tuple[Tensor, float | None]:
+            reading = self.call.run(weights, self.buffers, batch, examples)
+            self.readings.append(reading)
+            weightless = isinstance(reading.weight, float) and reading.weight == 0
+            return reading.loss, None if weightless else store.progress.loss_scale or 1.0
+
+        def sink(name: str, grad: Tensor) -> None:
+            reading = self.readings[-1]
+            if not reading.used:
+                self.sums.begin(reading.weight)
+            reading.used.add(name)
+            self.sums.add(name, grad.detach().to_dense())
+
+        loss = self.differentiate(forward, store.weights(), sink, self.modules)
+        self.readings[-1].loss = loss.detach()
+        self.buffers = self.call.buffers()
+        if self.check:
+            _check_no_bypass(store, loss)
+
+
+def summarize(
+    store: Store, totals: Totals, factor: float, buffers: Tree, engine: str | None
+) -> Gradients:
+    norm = math.sqrt(totals.squares) * factor if factor else 0.0
+    metrics = Metrics(
+        loss=totals.loss,
+        grad_norm=norm,
+        skipped=not (factor and math.isfinite(norm)),
+        unused=totals.unused,
+        aux=totals.aux,
+        engine=engine,
+        weight=totals.weight,
+        lr=store.first_lr(),
+        loss_scale=store.progress.loss_scale or 1.0,
+    )
+    if metrics.skipped or totals.first_rank_with_data is None:
+        return Gradients(factor, store.buffers, metrics)
+    return Gradients(factor, _buffers_of(totals.first_rank_with_data, store, buffers), metrics)
+
+
+def check_can_step(store: Store) -> None:
+    if not store.names:
+        raise ValueError(
+            "This state has nothing trainable, so it cannot be stepped. Choose leaves with "
+            "fs.init(..., trainable=...) or fs.set_trainable."
+        )
+    if store.bound:
+        raise RuntimeError(
+            "This state is inside fs.bind, which holds its module in eval mode. "
+            "Step it after the `with` block."
+        )
+
+
+def _buffers_of(source: int, store: Store, buffers: Tree) -> Tree:
+    """Rank `source`'s buffers, on all ranks. Forward may have changed their shapes or dtypes."""
+    team = store.recipe.team
+    if team.world.size == 1 or not buffers:
+        return buffers
+    changed = {
+        name: [list(new.shape), str(new.dtype).removeprefix("torch.")]
+        for name, old in store.buffers.items()
+        if ((new := buffers[name]).shape, new.dtype) != (old.shape, old.dtype)
+    }
+    changed = team.world.session.share(changed)[source]
+    if team.world.rank != source:
+        buffers = store.buffers | {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+            for name, (shape, dtype) in changed.items()
+        }
+    ordered = {name: buffers[name] for name in store.buffers}
+    return {name: buffer.clone() for name, buffer in team.broadcast(ordered, source)}
+
+
+def _check_no_bypass(store: Store, loss: Tensor) -> None:
+    """A reference to a parameter that was taken before the step still has the initial weights."""
+    originals = store.recipe.slots.originals()
+    trainable = {name: originals[name] for name in store.names if name in originals}
+    if stale := autodiff.reached_by(loss, trainable):
+        raise ValueError(
+            f"The loss uses the module's own copy of {listing(stale)}, which does not train. "
+            "Something holds the parameter from before the step, such as a list or a closure. "
+            "Read it from the `model` that the loss function is given, as in `model.layer.weight`."
+        )
+
+
+def _out_of_memory(error: RuntimeError) -> bool:
+    """The CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

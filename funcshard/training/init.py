@@ -1,0 +1,192 @@
+"""`fs.init`: from a module to a state that all ranks agree on."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.distributed.session import Session
+from funcshard.distributed.team import Team, is_distributed
+from funcshard.distributed.transport import TRANSPORTS, choose_transport
+from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
+from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
+from funcshard.functional.select import Selector
+from funcshard.functional.slots import Slots, Tree, alias
+from funcshard.functional.split import trainable_names
+from funcshard.optim import adamw
+from funcshard.optim.ema import EMA
+from funcshard.optim.groups import Optimizer, assign, checked
+from funcshard.optim.schedules import value_at
+from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.state import State
+from funcshard.training.store import Store
+from funcshard.training.unfused import rehearse
+
+SHARD_LEVELS = ("optimizer", "grads")
+
+
+def init(
+    model: nn.Module,
+    optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    *,
+    trainable: Selector | None = None,
+    ema: EMA | None = None,
+    shard: str = "grads",
+    precision: str | Precision = "fp32",
+    seed: int = 0,
+    device: torch.device | str | int | None = None,
+    transport: str = "auto",
+    bucket_size: int | None = None,
+    timeout: float = TIMEOUT,
+) -> State:
+    """Make a sharded state from `model`, which is left as it was. Rank 0's weights win.
+
+    Args:
+        optimizer: A rule from `fs.optim`, or a partition of rules.
+        trainable: A glob, a list of globs or `predicate(name, tensor)`. By default, the
+            parameters that require a gradient.
+        ema: Keeps a moving average of the trainable leaves.
+        shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"` also
+            splits gradients, as backward produces them.
+        precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
+        seed: With the step, rank and microbatch, it fixes the random draws of a loss function.
+        device: By default this rank's GPU, or the CPU if there is none.
+        transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
+            through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
+        bucket_size: How many gradient elements are reduced at a time.
+        timeout: How many seconds a rank waits for another before it raises.
+    """
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    world = connect(timeout)
+    # Ranks may reach this far apart, for instance after a download.
+    with world.together("init", max(timeout, TIMEOUT)) as session:
+        check_choice("shard", shard, SHARD_LEVELS)
+        check_choice("transport", transport, TRANSPORTS)
+        check_count("seed", seed, least=0)
+        if ema is not None and not isinstance(ema, EMA):
+            raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
+        precision = as_precision(precision)
+        slots = Slots(model)
+        leaves = slots.parameters()
+        names = trainable_names(slots, leaves, trainable)
+        _check_tensors(leaves | slots.buffers(), names)
+        specs = leaf_specs(precision, slots, leaves)
+        device = _choose_device(device, leaves)
+        if bucket_size is None:
+            bucket_size = 1 << 24 if device.type == "cuda" else 1 << 21
+        check_count("bucket_size", bucket_size)
+
+        rules = assign(checked(optimizer), {name: leaves[name] for name in names}, slots.aliases)
+        first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
+        facts = {"shard": shard, "transport": transport, "seed": seed, "ema": ema is not None}
+        facts |= {"device": device.type, "bucket_size": bucket_size}
+        facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
+        facts |= {f"buffer {n}": (tuple(b.shape), b.dtype) for n, b in slots.buffers().items()}
+        for name, spec in specs.items():
+            rule = rules.get(name)
+            role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
+            facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
+        _check_ranks_agree(session, facts)
+
+        team = Team(world, device)
+        recipe = Recipe(
+            slots=slots,
+            specs=specs,
+            optimizer=optimizer,
+            ema=ema,
+            shard=shard,
+            precision=precision,
+            seed=seed,
+            team=team,
+            transport=choose_transport(team, transport),
+            bucket_size=bucket_size,
+            timeout=timeout,
+        )
+        store = _from_rank_zero(recipe, leaves, names)
+        rehearse(store)
+    return State(store)
+
+
+def _from_rank_zero(recipe: Recipe, leaves: Tree, names: list[str]) -> Store:
+    team, slots = recipe.team, recipe.slots
+    progress = Progress(loss_scale=first_loss_scale(recipe.precision))
+    store = Store(recipe, names, {}, {}, progress)
+    own = leaves | slots.buffers()
+    for name, tensor in team.broadcast(own, 0) if team.world.size > 1 else own.items():
+        if name in store.pack_of:
+            store.pack_of[name].place(name, tensor, None, None)
+        elif name in leaves:
+            dtype, mine = recipe.specs[name].frozen, leaves[name]
+            borrow = tensor is mine or (mine.device == team.device and _same_bits(mine, tensor))
+            source = alias(mine if borrow else tensor)
+            store.frozen[name] = source.to(team.device, dtype, copy=not borrow)
+            vars(store.frozen[name]).update(vars(mine))
+        else:
+            wanted = recipe.precision.buffers if tensor.is_floating_point() else None
+            store.buffers[name] = tensor.detach().to(team.device, wanted, copy=True)
+    store.refresh()
+    return store
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(
+        *(t.detach().contiguous().view(-1).view(torch.uint8) for t in (first, second))
+    )
+
+
+def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
+    if device is None:
+        on_gpu = [leaf.device for leaf in leaves.values() if leaf.is_cuda]
+        alone_on_gpu = on_gpu and world_size() == 1
+        device = on_gpu[0] if alone_on_gpu else "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"device='{device}' is not available. Use 'cpu', or 'cuda' with a GPU.")
+    if device.index is None:
+        device = local_gpu()
+    if world_size() > 1:
+        torch.cuda.set_device(device)  # NCCL and `DTensor` go by the current device.
+    return device
+
+
+def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(
+            f"These tensors are on the meta device, so they have no values: {listing(empty)}. "
+            "Build the model on the CPU or a GPU."
+        )
+    if any(map(is_distributed, tensors.values())):
+        raise ValueError("The model is sharded already. Give fs.init the plain module.")
+    owners: dict[int, str] = {}
+    for name in trainable:
+        address = tensors[name].data_ptr()
+        if tensors[name].numel() and owners.setdefault(address, name) != name:
+            raise ValueError(
+                f"{owners[address]} and {name} are two parameters on the same memory, and would "
+                "drift apart. Tie them as one parameter: `second.weight = first.weight`."
+            )
+
+
+def _check_ranks_agree(session: Session, facts: dict[str, Any]) -> None:
+    texts = {subject: str(fact) for subject, fact in facts.items()}
+    digests = session.share(hashlib.sha256(repr(texts).encode()).hexdigest())
+    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if other is None:
+        return
+    everyone = session.share(texts)
+    first, second = everyone[0], everyone[other]
+    differences = [
+        f"\n  {subject}: {first.get(subject, 'absent')} on rank 0, "
+        f"but {second.get(subject, 'absent')} on rank {other}"
+        for subject in first | second
+        if first.get(subject) != second.get(subject)
+    ]
+    raise ValueError(
+        "The ranks built different models or passed different options. Every rank must give "
+        f"fs.init the same.{listing(differences, 5) or ' Their parameters differ in order.'}"
+    )

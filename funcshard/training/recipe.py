@@ -1,0 +1,69 @@
+"""The parts of a state that are not tensors: its settings, and how far it has come."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import torch
+
+from funcshard.distributed.session import Session
+from funcshard.distributed.team import Team
+from funcshard.distributed.transport import Transport
+from funcshard.functional.precision import LeafSpec, Precision
+from funcshard.functional.slots import Slots, Tree
+from funcshard.optim.ema import EMA
+from funcshard.optim.groups import Optimizer
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What `fs.init` settled. Every state that descends from that call shares it."""
+
+    slots: Slots
+    specs: dict[str, LeafSpec]
+    optimizer: Optimizer
+    ema: EMA | None
+    shard: str
+    precision: Precision
+    seed: int
+    team: Team
+    transport: type[Transport]
+    bucket_size: int
+    timeout: float
+
+    def together(self, name: str) -> AbstractContextManager[Session]:
+        return self.team.world.together(name, self.timeout)
+
+    def templates(self) -> Tree:
+        """Each leaf's shape and dtype as a meta tensor, for selectors to look at."""
+        return {
+            name: torch.empty(spec.shape, dtype=spec.compute, device="meta")
+            for name, spec in self.specs.items()
+        }
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    """Calls so far, skipped ones included."""
+    updates: int = 0
+    """Updates applied so far. Schedules read this."""
+    loss_scale: float | None = None
+    streak: int = 0
+    """Updates since the loss scale last changed."""
+    failures: int = 0
+    """Non-finite steps in a row that a smaller loss scale is unlikely to cure."""
+
+    def after_update(self, growth_interval: int) -> "Progress":
+        scale, streak = self.loss_scale, 0
+        if scale is not None:
+            streak = (self.streak + 1) % growth_interval
+            scale = scale if streak else min(scale * 2, 2.0**127)
+        return Progress(self.step + 1, self.updates + 1, scale, streak)
+
+    def after_overflow(self) -> "Progress":
+        scale = self.loss_scale
+        failures = self.failures + (scale is None or scale <= 1)
+        return Progress(self.step + 1, self.updates, scale and scale / 2, 0, failures)
+
+    def after_idle_step(self) -> "Progress":
+        return replace(self, step=self.step + 1)

@@ -1,0 +1,273 @@
+"""`State`: a handle on a store that behaves like an immutable tree, and knows when it is stale."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import optree
+import torch.distributed as dist
+from torch import Tensor
+
+from funcshard.distributed.interrupts import uninterrupted
+from funcshard.distributed.session import Session
+from funcshard.distributed.team import is_distributed
+from funcshard.distributed.world import connect
+from funcshard.functional.messages import check_count, listing
+from funcshard.functional.select import Selector
+from funcshard.functional.slots import Tree
+from funcshard.functional.split import trainable_names
+from funcshard.optim.rule import LeafState
+from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.store import Store, Trees
+
+_DONATED = """This State was donated: a step, apply_gradients or set_trainable reused its memory.
+Go on with the State that the call returned:
+
+    _, metrics = step(state, batch)       # wrong: `state` is stale from here on
+    state, metrics = step(state, batch)   # right
+
+If that result was lost, say to Ctrl-C, `state = state.latest()` recovers it.
+To keep an old State, use `state.clone()` or `fs.train_step(..., donate=False)`."""
+
+_OVERWRITTEN = """This State was built from the leaves of another, which has been stepped since, so
+those leaves were overwritten. Copy it before that step, as in `state.replace(...).clone()`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """What a state is besides its leaves. All compare equal, so `tree_map` can take any two."""
+
+    recipe: Recipe = dataclasses.field(compare=False, repr=False)
+    progress: Progress = dataclasses.field(compare=False)
+    store: Store = dataclasses.field(compare=False, repr=False)
+    version: int = dataclasses.field(compare=False, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loose:
+    """A state that was rebuilt from leaves. It is packed into a store when it is first used."""
+
+    origin: _Origin
+    trees: Trees
+    has_views: bool
+
+
+class State:
+    """Weights, buffers, optimizer state and EMA. Get one from `fs.init`.
+
+    It is an optree node. With several ranks, sharded leaves are `DTensor` views and replicated
+    ones are plain tensors. Leaves are views that the next step overwrites; `fs.gather` copies.
+    """
+
+    __slots__ = ("__weakref__", "_content", "_version")
+
+    def __init__(self, content: Store | _Loose) -> None:
+        self._content = content
+        self._version = content.version if isinstance(content, Store) else 0
+
+    @property
+    def trainable(self) -> Tree:
+        """The master weights, in fp32 or wider."""
+        return self._tree("trainable")
+
+    @property
+    def frozen(self) -> Tree:
+        return self._tree("frozen")
+
+    @property
+    def buffers(self) -> Tree:
+        return self._tree("buffers")
+
+    @property
+    def opt_state(self) -> dict[str, LeafState]:
+        """For each trainable leaf, its rule's tensors and its `"step"` count."""
+        return {name: dict(state) for name, state in self._tree("opt_state").items()}
+
+    @property
+    def ema(self) -> Tree | None:
+        """The averaged weights, like `trainable`. `None` unless `fs.init` was given `ema`."""
+        return self._tree("ema")
+
+    @property
+    def step(self) -> int:
+        """The number of steps so far, skipped ones included."""
+        return self._origin().progress.step
+
+    def replace(self, **changes: Any) -> "State":
+        """A state with other trees or another `step`. This one stays valid."""
+        if unknown := changes.keys() - {*Trees._fields, "step"}:
+            raise TypeError(
+                f"A State has no {listing(sorted(unknown))}. It has {listing(Trees._fields)}, step."
+            )
+        origin = self._origin()
+        step = changes.pop("step", origin.progress.step)
+        check_count("step", step, least=0)
+        origin = dataclasses.replace(
+            origin, progress=dataclasses.replace(origin.progress, step=step)
+        )
+        return _rebuild(origin, self._trees()._replace(**changes))
+
+    def clone(self) -> "State":
+        """An independent copy, which shares only the frozen leaves. All ranks must call this."""
+        origin, trees = self._origin(), self._trees()
+        recipe = (
+            dataclasses.replace(origin.recipe, ema=None) if trees.ema is None else origin.recipe
+        )
+        return State(Store.from_trees(recipe, trees, origin.progress))
+
+    def latest(self) -> "State":
+        """The newest state that this one was donated to, or itself if it is still valid."""
+        store = self._content
+        if isinstance(store, _Loose) or store.version == self._version:
+            return self
+        while store.successor is not None:
+            store = store.successor
+        return State(store)
+
+    def __repr__(self) -> str:
+        if self.latest() is not self:
+            return "State(donated; use .latest())"
+        origin, content = self._origin(stale_ok=True), self._content
+        trainable = content.names if isinstance(content, Store) else content.trees.trainable
+        sizes = {name: spec.shape.numel() for name, spec in origin.recipe.specs.items()}
+        trained = sum(sizes.get(name, 0) for name in trainable)
+        return (
+            f"State(step={origin.progress.step}, trainable={trained:,}, "
+            f"frozen={sum(sizes.values()) - trained:,}, shard={origin.recipe.shard!r}, "
+            f"ranks={origin.recipe.team.world.size}, transport={origin.recipe.transport.name!r}, "
+            f"device='{origin.recipe.team.device}')"
+        )
+
+    def __deepcopy__(self, memo: object) -> "State":
+        return self.clone()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A State belongs to its ranks and cannot be pickled. Take its tensors with "
+            "fs.gather(state.trainable)."
+        )
+
+    def _valid(self) -> Store | _Loose:
+        content = self._content
+        if isinstance(content, Store):
+            if content.version != self._version:
+                raise RuntimeError(_DONATED)
+        elif content.has_views and content.origin.store.version != content.origin.version:
+            raise RuntimeError(_OVERWRITTEN)
+        return content
+
+    def _origin(self, stale_ok: bool = False) -> _Origin:
+        content = self._content if stale_ok else self._valid()
+        if isinstance(content, _Loose):
+            return content.origin
+        return _Origin(content.recipe, content.progress, content, content.version)
+
+    def _tree(self, field: str) -> Any:
+        content = self._valid()
+        if isinstance(content, _Loose):
+            tree = getattr(content.trees, field)
+        else:
+            tree = getattr(content, "masters" if field == "trainable" else field)
+        return None if tree is None else dict(tree)
+
+    def _trees(self) -> Trees:
+        return Trees(self.trainable, self.frozen, self.buffers, self.opt_state, self.ema)
+
+
+def _check_valid(state: object) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"Expected the State that fs.init returns, not a {type(state).__name__}.")
+    state._valid()
+
+
+def store_of(state: State) -> Store:
+    """The store behind a valid `state`. All ranks must call this if the state was rebuilt."""
+    _check_valid(state)
+    if isinstance(state._content, _Loose):
+        state._content = state.clone()._content
+    assert isinstance(state._content, Store)
+    return state._content
+
+
+@contextmanager
+def opened(state: State, call: str) -> Iterator[tuple[Store, Session]]:
+    """The store behind `state`, in a session that all ranks open for the same `call` on it."""
+    try:
+        _check_valid(state)
+    except Exception:
+        if not dist.is_initialized():
+            raise
+        with connect().together(call):  # The state may be stale on this rank alone.
+            raise
+    store = store_of(state)
+    with store.together(call) as session:
+        yield store, session
+
+
+def set_trainable(state: State, selector: Selector) -> State:
+    """A state in which the leaves that `selector` matches train. This donates `state`.
+
+    Leaves that stay keep their moments, step counts and EMA. New ones start fresh, and leaves
+    that are frozen now drop theirs.
+    """
+    with opened(state, "set_trainable") as (store, session):
+        recipe = store.recipe
+        if selector is None:
+            raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
+        names = trainable_names(recipe.slots, recipe.templates(), selector)
+        if any(other != names for other in session.share(names)):
+            raise ValueError("The ranks chose different leaves. Give all the same selector.")
+        if names == store.names:
+            with uninterrupted():
+                store.version += 1
+                return State(store)
+        old, chosen = store.trees(), set(names)
+        frozen = {name: leaf for name, leaf in old.frozen.items() if name not in chosen}
+        with session.lockstep():
+            for name in store.names:
+                if name not in chosen:
+                    frozen[name] = whole_copy(old.trainable[name]).to(recipe.specs[name].frozen)
+        leaves = old.frozen | old.trainable
+        trees = Trees(
+            {name: leaves[name] for name in names},
+            frozen,
+            old.buffers,
+            {name: moments for name, moments in old.opt_state.items() if name in chosen},
+            old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
+        )
+        successor = Store.from_trees(recipe, trees, store.progress)
+        with session.lockstep():
+            store.retire(successor)
+    return State(successor)
+
+
+def whole_copy(leaf: Tensor) -> Tensor:
+    """A plain copy. For a sharded leaf, all ranks must call this in lockstep."""
+    whole = leaf.detach().full_tensor() if is_distributed(leaf) else leaf.detach()  # type: ignore[attr-defined]
+    return whole.clone()
+
+
+def _rebuild(origin: _Origin, children: Any) -> State:
+    trees = Trees(*children)
+
+    def storages(trees: Any) -> set[int]:
+        tensors = (leaf for leaf in optree.tree_leaves(trees) if isinstance(leaf, Tensor))
+        local = (leaf.to_local() if is_distributed(leaf) else leaf for leaf in tensors)  # type: ignore[attr-defined]
+        return {leaf.untyped_storage().data_ptr() for leaf in local} - {0}
+
+    store = origin.store
+    has_views = store.successor is None and not storages(trees).isdisjoint(
+        storages([store.masters, store.opt_state, store.ema])
+    )
+    return State(_Loose(dataclasses.replace(origin, version=store.version), trees, has_views))
+
+
+optree.register_pytree_node(
+    State,  # type: ignore[arg-type]
+    lambda state: (tuple(state._trees()), state._origin(), Trees._fields),  # type: ignore[attr-defined]
+    _rebuild,  # type: ignore[arg-type]
+    path_entry_type=optree.GetAttrEntry,
+    # optree has no public name for the namespace that applies when a call names none.
+    namespace=getattr(optree.registry, "__GLOBAL_NAMESPACE"),
+)

@@ -1,0 +1,89 @@
+"""`fs.train_step`."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, Protocol, overload
+
+from funcshard.training.call import LossFn
+from funcshard.training.gradients import Differentiator
+from funcshard.training.metrics import Metrics
+from funcshard.training.state import State, opened, store_of
+from funcshard.training.update import check_clip_norm, commit
+
+
+class TrainStep(Protocol):
+    def __call__(
+        self, state: State, batch: Any, *args: Any, **kwargs: Any
+    ) -> tuple[State, Metrics]: ...
+
+
+@overload
+def train_step(
+    loss_fn: LossFn,
+    *,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    donate: bool = True,
+    autodiff: str = "auto",
+    compile: bool = False,
+) -> TrainStep: ...
+
+
+@overload
+def train_step(
+    *,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    donate: bool = True,
+    autodiff: str = "auto",
+    compile: bool = False,
+) -> Callable[[LossFn], TrainStep]: ...
+
+
+def train_step(
+    loss_fn: LossFn | None = None,
+    *,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    donate: bool = True,
+    autodiff: str = "auto",
+    compile: bool = False,
+) -> Any:
+    """Turn `loss_fn(model, batch, ...)` into `step(state, batch, ...) -> (state, metrics)`.
+
+    `loss_fn` returns `loss` or `(loss, aux)`. A bare loss is a mean over the examples of its
+    microbatch. Return `fs.Weighted(mean, count)` for a mean over anything else, such as tokens.
+
+    Args:
+        microbatches: How many parts this rank's batch is run in, one after another.
+        clip_norm: The largest global gradient norm.
+        donate: Reuse the memory of `state`, which is then stale. Otherwise step a clone.
+        autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
+            first, and if that refuses, repeats the step with the second and stays with it.
+        compile: Reserved for a compiled step. `True` raises.
+
+    >>> import torch, funcshard as fs
+    >>> state = fs.init(torch.nn.Linear(2, 1), fs.optim.sgd(0.1))
+    >>> @fs.train_step(clip_norm=1.0)
+    ... def step(model, batch):
+    ...     return model(batch).square().mean()
+    >>> state, metrics = step(state, torch.ones(4, 2))
+    >>> state.step, metrics.skipped
+    (1, False)
+    """
+    check_clip_norm(clip_norm)
+    if loss_fn is None:
+        options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
+        return partial(train_step, clip_norm=clip_norm, donate=donate, **options)
+    differentiate = Differentiator(loss_fn, microbatches, autodiff, compile)
+
+    @wraps(loss_fn, updated=())
+    def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
+        with opened(state, "a training step") as (store, session):
+            if not donate:
+                store = store_of(state.clone())
+            gradients = differentiate(store, session, batch, args, kwargs)
+            return commit(store, session, gradients, clip_norm), gradients.metrics
+
+    del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
+    return step

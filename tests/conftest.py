@@ -1,0 +1,54 @@
+"""Runs tests on real rank processes, which all tests share.
+
+A test marked `@pytest.mark.ranks(1, 3)` runs its whole body on every rank: once in the pytest
+process alone, and once on three processes. `run_on(count, fn, *args)` does the same for a function.
+"""
+
+import inspect
+import os
+
+import cloudpickle
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.pool import close_all, run_on
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The CUDA tests are in tests/gpu.
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def rank_count():
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.parametrize("rank_count", marker.args, ids=[f"{n}ranks" for n in marker.args])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    count = pyfuncitem.funcargs.get("rank_count")
+    if count is None:
+        return None
+    test = pyfuncitem.obj
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    # By value, so that the ranks run the code whose assertions pytest has rewritten.
+    cloudpickle.register_pickle_by_value(pyfuncitem.module)
+    run_on(count, lambda: test(**arguments))
+    return True
+
+
+def pytest_sessionfinish():
+    close_all()
