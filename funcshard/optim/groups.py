@@ -51,19 +51,23 @@ def assign(
     optimizer: Optimizer, leaves: Mapping[str, Tensor], aliases: Mapping[str, Sequence[str]]
 ) -> dict[str, Rule]:
     """The rule of each leaf."""
-
-    def find(optimizer: Optimizer, name: str) -> Rule | None:
-        if isinstance(optimizer, Rule):
-            return optimizer
-        for matches, inner in optimizer.groups:
-            if any(matches(alias, leaves[name]) for alias in aliases[name]):
-                return find(inner, name)
-        return None
-
-    rules = {name: rule for name in leaves if (rule := find(optimizer, name))}
+    rules = {
+        name: rule
+        for name, leaf in leaves.items()
+        if (rule := _find(optimizer, aliases[name], leaf))
+    }
     if homeless := [name for name in leaves if name not in rules]:
         raise ValueError(
             f"These trainable leaves are in no group of the partition: {listing(homeless)}. "
             "Freeze them, or end the partition with a '*' group."
         )
     return rules
+
+
+def _find(optimizer: Optimizer, names: Sequence[str], leaf: Tensor) -> Rule | None:
+    if isinstance(optimizer, Rule):
+        return optimizer
+    for matches, inner in optimizer.groups:
+        if any(matches(name, leaf) for name in names):
+            return _find(inner, names, leaf)
+    return None

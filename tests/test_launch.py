@@ -1,0 +1,99 @@
+"""Starting ranks: `fs.launch`, torchrun, and a process group of the user's own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import funcshard as fs
+from funcshard.distributed import channel
+from funcshard.distributed.world import connect
+from tests.models import mlp, mse, regression
+
+SCRIPT = """
+import sys, torch, funcshard as fs
+from tests.models import mlp, mse, regression
+
+if "own-group" in sys.argv:
+    torch.distributed.init_process_group("gloo")
+state = fs.init(mlp(), fs.optim.sgd(0.1))
+for _ in range(3):
+    state, metrics = fs.train_step(mse, autodiff="autograd")(state, fs.shard_batch(regression(7)))
+if fs.rank() == 0:
+    print(fs.world_size(), metrics.loss)
+"""
+
+
+@pytest.mark.parametrize("argument", ["joins", "own-group"])
+def test_a_script_under_torchrun(tmp_path, argument):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    result = subprocess.run(
+        [sys.executable, *torchrun, "--nproc-per-node=2", tmp_path / "train.py", argument],
+        env=os.environ | {"PYTHONPATH": os.getcwd(), "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    state = fs.init(mlp(), fs.optim.sgd(0.1))
+    for _ in range(3):
+        state, metrics = fs.train_step(mse)(state, regression(7))
+    assert [float(word) for word in result.stdout.split()] == pytest.approx([2, metrics.loss])
+
+
+def test_launch_runs_a_closure_and_returns_results_in_rank_order():
+    base = torch.tensor(10)
+    results = fs.launch(lambda k: (base * k + fs.rank(), fs.world_size()), 2, nprocs=2)
+    assert results == [(20, 2), (21, 2)]
+
+
+def test_launch_raises_a_ranks_exception_with_its_traceback_and_stops_the_others(tmp_path):
+    def work():
+        (tmp_path / str(os.getpid())).touch()
+        state = fs.init(mlp())
+        if fs.rank() == 1:
+            raise LookupError("no such file")
+        fs.train_step(mse)(state, regression())
+
+    with pytest.raises(LookupError, match="no such file") as raised:
+        fs.launch(work, nprocs=2)
+    assert "on rank 1" in str(raised.value.__cause__)
+    assert "in work" in str(raised.value.__cause__)
+    assert [os.path.exists(f"/proc/{file.name}") for file in tmp_path.iterdir()] == [False] * 2
+
+
+def test_a_rank_that_returns_early_is_an_error_and_no_hang():
+    def work():
+        state = fs.init(mlp())
+        for _ in range(1 + fs.rank()):
+            state, _ = fs.train_step(mse, autodiff="autograd")(state, regression())
+
+    with pytest.raises(RuntimeError, match=r"rank 0 is at the end of its function.*batch=None"):
+        fs.launch(work, nprocs=2)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_cannot_launch():
+    with pytest.raises(RuntimeError, match="already one of several ranks"):
+        fs.launch(print, nprocs=2)
+
+
+@pytest.mark.ranks(3, 4)
+@pytest.mark.parametrize("fan_out", [2, 8])
+def test_ranks_on_different_hosts_announce_through_gloo(fan_out):
+    world = connect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(channel.descriptors, "host_identity", lambda: f"host {fs.rank() // 2}")
+        patch.setattr(channel, "_FAN_OUT", fan_out)
+        patch.setattr(world, "channel", channel.Channel(torch.distributed.new_group(), 30))
+        for length in (1, 100, 5000):
+            expected = ["é" * length * rank for rank in range(world.size)]
+            assert world.channel.exchange(expected[world.rank], 30) == expected
+        with pytest.raises(ValueError, match=r"transport='peer' is not possible.*one Linux host"):
+            fs.init(mlp(), transport="peer")
+        state, metrics = fs.train_step(mse)(fs.init(mlp()), fs.shard_batch(regression()))
+    assert "transport='collective'" in repr(state)
+    assert metrics.loss == pytest.approx(mse(mlp(), regression()).item())
