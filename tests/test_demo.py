@@ -1,0 +1,56 @@
+"""examples/digits.py, started the way a user starts it."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from matplotlib.image import imread
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "examples" / "digits.py"
+
+
+def run(directory, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=directory, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def percentage(text, label):
+    (number,) = re.findall(rf"{label}.*: ([\d.]+)%", text)  # One rank alone reports.
+    return float(number)
+
+
+def test_a_short_run_learns_to_draw_varied_digits(tmp_path):
+    result = run(tmp_path, SCRIPT, "--steps", "200")
+
+    assert percentage(result.stdout, "held-out") > 95
+    assert percentage(result.stdout, "recognises") > 60  # Chance is 10.
+    assert 50 < percentage(result.stdout, "Spread") < 150
+    assert re.search(r"State\(step=400, .*ranks=2, transport='peer'", result.stdout)
+    counts = re.search(r"trainable=([\d,]+), frozen=([\d,]+),", result.stdout).groups()
+    denoiser, autoencoder = (int(count.replace(",", "")) for count in counts)
+    assert denoiser > autoencoder > 0
+    for stage in ("autoencoder", "diffusion"):
+        assert re.search(rf"{stage}: 100%.*200/200", result.stderr)
+
+    picture = imread(tmp_path / "out" / "digits.png")[..., :3]
+    middle = picture.shape[1] // 2
+    samples, curves = picture[:, :middle], picture[:, middle:]
+    assert 0.1 < (samples < 0.5).mean() < 0.4  # Digits, and neither a blank nor a black panel.
+    assert (curves.max(axis=2) - curves.min(axis=2) > 0.3).mean() > 0.003  # Only lines have colour.
+
+
+def test_under_torchrun_it_uses_the_ranks_that_it_is_given(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = ["--steps", "2", "--nprocs", "3", "--out", "new/folder/picture.png"]
+    result = run(tmp_path, *torchrun, "--nproc-per-node=2", SCRIPT, *options)
+
+    assert re.findall(r"State\(step=(\d+), .*ranks=(\d+)", result.stdout) == [("4", "2")]
+    assert percentage(result.stdout, "recognises") < 30  # An untrained model must not score.
+    assert imread(tmp_path / "new" / "folder" / "picture.png").size
