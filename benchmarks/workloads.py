@@ -1,0 +1,85 @@
+"""The models, batches and losses that the benchmarks train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    batch: Callable[[torch.Generator], Batch]
+    loss: Callable[[Any, Batch], Tensor]
+    blocks: tuple[str, ...]
+    """The classes that FSDP2 wraps."""
+
+
+def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    tokens = {"vocab_size": 8192, "bos_token_id": 0, "eos_token_id": 0, "n_positions": 64}
+    config = GPT2Config(
+        n_layer=layers, n_embd=width, n_head=8, use_cache=False, **dropout, **tokens
+    )
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"
+    return model
+
+
+def with_lora(model: nn.Module) -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
+
+
+def text(generator: torch.Generator, shape: tuple[int, int] = (2, 64)) -> Batch:
+    return {"input_ids": torch.randint(8192, shape, generator=generator)}
+
+
+def next_token_loss(model: Any, batch: Batch) -> Tensor:
+    """No row is padded, so the token mean is also the mean over examples."""
+    return model(input_ids=batch["input_ids"], labels=batch["input_ids"]).loss
+
+
+def unet() -> nn.Module:
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    model = UNet2DConditionModel(
+        block_out_channels=(64, 128, 256),
+        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=128,
+    )
+    for name, param in model.named_parameters():
+        param.requires_grad_(".attn" in name)
+    return model
+
+
+def latents(generator: torch.Generator) -> Batch:
+    return {
+        "noisy": torch.randn(2, 4, 16, 16, generator=generator),
+        "noise": torch.randn(2, 4, 16, 16, generator=generator),
+        "time": torch.randint(1000, (2,), generator=generator),
+        "prompt": torch.randn(2, 16, 128, generator=generator),
+    }
+
+
+def denoising_loss(model: Any, batch: Batch) -> Tensor:
+    predicted = model(batch["noisy"], batch["time"], batch["prompt"]).sample
+    return nn.functional.mse_loss(predicted, batch["noise"])
+
+
+WORKLOADS = {
+    "gpt2": Workload(gpt2, text, next_token_loss, ("GPT2Block",)),
+    "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
+    "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
+}
