@@ -355,3 +355,14 @@ def test_float64_empty_and_channels_last_leaves(shard):
         state, _ = fs.train_step(loss)(state, fs.shard_batch(x))
         plain.step(loss(plain.model, x))
     plain.check(state, rtol=1e-12, atol=1e-13)
+
+
+@pytest.mark.ranks(1, 2)
+@every_level
+def test_bound_weights_pass_for_parameters(shard):
+    def loss(model, batch):
+        assert all(isinstance(param, nn.Parameter) for param in model.parameters())
+        return model.get_parameter("0.bias").sum() + model.get_parameter("2.bias").sum()
+
+    _, metrics = fs.train_step(loss)(fs.init(mlp(), trainable="0.*", shard=shard), regression())
+    assert metrics.grad_norm == pytest.approx(10**0.5)

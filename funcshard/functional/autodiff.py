@@ -34,12 +34,11 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
             loss, cotangent = forward(tracers)
         return loss
 
-    def divert(name: str, grad: Tensor | None) -> Tensor | None:
+    def divert(name: str, stand_in: Tensor, grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return None
         sink(name, grad)
-        # `vjp` collects what the hooks return, so hand it a tensor that has no memory.
-        return grad.new_empty(()).expand(grad.shape)
+        return stand_in
 
     try:
         # `torch.func.grad` would keep the graph of backward too, which doubles the peak memory.
@@ -47,7 +46,10 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
         if cotangent is not None:
             # Hooks go on after forward, so that a gradient penalty inside it does not fire them.
             for name, tracer in tracers.items():
-                tracer.register_hook(partial(divert, name))
+                # `vjp` collects what the hooks return, so they return a tensor without memory.
+                # Made during backward, it would split the holes that freed gradients leave.
+                stand_in = leaves[name].new_empty(()).expand(tracer.shape)
+                tracer.register_hook(partial(divert, name, stand_in))
             pull_back(torch.full_like(loss, cotangent), retain_graph=False, create_graph=False)
         return loss
     finally:

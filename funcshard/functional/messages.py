@@ -1,6 +1,7 @@
 """Wording that error messages share."""
 
 from collections.abc import Collection, Iterable
+from numbers import Integral
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:
@@ -18,5 +19,5 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_count(option: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{option} must be an integer of at least {least}, not {value!r}.")

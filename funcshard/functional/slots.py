@@ -30,6 +30,17 @@ def alias(tensor: Tensor) -> Tensor:
     return result
 
 
+def as_parameters(aliases: Tree) -> Tree:
+    """Let `aliases` pass for `nn.Parameter`s, as `Module.get_parameter` demands.
+
+    A tensor under `torch.func` cannot become one, so this sets the flag that torch's own tensor
+    subclasses use for the purpose.
+    """
+    for tensor in aliases.values():
+        tensor._is_param = True  # type: ignore[attr-defined]
+    return aliases
+
+
 class Slots:
     """The places in a module that hold each parameter and buffer, recorded once.
 

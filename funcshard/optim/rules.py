@@ -1,6 +1,7 @@
 """AdamW, SGD and Muon, with the argument names, defaults and results of `torch.optim`."""
 
 import math
+from collections.abc import Sized
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def adamw(
 ) -> Rule:
     """`torch.optim.AdamW`. Without `amsgrad`, it runs in the fused update kernel."""
     _check_not_negative(eps=eps, weight_decay=weight_decay)
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+    if not _is_sequence(betas, 2) or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas!r}.")
     beta1, beta2 = betas
     keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
@@ -58,7 +59,7 @@ def sgd(
     maximize: bool = False,
 ) -> Rule:
     """`torch.optim.SGD`."""
-    _check_not_negative(momentum=momentum, weight_decay=weight_decay)
+    _check_not_negative(momentum=momentum, dampening=dampening, weight_decay=weight_decay)
     if nesterov and (not momentum or dampening):
         raise ValueError("nesterov=True needs a positive momentum and dampening=0.")
 
@@ -97,6 +98,8 @@ def muon(
     check_count("ns_steps", ns_steps)
     if adjust_lr_fn is not None:
         check_choice("adjust_lr_fn", adjust_lr_fn, ("original", "match_rms_adamw"))
+    if not _is_sequence(ns_coefficients, 3):
+        raise ValueError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}.")
     linear, cubic, quintic = ns_coefficients
 
     def orthogonalize(matrix: Tensor) -> Tensor:
@@ -134,7 +137,11 @@ def muon(
     return Rule(init, update, lr=lr, name="muon")
 
 
+def _is_sequence(value: object, length: int) -> bool:
+    return isinstance(value, Sized) and len(value) == length
+
+
 def _check_not_negative(**options: float) -> None:
     for option, value in options.items():
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if not hasattr(value, "__float__") or not 0 <= value < math.inf:
             raise ValueError(f"{option} must be a number, finite and not negative, not {value!r}.")

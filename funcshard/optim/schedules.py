@@ -11,10 +11,10 @@ Schedule = Callable[[int], float]
 def value_at(option: str, setting: float | Schedule, updates: int, most: float = math.inf) -> float:
     """Evaluate a number or schedule, and check that it lies between 0 and `most`."""
     value = setting(updates) if callable(setting) else setting
-    if isinstance(value, str | None) or not (0 <= value <= most and math.isfinite(value)):
+    if not hasattr(value, "__float__") or not (0 <= value <= most and math.isfinite(value)):
         bounds = "finite and not negative" if most == math.inf else f"between 0 and {most}"
         source = f" (its schedule's value after {updates} updates)" if callable(setting) else ""
-        raise ValueError(f"{option} must be a number, {bounds}, not {value!r}{source}.")
+        raise ValueError(f"{option} must be a number, {bounds}, not {value!r:.60}{source}.")
     return float(value)
 
 

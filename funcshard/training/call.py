@@ -9,7 +9,7 @@ import torch
 
 from funcshard.functional.messages import listing
 from funcshard.functional.precision import autocast
-from funcshard.functional.slots import Tree, alias
+from funcshard.functional.slots import Tree, alias, as_parameters
 from funcshard.training.batch import to_device
 from funcshard.training.loss import Reading, read, seeded
 from funcshard.training.state import State, store_of
@@ -92,9 +92,8 @@ def put(store: Store, weights: Tree, buffers: Tree) -> None:
     Under `torch.func`, making the aliases and copies here also brings them into the transform.
     """
     slots = store.recipe.slots
-    slots.put({name: alias(leaf) for name, leaf in store.frozen.items()})
+    slots.put(as_parameters({name: alias(leaf) for name, leaf in store.frozen.items()} | weights))
     slots.put({name: buffer.clone() for name, buffer in buffers.items()})
-    slots.put(weights)
 
 
 def _check_apart(stores: list[Store]) -> None:

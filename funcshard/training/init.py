@@ -76,7 +76,7 @@ def init(
         specs = leaf_specs(precision, slots, leaves)
         device = _choose_device(device, leaves)
         if bucket_size is None:
-            bucket_size = 1 << 24 if device.type == "cuda" else 1 << 21
+            bucket_size = 1 << 24 if device.type == "cuda" else 1 << 20
         check_count("bucket_size", bucket_size)
 
         rules = assign(checked(optimizer), {name: leaves[name] for name in names}, slots.aliases)
@@ -99,7 +99,7 @@ def init(
             ema=ema,
             shard=shard,
             precision=precision,
-            seed=seed,
+            seed=int(seed),
             team=team,
             transport=choose_transport(team, transport),
             bucket_size=bucket_size,

@@ -104,7 +104,7 @@ class State:
         step = changes.pop("step", origin.progress.step)
         check_count("step", step, least=0)
         origin = dataclasses.replace(
-            origin, progress=dataclasses.replace(origin.progress, step=step)
+            origin, progress=dataclasses.replace(origin.progress, step=int(step))
         )
         return _rebuild(origin, self._trees()._replace(**changes))
 
