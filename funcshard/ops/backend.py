@@ -5,6 +5,8 @@ import os
 import torch
 from torch import Tensor
 
+INTERPRETER_BLOCK = 1 << 14
+
 
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter, which accepts CPU tensors."""
@@ -13,6 +15,11 @@ def interpreting() -> bool:
 
 def uses_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda or interpreting()
+
+
+def block_size() -> int:
+    """How many elements a kernel program takes. The interpreter pays by the program."""
+    return INTERPRETER_BLOCK if interpreting() else 2048
 
 
 def chunk_size(tensor: Tensor) -> int:

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcshard.ops.backend import interpreting
+from funcshard.ops.backend import block_size
 from funcshard.ops.casts import load_as
 
-BLOCK = 1 << 14 if interpreting() else 2048
+BLOCK = block_size()
 WARPS = 8
 
 # Sources are arguments, since pointers read from a table lose vectorised loads. More than this
@@ -21,10 +21,10 @@ MAX_SOURCES = 8
 @triton.jit
 def reduce_kernel(
     out: tl.tensor,
-    sources: tuple,
-    weights: tuple,
+    sources: tl.tuple,
+    weights: tl.tuple,
     squares: tl.tensor,
-    size: int,
+    size: tl.tensor,  # Triton reads `int` as 32 bits, which a large buffer overflows.
     SOURCES: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -38,7 +38,9 @@ def reduce_kernel(
         total = tl.zeros([BLOCK], out.dtype.element_ty)
     for i in tl.static_range(SOURCES):
         weight = tl.load(weights[i]).to(total.dtype)
-        total += weight * load_as(sources[i] + at, inside & (weight != 0), total.dtype)
+        # Not `inside & (weight != 0)`, on which Triton's interpreter fails.
+        wanted = at < tl.where(weight != 0, size, 0)
+        total += weight * load_as(sources[i] + at, wanted, total.dtype)
     if SOURCES > 0 or not ACCUMULATE:
         tl.store(out + at, total, mask=inside)
     # One partial sum per program, where an atomic add would make the norm vary from run to run.

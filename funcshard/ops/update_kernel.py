@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcshard.ops.backend import interpreting
+from funcshard.ops.backend import block_size
 from funcshard.ops.casts import store_rounded
 from funcshard.ops.segments import Segments
 from funcshard.ops.update import AdamW
 
-BLOCK = 1 << 14 if interpreting() else 2048
+BLOCK = block_size()
 WARPS = 8
 
 
@@ -46,9 +46,9 @@ def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def update_block(
     row: tl.tensor,
-    state: tuple,
+    state: tl.tuple,
     master: tl.tensor,
-    destinations: tuple,
+    destinations: tl.tuple,
     state_at: tl.tensor,
     master_at: tl.tensor,
     target_at: tl.tensor,
@@ -85,9 +85,9 @@ def update_block(
 def update_kernel(
     blocks: tl.tensor,
     rows: tl.tensor,
-    state: tuple,
+    state: tl.tuple,
     master: tl.tensor,
-    destinations: tuple,
+    destinations: tl.tuple,
     ADAMW: tl.constexpr,
     EMA: tl.constexpr,
     DESTINATIONS: tl.constexpr,
