@@ -1,0 +1,17 @@
+"""Rank processes whose kernels run in Triton's interpreter, which is chosen at import."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+from funcshard.distributed.launch import Ranks
+
+INTERPRET = {"TRITON_INTERPRET": "1"}
+
+
+@contextmanager
+def interpreted(count):
+    with mock.patch.dict(os.environ, INTERPRET):
+        ranks = Ranks(count)
+    with ranks:
+        yield ranks.run

@@ -1,0 +1,96 @@
+"""The kernels compile for real cards, with 128-bit accesses and no spills. No GPU is needed."""
+
+import re
+import subprocess
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from funcshard import ops
+from tests.kernel_checks import DTYPES, wide
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
+from triton.runtime.jit import create_function_from_signature  # noqa: E402
+
+from funcshard.ops import reduce_kernel, update_kernel  # noqa: E402
+
+CARDS = [80, 90]
+SIZE = 4096
+ACCESS = re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+
+
+def compiled(module, card, *arguments):
+    """What `module.launch(*arguments)` would run, specialised by Triton's own launch code."""
+    name = module.__name__.rpartition(".")[2]
+    with mock.patch.object(module, name, mock.MagicMock()) as recorder:
+        module.launch(*arguments)
+    args, kwargs = recorder.__getitem__.return_value.call_args
+    kernel, target = getattr(module, name), GPUTarget("cuda", card, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+    return triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
+
+
+def vector_bytes(kernel, module):
+    """How many bytes a program loads and stores in 128-bit accesses."""
+    moved = {"ld": 0, "st": 0}
+    for kind, lanes, bits in ACCESS.findall(kernel.asm["ptx"]):
+        if int(lanes or 1) * int(bits) == 128:
+            moved[kind] += 16 * 32 * module.WARPS
+    return moved["ld"], moved["st"]
+
+
+def assert_no_spills(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
+    assert " STACK:0 " in subprocess.check_output(command, cwd=folder, text=True)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_reduce_moves_all_data_in_vectors(dtype, count, card, tmp_path):
+    out = torch.zeros(SIZE, dtype=wide(dtype))
+    sources, weights = [out.to(dtype)] * count, [torch.ones(1, dtype=torch.float64)] * count
+    kernel = compiled(reduce_kernel, card, out, sources, weights, True)
+    block = reduce_kernel.BLOCK
+    expected = block * (out.itemsize + count * dtype.itemsize), block * out.itemsize
+    assert vector_bytes(kernel, reduce_kernel) == expected
+    assert_no_spills(kernel, tmp_path)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_update_moves_all_aligned_data_in_vectors(dtype, count, card, tmp_path):
+    master = torch.zeros(SIZE, dtype=wide(dtype))
+    segments = ops.Segments(np.array([[0, 0, 0, SIZE]]))
+    adamw = ops.AdamW(master, master, master, np.array([[1, 1, 0.1, 0.9, 0.99, 1e-8, 0]]))
+    destinations = [master.to(dtype)] * count
+    kernel = compiled(update_kernel, card, segments, master, destinations, adamw, master, 0.9)
+    # It reads the master, gradient, two moments and EMA, and writes all but the gradient.
+    buffer, destination = (update_kernel.BLOCK * t.itemsize for t in (master, dtype))
+    assert vector_bytes(kernel, update_kernel) == (5 * buffer, 4 * buffer + count * destination)
+    assert_no_spills(kernel, tmp_path)
+
+
+def test_the_launches_that_leave_buffers_out_compile():
+    master = torch.zeros(SIZE)
+    measure = compiled(reduce_kernel, 90, master, [], [], True)
+    assert vector_bytes(measure, reduce_kernel) == (4 * reduce_kernel.BLOCK, 0)
+    segments = ops.Segments(np.array([[0, 0, 0, SIZE]]))
+    cast = compiled(update_kernel, 90, segments, master, [master.bfloat16()], None, None, 1.0)
+    assert vector_bytes(cast, update_kernel) == (4 * update_kernel.BLOCK, 2 * update_kernel.BLOCK)
+    idle = compiled(update_kernel, 90, segments, master, [], None, None, 1.0)
+    assert vector_bytes(idle, update_kernel) == (0, 0)
+
+
+def test_a_size_beyond_32_bits_reaches_the_kernel_whole():
+    kernel = compiled(reduce_kernel, 90, torch.empty(1 << 32, device="meta"), [], [], True)
+    assert kernel.src.signature["size"] == "i64"
