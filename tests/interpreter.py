@@ -6,7 +6,7 @@ from unittest import mock
 
 from funcshard.distributed.launch import Ranks
 
-INTERPRET = {"TRITON_INTERPRET": "1"}
+INTERPRET = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def run():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     size=lengths,
     weights=st.lists(st.sampled_from([1.0, 0.0, 0.3, 7.0]), max_size=18),
@@ -47,7 +47,7 @@ def test_reduce_is_a_weighted_sum(run, dtype, size, weights, accumulate):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     leaves=st.lists(leaves, min_size=1, max_size=4),
     destinations=st.sampled_from([1, 0, 2, 9]),

@@ -1,0 +1,89 @@
+"""The list of CUDA cases, grouped by the processes that they run on."""
+
+import os
+from collections.abc import Callable
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from tests.gpu import checks
+from tests.interpreter import INTERPRET
+from tests.kernel_checks import DTYPES
+from tests.plain import LEVELS
+
+ENGINES = ["func", "autograd"]
+PRECISIONS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+class Case(NamedTuple):
+    check: Callable
+    args: tuple
+    skip: str | None = None
+
+    def __str__(self):
+        words = [w for a in self.args for w in (a.values() if isinstance(a, dict) else [a])]
+        return " ".join([self.check.__name__, *(str(w).removeprefix("torch.") for w in words)])
+
+
+class Group(NamedTuple):
+    name: str
+    ranks: int
+    environment: dict
+    cases: list
+    skip: str | None = None
+
+
+def groups(device):
+    if device == "cpu":
+        no_cuda = "it needs CUDA"
+        return [
+            Group("one process", 1, INTERPRET, _one_process(no_cuda)),
+            Group("one card", 2, INTERPRET, _several_ranks("gloo")),
+            Group("all cards", 3, INTERPRET, _several_ranks("gloo")),
+        ]
+    cards = range(torch.cuda.device_count())
+    linked = all(torch.cuda.can_device_access_peer(a, b) for a in cards for b in cards if a != b)
+    one_card = {
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    }
+    nccl = _several_ranks("nccl", None if linked else "the cards have no peer access")
+    return [
+        Group("one process", 1, {}, _one_process()),
+        Group("one card", 2, one_card, _several_ranks("gloo")),
+        Group("all cards", len(cards), {}, nccl, None if len(cards) > 1 else "there is one card"),
+    ]
+
+
+def _engines(shard):
+    """Only `"auto"` and `"autograd"` are sure to be allowed at every level."""
+    return ENGINES if shard in ("optimizer", "grads") else ["auto"]
+
+
+def _one_process(no_cuda=None):
+    cases = [Case(c, (d,)) for c in (checks.reduce_kernel, checks.update_kernel) for d in DTYPES]
+    cases += [Case(checks.casts, (dtype,)) for dtype in PRECISIONS[1:]]
+    cases += [Case(checks.random_draws, (engine,)) for engine in ENGINES]
+    for shard in LEVELS:
+        options = {"shard": shard}
+        for engine, rule in product(_engines(shard), ["adamw", "sgd"]):
+            cases.append(Case(checks.routes, (engine, rule, options)))
+            cases.append(Case(checks.host_syncs, (torch.bfloat16, engine, rule, options), no_cuda))
+        for dtype, engine in product(PRECISIONS, _engines(shard)):
+            cases.append(Case(checks.weighted, (dtype, engine, options)))
+    return cases
+
+
+def _several_ranks(backend, no_peer=None):
+    cases = [Case(checks.backend, (backend,))]
+    for transport, shard in product(["collective", "peer"], LEVELS):
+        options = {"shard": shard, "transport": transport}
+        skip = no_peer if transport == "peer" else None
+        cases += [Case(checks.routes, (e, "adamw", options), skip) for e in _engines(shard)]
+        cases.append(Case(checks.routes, ("auto", "sgd", options), skip))
+        cases += [Case(checks.weighted, (dtype, "auto", options), skip) for dtype in PRECISIONS]
+        cases.append(Case(checks.late_stream, (options,), skip))
+        if backend == "nccl":  # gloo takes CUDA tensors through the host.
+            cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
+    return cases

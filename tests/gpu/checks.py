@@ -1,0 +1,137 @@
+"""What the CUDA cases assert. Each function runs on every rank, and takes the device type first."""
+
+import warnings
+
+import optree
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import funcshard as fs
+from funcshard.ops.backend import block_size
+from tests.kernel_checks import Leaf, check_casts, check_reduce, check_update
+from tests.kernel_training import batch_for, masked_loss, network, train
+from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair
+from tests.scenario import Scenario, play
+
+
+def reduce_kernel(device, dtype):
+    for size in (3 * block_size() + 16, block_size() + 7):
+        for weights, accumulate in [([], True), ([0.3, 0.0], True), ([0.3, 0.0, 7.0] * 3, False)]:
+            check_reduce(dtype, size, weights, accumulate, device)
+
+
+def update_kernel(device, dtype):
+    leaves = [
+        Leaf(2 * block_size() + 16),
+        Leaf(32, count=0),
+        Leaf(0),
+        Leaf(7, count=1000, lr=0.1, beta1=0.3),
+        Leaf(2 * block_size() + 5, gap=3, count=2, factor=-0.01, eps=1e-8),
+    ]
+    for decay in (0.9, 0.0, 1.0):
+        check_update(dtype, leaves, 2, True, decay, device)
+    check_update(dtype, leaves, 8, False, None, device)
+
+
+def casts(device, dtype):
+    check_casts(dtype, device)
+
+
+def backend(device, expected):
+    """So that a case that is meant for NCCL does not pass on gloo."""
+    fs.init(network(), device=device)
+    assert f"{device}:{expected}" in dist.get_backend_config()
+
+
+def routes(device, autodiff, rule, options):
+    """Ranks take different paths, leave leaves unused, and run out of data."""
+    work = [(4, [0, 1, 2]), (3, [2, 2]), (0, []), (5, [1, 0]), (1, [0])]
+    steps = [[work[(step + rank) % 5] for rank in range(fs.world_size())] for step in range(4)]
+    scenario = Scenario(
+        steps,
+        frozen=frozenset({2}),
+        rule=rule,
+        microbatches=2,
+        clip_norm=0.1,
+        autodiff=autodiff,
+        options={**options, "device": device, "bucket_size": 192},
+    )
+    return _on_host(play(scenario))
+
+
+def weighted(device, dtype, autodiff, options):
+    return _on_host(train(dtype, autodiff, {**options, "device": device, "bucket_size": 1024}))
+
+
+def late_stream(device, options):
+    """One rank's card lags far behind its host, so only the order of streams keeps data right."""
+    rule, make_optimizer = adamw_pair(eps=0.1)
+    state = fs.init(network(), rule, device=device, bucket_size=1024, **options)
+    plain = Plain(network().to(device), make_optimizer)
+
+    def lag(_):
+        if device == "cuda":
+            torch.cuda._sleep(50_000_000)
+
+    @fs.train_step(autodiff="autograd")
+    def step(model, batch, late):
+        loss, _ = masked_loss(model, batch)
+        if late:
+            loss.mean.register_hook(lag)
+        return loss
+
+    for number in range(4):
+        batch = batch_for(number, device)
+        state, _ = step(state, fs.shard_batch(batch), number % fs.world_size() == fs.rank())
+        plain.step(masked_loss(plain.model, batch)[0].mean)
+    plain.check(state)
+
+
+def random_draws(device, autodiff):
+    """Draws depend on the seed, step and microbatch alone, and spare the caller's generator."""
+
+    @fs.train_step(microbatches=2, autodiff=autodiff)
+    def step(model, batch, seen):
+        noise = torch.rand(4, device=device)
+        seen.append(noise)
+        return model(nn.functional.dropout(batch)).mean() * noise.mean()
+
+    def draws(seed, callers_seed):
+        state, seen = fs.init(network(), seed=seed, device=device), []
+        torch.manual_seed(callers_seed)
+        expected = torch.rand(4, device=device)
+        torch.manual_seed(callers_seed)
+        for _ in range(2):
+            state, _ = step(state, torch.ones(4, 8), seen)
+        assert_identical(torch.rand(4, device=device), expected)
+        return {tuple(noise) for noise in torch.stack(seen).tolist()}
+
+    first = draws(0, 1)
+    assert len(first) == 4
+    assert first == draws(0, 2)
+    assert first.isdisjoint(draws(1, 1))
+
+
+def host_syncs(device, dtype, autodiff, rule, options):
+    rule, _ = {"adamw": adamw_pair, "sgd": sgd_pair}[rule]()
+    precision = fs.Precision(dtype)
+    state = fs.init(network(), rule, ema=fs.EMA(0.9), precision=precision, device=device, **options)
+    step = fs.train_step(masked_loss, microbatches=2, clip_norm=1.0, autodiff=autodiff)
+    batch = fs.shard_batch(batch_for(0, device))
+    state, _ = step(state, batch)  # Compiles the kernels.
+    # Autograd's thread hands its warnings to the caller, so those of the hooks are counted too.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            state, metrics = step(state, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    syncs = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]
+    assert not metrics.skipped
+    assert len(syncs) == 1, syncs  # The metrics take one, so none would mean a blind check.
+
+
+def _on_host(tree):
+    return optree.tree_map(torch.Tensor.cpu, tree)
