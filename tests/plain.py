@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import funcshard as fs
 
-LEVELS = ["optimizer", "grads"]
+LEVELS = ["optimizer", "grads", "params"]
 
 
 def adamw_pair(lr=0.01, **options):

@@ -16,6 +16,9 @@ def scenarios(draw, ranks):
     hiddens = draw(st.lists(st.sampled_from([1, 2, 3, 7, 16, 33]), min_size=1, max_size=4))
     route = st.lists(st.integers(0, len(hiddens) - 1), max_size=5)
     work = st.lists(st.tuples(st.integers(0, 5), route), min_size=ranks, max_size=ranks)
+    shard = draw(st.sampled_from(LEVELS))
+    remat = draw(st.sampled_from([False, False, "blocks.*"]))
+    engines = ["autograd"] if shard == "params" or remat else ["func", "autograd"]
     return Scenario(
         steps=draw(st.lists(work, min_size=2, max_size=4)),
         width=draw(st.sampled_from([1, 3, 8, 16])),
@@ -25,9 +28,12 @@ def scenarios(draw, ranks):
         rule=draw(st.sampled_from(["adamw", "sgd"])),
         microbatches=draw(st.integers(1, 4)),
         clip_norm=draw(st.sampled_from([None, 0.1, 100.0])),
-        autodiff=draw(st.sampled_from(["func", "autograd"])),
+        autodiff=draw(st.sampled_from(engines)),
         options={
-            "shard": draw(st.sampled_from(LEVELS)),
+            "shard": shard,
+            "remat": remat,
+            "offload": draw(st.booleans()),
+            "keep_gathered": draw(st.booleans()),
             "transport": draw(st.sampled_from(["peer", "collective"])),
             "bucket_size": draw(st.sampled_from([64, 256, None])),
         },
@@ -35,7 +41,7 @@ def scenarios(draw, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@settings(max_examples=50)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_weights_moments_and_ema_equal_plain_pytorch(ranks, data):
     first, *others = run_on(ranks, play, data.draw(scenarios(ranks)))

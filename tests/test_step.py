@@ -15,7 +15,7 @@ from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, s
 from tests.scenario import Routed, Scenario, play, routed_loss
 
 every_level = pytest.mark.parametrize("shard", LEVELS)
-both_engines = pytest.mark.parametrize("autodiff", ["func", "autograd"])
+both_engines = pytest.mark.parametrize("autodiff", ["auto", "autograd"])
 
 
 @pytest.mark.ranks(1, 2)

@@ -9,6 +9,7 @@ There are two kinds of flat buffer. A *whole* buffer holds whole leaves, one aft
 
 import math
 from collections.abc import Iterator, Mapping
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -80,9 +81,9 @@ class Layout:
         start, count = self.index * leaf.rows, leaf.shape[0]
         return slice(min(start, count), min(start + leaf.rows, count))
 
-    def cut(self, leaf: Leaf, whole: Tensor) -> Tensor:
-        """This rank's shard of a whole leaf."""
-        return whole if self.replicated else whole[self.row_span(leaf)]
+    def rows(self, leaf: Leaf) -> slice | EllipsisType:
+        """The index that takes this rank's shard from the whole leaf."""
+        return ... if self.replicated else self.row_span(leaf)
 
     def whole(self, leaf: Leaf, buffer: Tensor) -> Tensor:
         """The leaf's place in a whole buffer."""

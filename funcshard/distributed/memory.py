@@ -60,14 +60,19 @@ def _symmetric(team: Team, size: int) -> PeerMemory:
     """The only use of torch's symmetric memory, whose module is private."""
     import torch.distributed._symmetric_memory as symmetric
 
-    assert team.group is not None
     mine = symmetric.empty(size, dtype=torch.uint8, device=team.device).zero_()
-    with team.world.session.lockstep():
+    world = team.world
+
+    def barrier() -> None:
+        # With no limit, the kernel would spin for good if a member died.
+        handle.barrier(timeout_ms=int(world.session.timeout * 1000))
+
+    with world.session.lockstep():
         handle: Any = symmetric.rendezvous(mine, team.group)
-        handle.barrier()  # Or one member's zeroing could land on another's first store.
+        barrier()  # Or one member's zeroing could land on another's first store.
     # The views of other members own nothing. They live as long as `handle`, held by `barrier`.
     buffers = [
         mine if index == team.index else handle.get_buffer(index, (size,), torch.uint8)
         for index in range(team.size)
     ]
-    return PeerMemory(buffers, handle.barrier)
+    return PeerMemory(buffers, barrier)

@@ -9,12 +9,15 @@ one of three things, and hears what all the others announced:
 
 All ranks then serve the union of the requests in sorted order, so their collectives always match.
 A rank that is done keeps serving until all are. A failure is raised on all ranks in that round.
+
+A round serves one kind of request, and gathers go before reductions. So gradients are summed in
+the same order whatever was prefetched, and the same seed gives the same bits.
 """
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,6 +52,11 @@ class RankTraceback(Exception):
     """The `__cause__` of an error from another process. It holds the traceback from there."""
 
 
+class _Round(NamedTuple):
+    messages: list[dict[str, Any]]
+    served: set[Request]
+
+
 class Session:
     """One call that all ranks make together. Without a channel there is only this rank."""
 
@@ -61,6 +69,11 @@ class Session:
         self._names = [name]
         self._servers: dict[str, Callable[[int], None]] = {}
         self._verdict: BaseException | None = None
+
+    @property
+    def servers(self) -> int:
+        """How many kinds of request are being served."""
+        return len(self._servers)
 
     @contextmanager
     def serving(self, kind: str, server: Callable[[int], None]) -> Iterator[None]:
@@ -83,14 +96,15 @@ class Session:
             self._names.pop()
 
     def request(self, needs: Sequence[Request]) -> None:
-        """Have all ranks serve `needs`, along with whatever the others need now."""
-        self._round({"need": needs})
+        """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
+        while not self._round({"need": needs}).served.issuperset(needs):
+            pass
 
     def share(self, value: Any = None) -> list[Any]:
         """Serve the other ranks until all have called this. Returns every rank's `value`."""
         while True:
-            messages = self._round({"value": value})
-            if all("value" in message for message in messages):
+            messages, served = self._round({"value": value})
+            if not served:
                 return [message["value"] for message in messages]
 
     @contextmanager
@@ -112,11 +126,11 @@ class Session:
         if not all("failed" in message for message in messages):
             raise self._relayed(messages)
 
-    def _round(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+    def _round(self, body: dict[str, Any]) -> _Round:
         if self._verdict is not None:  # The user's code swallowed it.
             raise self._verdict
         if self._channel is None and "value" in body:
-            return [body]
+            return _Round([body], set())
         with uninterrupted():
             intact, self.intact = self.intact, False
             messages = self._exchange(body)
@@ -129,10 +143,12 @@ class Session:
             if calls.count(calls[0]) < len(calls):
                 self._verdict = _mismatch(calls)
                 raise self._verdict
-            for kind, index in sorted(needs):
+            first = min(needs, default=None)
+            served = {need for need in needs if first and need[0] == first[0]}
+            for kind, index in sorted(served):
                 self._servers[kind](index)
             self.intact = intact
-        return messages
+        return _Round(messages, served)
 
     def _exchange(self, body: dict[str, Any]) -> list[dict[str, Any]]:
         message = {"in": [self.serial, *self._names], **body}

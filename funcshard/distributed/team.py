@@ -2,78 +2,115 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.layout import Layout, padded
 from funcshard.distributed.world import World
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
 _BATCH_BYTES = 16 << 20
+_TAG = 0x5F5  # Keeps these transfers apart from a user's own on the same group.
 
 # torch 2.13 deprecates the second name for the first, which 2.11 lacks.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Team:
-    """The ranks that hold one copy of a state between them. This one is number `index`."""
+    """The ranks that hold one copy of a state between them. This one is number `index`.
 
-    def __init__(self, world: World, device: torch.device) -> None:
+    A two-dimensional mesh has a team in each row, and the teams are `replicas` of each other.
+    """
+
+    def __init__(self, world: World, device: torch.device, mesh: DeviceMesh | None = None) -> None:
         self.world, self.device = world, device
-        self.index, self.size = world.rank, world.size
-        self.members = list(range(world.size))
+        self.members = [world.rank]
         self.mesh: DeviceMesh | None = None
-        self.group: dist.ProcessGroup | None = None
+        self.group: Any = None
+        self.replicas: dist.ProcessGroup | None = None
         if world.size > 1:
-            self.group = world.group_for(device)
-            self.mesh = dist.DeviceMesh.from_group(self.group, device.type)
+            self.mesh = mesh or DeviceMesh.from_group(world.group_for(device), device.type)
+            self.group = self.mesh.get_group(self.mesh.ndim - 1)
+            self.members = dist.get_process_group_ranks(self.group)
+            if len(self.members) < world.size:
+                self.replicas = self.mesh.get_group(0)
+        self.index, self.size = self.members.index(world.rank), len(self.members)
+
+    @cached_property
+    def on_host(self) -> "Team":
+        """The same ranks, for tensors on the CPU. All ranks must ask for it together."""
+        cpu = torch.device("cpu")
+        if self.mesh is None or self.mesh.ndim == 1:
+            return Team(self.world, cpu)
+        grid = self.mesh.mesh
+        groups = [
+            dist.new_subgroups_by_enumeration(lines.tolist(), backend="gloo")[0]
+            for lines in (grid.T, grid)
+        ]
+        names = ("replicate", "shard")
+        return Team(
+            self.world, cpu, DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=names)
+        )
 
     def layout(self, shapes: Mapping[str, torch.Size]) -> Layout:
         """A layout of leaves that are all scalars, or none of them."""
-        scalars = not any(shapes.values())
-        return Layout(shapes, self.index, self.size, replicated=scalars)
+        return Layout(shapes, self.index, self.size, replicated=not any(shapes.values()))
 
     def expose(self, shard: Tensor, shape: torch.Size) -> Tensor:
         """This rank's shard as users see it: a `DTensor` view, or itself with one process."""
         if self.mesh is None:
             return shard
-        from torch.distributed.tensor import DTensor, Replicate, Shard  # A slow import.
+        from torch.distributed.tensor import DTensor  # A slow import.
 
         stride = torch.empty(shape, device="meta").stride()
-        placement = Shard(0) if shape else Replicate()
-        return DTensor.from_local(shard, self.mesh, [placement], shape=shape, stride=stride)
+        placements = _placements(self.mesh, shape)
+        return DTensor.from_local(shard, self.mesh, placements, shape=shape, stride=stride)
 
-    def shard_of(self, leaf: Tensor) -> Tensor | None:
-        """The inverse of `expose`. `None` if `leaf` is a plain tensor."""
+    def shard_of(self, leaf: Any) -> Tensor | None:
+        """The inverse of `expose`. `None` if `leaf` is not a `DTensor`."""
         if not is_distributed(leaf):
             return None
-        from torch.distributed.tensor import DTensor, Replicate, Shard
+        mesh = leaf.device_mesh
+        if self.mesh is None or not torch.equal(mesh.mesh, self.mesh.mesh):
+            raise ValueError("This DTensor is on another mesh than the state. Use fs.gather on it.")
+        placements = _placements(mesh, leaf.shape)
+        if leaf.placements != placements:
+            with self.world.session.lockstep():
+                leaf = leaf.redistribute(mesh, placements)
+        return leaf.to_local().detach()
 
-        assert isinstance(leaf, DTensor)
-        placement = Shard(0) if leaf.ndim else Replicate()
-        return leaf.redistribute(self.mesh, [placement]).to_local().detach()
+    def wait(self, *works: dist.Work) -> None:
+        """With NCCL this orders the stream and returns, where a time limit would block the host."""
+        for work in works:
+            if self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(self.group):
+                work.wait()
+            else:
+                work.wait(timedelta(seconds=self.world.session.timeout))
 
-    def wait(self, work: dist.Work) -> None:
-        """On CUDA this orders the stream and returns; a time limit would block the host."""
-        if self.device.type == "cuda":
-            work.wait()
-        else:
-            work.wait(timedelta(seconds=self.world.session.timeout))
-
-    def start_all_gather(self, rows: Tensor, mine: Tensor) -> dist.Work:
+    def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
         """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
-        out = rows.view(-1).view(torch.uint8)
-        return _all_gather(out, mine.view(torch.uint8), self.group, async_op=True)
+        rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
+        if self.device.type == "cpu":
+            return self._start_pairwise(rows, mine.expand_as(rows))
+        return [_all_gather(rows.view(-1), mine, self.group, async_op=True)]
 
-    def start_all_to_all(self, out: Tensor, rows: Tensor) -> dist.Work:
+    def start_all_to_all(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
         """Send row `i` of `rows` to member `i`, and receive its row for this rank in `out[i]`."""
-        out, rows = out.view(torch.uint8), rows.view(torch.uint8)
-        return dist.all_to_all_single(out, rows, group=self.group, async_op=True)
+        if self.device.type == "cpu":
+            return self._start_pairwise(out, rows)
+        return [dist.all_to_all_single(out, rows, group=self.group, async_op=True)]
+
+    def _start_pairwise(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
+        """gloo's own collectives take up to three times as long as sends and receives."""
+        others = [(self.index + gap) % self.size for gap in range(1, self.size)]
+        works = [self.group.recv([out[other]], other, _TAG) for other in others]
+        works += [self.group.send([rows[other]], other, _TAG) for other in others]
+        out[self.index] = rows[self.index]
+        return works
 
     def redeal(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[i]` elements of `flat` to member `i`, and receive `received[i]` from it."""
@@ -84,16 +121,20 @@ class Team:
     def copy_from(self, member: int, tensor: Tensor) -> None:
         self.wait(dist.broadcast(tensor, self.members[member], self.group, async_op=True))
 
+    def sum_over_replicas(self, tensor: Tensor) -> None:
+        self.wait(dist.all_reduce(tensor, group=self.replicas, async_op=True))
+
     def gather(self, layout: Layout, shards: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """Whole leaves in `dtype`, from a shard buffer. They may be views of it."""
         leaves = layout.leaves.values()
         if self.size == 1 or layout.replicated:
-            return {leaf.name: layout.shard(leaf, shards).to(dtype) for leaf in leaves}
-        whole = {leaf.name: shards.new_empty(leaf.shape, dtype=dtype) for leaf in leaves}
+            return {leaf.name: layout.shard(leaf, shards).to(self.device, dtype) for leaf in leaves}
+        options: dict[str, Any] = {"dtype": dtype, "device": self.device}
+        whole = {leaf.name: torch.empty(leaf.shape, **options) for leaf in leaves}
         with self.world.session.lockstep():
             for bucket in layout.buckets(_BATCH_BYTES // dtype.itemsize):
-                rows = shards.new_empty(self.size, bucket.width, dtype=dtype)
-                self.wait(self.start_all_gather(rows, shards[bucket.span].to(dtype)))
+                rows = torch.empty(self.size, bucket.width, **options)
+                self.wait(*self.start_all_gather(rows, shards[bucket.span].to(**options)))
                 for name, piece in bucket.pieces.items():
                     for place, part in layout.pairs(piece, whole[name], rows):
                         place.copy_(part)
@@ -129,6 +170,41 @@ class Team:
         return views
 
 
+def check_mesh(mesh: object, world: World, device: torch.device) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a torch DeviceMesh, not a {type(mesh).__name__}.")
+    in_order = mesh.ndim <= 2 and bool((mesh.mesh.diff() > 0).all())
+    backwards = "replic" in (mesh.mesh_dim_names or [""])[-1]
+    if not in_order or backwards or mesh.size() != world.size or mesh.device_type != device.type:
+        raise ValueError(
+            f"mesh must hold all {world.size} ranks on {device.type}, in the shape (shard,) or "
+            f"(replicate, shard), with each row in ascending order. This is {mesh}."
+        )
+
+
 def is_distributed(value: object) -> bool:
     """Whether `value` is a `DTensor`, told without the slow import of that class."""
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def whole_copy(leaf: Any) -> Tensor:
+    """A plain copy of a tensor. For a `DTensor`, all ranks must call this in lockstep."""
+    if not is_distributed(leaf):
+        return leaf.detach().clone()
+    mesh = leaf.device_mesh
+    if not leaf.numel() or not leaf.ndim or leaf.placements != _placements(mesh, leaf.shape):
+        return leaf.detach().full_tensor().clone()
+    # `full_tensor` uses a collective that gloo lacks for CUDA tensors, and it keeps the padding.
+    group, shard = mesh.get_group(mesh.ndim - 1), leaf.to_local().detach()
+    rows = shard.new_empty(group.size(), -(-len(leaf) // group.size()), *leaf.shape[1:])
+    mine = rows[group.rank()].clone()
+    mine[: len(shard)] = shard
+    _all_gather(rows.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
+    whole = rows.flatten(0, 1)
+    return whole if len(whole) == len(leaf) else whole[: len(leaf)].clone()
+
+
+def _placements(mesh: DeviceMesh, shape: torch.Size) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return (*[Replicate()] * (mesh.ndim - 1), Shard(0) if shape else Replicate())

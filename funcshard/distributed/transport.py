@@ -62,6 +62,10 @@ class Transport(ABC):
         """Complete a whole buffer on every member, after each has run `ops.update` into it."""
 
     @abstractmethod
+    def fence(self) -> None:
+        """Order all members' direct reads and writes before this against those after it."""
+
+    @abstractmethod
     def _next_outbox(self) -> Tensor: ...
 
     def _rows(self, slot: Tensor, row_bytes: int) -> Tensor:
@@ -83,11 +87,11 @@ class Collective(Transport):
         super().__init__(team, row_bytes)
         size = self._capacity if team.size > 1 else 0
         self._outbox, self._inbox = torch.empty(2, size, dtype=torch.uint8, device=team.device)
-        self._work: dist.Work | None = None
+        self._works: list[dist.Work] = []
 
     def send(self, width: int, dtype: torch.dtype) -> Arrival:
         inbox, outbox = (self._rows(b, width * dtype.itemsize) for b in (self._inbox, self._outbox))
-        self._work = self.team.start_all_to_all(inbox, outbox)
+        self._works = self.team.start_all_to_all(inbox, outbox)
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
             self._drain()
@@ -108,19 +112,21 @@ class Collective(Transport):
                 for leaf, low, high, at in bucket.pieces.values():
                     part = layout.whole(leaf, whole).view(-1)[layout.span(leaf)][low:high]
                     mine[at : at + len(part)] = part
-                team.wait(team.start_all_gather(rows, mine))
+                team.wait(*team.start_all_gather(rows, mine))
                 for piece in bucket.pieces.values():
                     for place, part in layout.pairs(piece, layout.whole(piece.leaf, whole), rows):
                         place.copy_(part)
+
+    def fence(self) -> None:
+        """No member touches another's memory."""
 
     def _next_outbox(self) -> Tensor:
         self._drain()  # A step that failed may have left a bucket in flight.
         return self._outbox
 
     def _drain(self) -> None:
-        work, self._work = self._work, None
-        if work is not None:
-            self.team.wait(work)
+        works, self._works = self._works, []
+        self.team.wait(*works)
 
 
 class Peer(Transport):
@@ -152,6 +158,9 @@ class Peer(Transport):
         return Buffer(buffers.pop(self.team.index), buffers, shared)
 
     def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+        """The kernel has stored to every member."""
+
+    def fence(self) -> None:
         self._memory.barrier()
 
     def _next_outbox(self) -> Tensor:

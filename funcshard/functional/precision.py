@@ -106,6 +106,11 @@ def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, Le
     }
 
 
+def templates(specs: dict[str, LeafSpec]) -> Tree:
+    """Each leaf's shape and dtype as a meta tensor, for selectors to look at."""
+    return {name: torch.empty(s.shape, dtype=s.compute, device="meta") for name, s in specs.items()}
+
+
 def first_loss_scale(precision: Precision) -> float | None:
     """`None` if the loss is not scaled."""
     if precision.loss_scale is not None:

@@ -37,7 +37,7 @@ def as_parameters(aliases: Tree) -> Tree:
     subclasses use for the purpose.
     """
     for tensor in aliases.values():
-        tensor._is_param = True  # type: ignore[attr-defined]
+        tensor._is_param = True
     return aliases
 
 
@@ -56,6 +56,7 @@ class Slots:
         self.aliases: dict[str, list[str]] = {}
         self.places: dict[str, list[Slot]] = {}
         self.parameter_names = self._record("_parameters")
+        self.parameter_set = set(self.parameter_names)
         self.buffer_names = self._record("_buffers")
         # Not subclasses: `Module.to` swaps those in place, which a weak reference would forbid.
         plain = {name: p for name, p in self.parameters().items() if type(p) is nn.Parameter}

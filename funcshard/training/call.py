@@ -7,11 +7,15 @@ from typing import Any
 import optree
 import torch
 
+from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
 from funcshard.functional.precision import autocast
-from funcshard.functional.slots import Tree, alias, as_parameters
+from funcshard.functional.randomness import seeded
+from funcshard.functional.remat import recomputing
+from funcshard.functional.slots import Tree
 from funcshard.training.batch import to_device
-from funcshard.training.loss import Reading, read, seeded
+from funcshard.training.lend import Loan, lend
+from funcshard.training.loss import Reading, read
 from funcshard.training.state import State, store_of
 from funcshard.training.store import Store
 
@@ -44,15 +48,15 @@ class Call:
             return argument
         return optree.tree_map(module_of, argument, is_leaf=is_state)
 
-    def refresh(self) -> None:
-        """Take up the user's in-place edits of master weights, on whichever rank."""
+    @contextmanager
+    def open(self, weights: str = "params") -> Iterator[Loan]:
+        """Borrow the leaves of all the states. Yields those of the main one."""
         stores = [self.store, *self.guests]
-        edits = self.store.recipe.team.world.session.share([store.edited() for store in stores])
-        if any(len(flags) != len(stores) for flags in edits):
-            raise ValueError("Every rank must pass the same States as extra arguments.")
-        for store, *flags in zip(stores, *edits, strict=True):
-            if any(flags):
-                store.refresh()
+        refresh_edited(stores)
+        with ExitStack() as stack:
+            self._loans = [stack.enter_context(lend(guest)) for guest in self.guests]
+            self._loans.append(stack.enter_context(lend(self.store, weights)))
+            yield self._loans[-1]
 
     @contextmanager
     def microbatch(self, number: int) -> Iterator[None]:
@@ -63,13 +67,17 @@ class Call:
             stack.enter_context(seeded(recipe.team.device, *key))
             for store in [*self.guests, self.store]:
                 stack.enter_context(store.recipe.slots.borrowed())
+                stack.enter_context(recomputing(store.recipe.remat))
             yield
 
-    def run(self, weights: Tree, buffers: Tree, batch: Any, examples: int) -> Reading:
+    def run(
+        self, batch: Any, examples: int, buffers: Tree, trainable: Tree | None = None
+    ) -> Reading:
         recipe = self.store.recipe
-        for guest in self.guests:
-            put(guest, {name: alias(leaf) for name, leaf in guest.weights().items()}, guest.buffers)
-        put(self.store, weights, buffers)
+        *guests, main = self._loans
+        for loan in guests:
+            loan.bind(loan.store.buffers)
+        main.bind(buffers, trainable)
         batch = to_device(batch, recipe.team.device)
         with autocast(recipe.precision, recipe.team.device):
             result = self.loss_fn(recipe.slots.model, batch, *self.args, **self.kwargs)
@@ -83,17 +91,18 @@ class Call:
                 f"The model set the buffers {listing(gone)} to None, but a state's buffers must "
                 "stay tensors. Keep such a cache in a plain attribute."
             )
-        return {name: torch.func.debug_unwrap(buffer).detach() for name, buffer in buffers.items()}
+        plain = {name: b.fetch() if isinstance(b, Lazy) else b for name, b in buffers.items()}
+        return {name: torch.func.debug_unwrap(buffer).detach() for name, buffer in plain.items()}
 
 
-def put(store: Store, weights: Tree, buffers: Tree) -> None:
-    """Bind `weights`, the frozen leaves and copies of `buffers`.
-
-    Under `torch.func`, making the aliases and copies here also brings them into the transform.
-    """
-    slots = store.recipe.slots
-    slots.put(as_parameters({name: alias(leaf) for name, leaf in store.frozen.items()} | weights))
-    slots.put({name: buffer.clone() for name, buffer in buffers.items()})
+def refresh_edited(stores: list[Store]) -> None:
+    """Take up the user's in-place edits of master weights, on whichever rank."""
+    edits = stores[0].recipe.team.world.session.share([store.edited() for store in stores])
+    if any(len(flags) != len(stores) for flags in edits):
+        raise ValueError("Every rank must pass the same States as extra arguments.")
+    for store, *flags in zip(stores, *edits, strict=True):
+        if any(flags):
+            store.refresh()
 
 
 def _check_apart(stores: list[Store]) -> None:

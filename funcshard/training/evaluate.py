@@ -2,22 +2,22 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import optree
 from torch import Tensor
 
-from funcshard.distributed.team import is_distributed
+from funcshard.distributed.team import is_distributed, whole_copy
 from funcshard.distributed.world import connect
 from funcshard.functional.messages import check_choice, check_count
 from funcshard.functional.precision import autocast
-from funcshard.functional.slots import Tree, alias
 from funcshard.training.batch import split
-from funcshard.training.call import Call, LossFn, put
+from funcshard.training.call import Call, LossFn, refresh_edited
+from funcshard.training.lend import lend
 from funcshard.training.metrics import Metrics, total
-from funcshard.training.state import State, opened, store_of, whole_copy
+from funcshard.training.state import State, opened, store_of
 from funcshard.training.store import Store
 
 T = TypeVar("T")
@@ -45,27 +45,26 @@ def gather(tree: T) -> T:
 def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     """The module with the state's `"params"` or `"ema"` weights, in eval mode, without gradients.
 
-    One rank alone may bind the live weights. All ranks must bind the EMA, which is sharded.
-    Buffer writes are dropped, and the module gets its own tensors and modes back on exit.
+    One rank alone may bind the live weights, below `shard="params"`. Sharded weights need all
+    ranks to enter the block, though each may then run whatever it likes, or nothing. Buffer writes
+    are dropped, and the module gets its own tensors and modes back on exit.
     """
     store = store_of(state)
     recipe = store.recipe
     _check_weights(store, weights)
-    if weights == "ema" or store.edited():
-        with store.together("bind") as session:
-            if any(session.share(store.edited())):
-                store.refresh()
-            leaves = _weights(store, weights)
-    else:
-        leaves = _weights(store, weights)
-    was_bound, store.bound = store.bound, True
-    try:
+    with ExitStack() as stack:
+        if weights == "ema" or store.sheets or store.edited():
+            stack.enter_context(store.together(f"bind of {weights}"))
+            refresh_edited([store])
+        loan = stack.enter_context(lend(store, weights))
+        if not store.sheets:
+            stack.close()  # The weights are whole now, so this rank needs the others no longer.
+        stack.callback(setattr, store, "bound", store.bound)
+        store.bound = True
         with recipe.slots.borrowed(), recipe.slots.evaluating():
-            put(store, leaves, store.buffers)
+            loan.bind(store.buffers)
             with autocast(recipe.precision, recipe.team.device):
                 yield recipe.slots.model
-    finally:
-        store.bound = was_bound
 
 
 def eval_step(
@@ -85,12 +84,11 @@ def eval_step(
         with opened(state, f"an evaluation of {weights}") as (store, session):
             _check_weights(store, weights)
             call = Call(loss_fn, store, args, kwargs)
-            call.refresh()
-            leaves, readings = _weights(store, weights), []
-            with store.recipe.slots.evaluating():
+            readings = []
+            with call.open(weights), store.recipe.slots.evaluating():
                 for number, (part, examples) in enumerate(split(batch, microbatches)):
                     with call.microbatch(number):
-                        readings.append(call.run(leaves, store.buffers, part, examples))
+                        readings.append(call.run(part, examples, store.buffers))
             totals = total(session, readings)
         return Metrics(loss=totals.loss, aux=totals.aux, weight=totals.weight)
 
@@ -101,12 +99,3 @@ def _check_weights(store: Store, weights: str) -> None:
     check_choice("weights", weights, WEIGHTS)
     if weights == "ema" and store.recipe.ema is None:
         raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
-
-
-def _weights(store: Store, weights: str) -> Tree:
-    leaves = store.weights()
-    if weights == "ema":
-        for pack in store.packs:
-            assert pack.ema is not None
-            leaves |= pack.team.gather(pack.layout, pack.ema, pack.kind.compute)
-    return {name: alias(leaf) for name, leaf in leaves.items()}

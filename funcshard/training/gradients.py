@@ -15,8 +15,10 @@ from funcshard.functional.messages import check_choice, check_count, listing
 from funcshard.functional.slots import Tree
 from funcshard.training.batch import split
 from funcshard.training.call import Call, LossFn
+from funcshard.training.lend import Loan
 from funcshard.training.loss import Reading
 from funcshard.training.metrics import Metrics, Totals, total
+from funcshard.training.recipe import Recipe
 from funcshard.training.store import Store
 from funcshard.training.sums import GradientSum, gradient_sum
 
@@ -50,18 +52,15 @@ class Differentiator:
     ) -> Gradients:
         check_can_step(store)
         call = Call(self.loss_fn, store, args, kwargs)
-        call.refresh()
         microbatches = split(batch, self.microbatches)
-        modules = [module for s in (store, *call.guests) for module in s.recipe.slots.modules]
+        recipes = [each.recipe for each in (store, *call.guests)]
+        modules = [module for recipe in recipes for module in recipe.slots.modules]
 
-        engine, reason = self.engine, None
-        if engine == "auto" and any(session.share(autodiff.func_must_refuse(modules))):
-            engine, reason = "autograd", "activation checkpointing is on"
+        engine, reason = self._first_engine(session, recipes, modules), None
         while True:
-            attempt = _Attempt(
-                call, gradient_sum(store, session), engine, modules, not self._checked
-            )
-            refusal = attempt.run(microbatches)
+            with call.open() as loan:
+                attempt = _Attempt(call, loan, gradient_sum(store, session), engine, modules)
+                refusal = attempt.run(microbatches, check=not self._checked)
             squares = attempt.sums.finish()
             if refusal is None:
                 break
@@ -75,9 +74,7 @@ class Differentiator:
                 f"function is given. The trainable leaves are {listing(store.names, 3)}."
             )
         if reason is not None:
-            self.engine = "autograd"
-            if store.recipe.team.world.rank == 0:
-                logger.warning("This step uses autograd in place of torch.func: %s", reason)
+            self._settle(store.recipe, reason)
         self._checked |= bool(attempt.readings)
 
         scale = store.progress.loss_scale or 1.0
@@ -85,27 +82,47 @@ class Differentiator:
         engine = "func" if engine == "auto" else engine
         return summarize(store, totals, factor, attempt.buffers, engine)
 
+    def _first_engine(self, session: Session, recipes: list[Recipe], modules: list[Any]) -> str:
+        """Does not try `torch.func` where it is certain to refuse."""
+        if self.engine == "autograd":
+            return "autograd"
+        if any(recipe.shard == "params" or recipe.remat for recipe in recipes):
+            if self.engine == "func":
+                raise ValueError(
+                    "torch.func cannot differentiate through shard='params' or remat. "
+                    "Use autodiff='auto' or 'autograd'."
+                )
+            return "autograd"
+        if self.engine == "auto" and any(session.share(autodiff.func_must_refuse(modules))):
+            self._settle(recipes[0], "activation checkpointing is on")
+        return self.engine
+
+    def _settle(self, recipe: Recipe, reason: str) -> None:
+        self.engine = "autograd"
+        if recipe.team.world.rank == 0:
+            logger.warning("This step uses autograd in place of torch.func: %s", reason)
+
 
 class _Attempt:
     """One pass over this rank's microbatches with one engine."""
 
     def __init__(
-        self, call: Call, sums: GradientSum, engine: str, modules: Sequence[Any], check: bool
+        self, call: Call, loan: Loan, sums: GradientSum, engine: str, modules: Sequence[Any]
     ) -> None:
-        self.call, self.sums, self.modules, self.check = call, sums, modules, check
+        self.call, self.loan, self.sums, self.modules = call, loan, sums, modules
         self.may_refuse = engine == "auto"
         self.differentiate = autodiff.ENGINES["func" if self.may_refuse else engine]
         self.buffers = call.store.buffers
         self.readings: list[Reading] = []
 
-    def run(self, microbatches: list[tuple[Any, int]]) -> str | None:
+    def run(self, microbatches: list[tuple[Any, int]], check: bool) -> str | None:
         """Returns why `torch.func` refused on some rank, or `None`."""
         session, refusal = self.sums.session, None
         with session.serving("reduce", self.sums.reduce):
             try:
                 for number, (batch, examples) in enumerate(microbatches):
                     with self.call.microbatch(number):
-                        self._forward_and_backward(batch, examples)
+                        self._forward_and_backward(batch, examples, check)
                     self.sums.flush()
             except RuntimeError as error:
                 if not (self.may_refuse and session.intact) or _out_of_memory(error):
@@ -113,11 +130,11 @@ class _Attempt:
                 refusal = f"{type(error).__name__}: {error}"[:1000]
             return next(filter(None, session.share(refusal)), None)
 
-    def _forward_and_backward(self, batch: Any, examples: int) -> None:
+    def _forward_and_backward(self, batch: Any, examples: int, check: bool) -> None:
         store = self.call.store
 
         def forward(weights: Tree) -> tuple[Tensor, float | None]:
-            reading = self.call.run(weights, self.buffers, batch, examples)
+            reading = self.call.run(batch, examples, self.buffers, weights)
             self.readings.append(reading)
             weightless = isinstance(reading.weight, float) and reading.weight == 0
             return reading.loss, None if weightless else store.progress.loss_scale or 1.0
@@ -129,10 +146,10 @@ class _Attempt:
             reading.used.add(name)
             self.sums.add(name, grad.detach().to_dense())
 
-        loss = self.differentiate(forward, store.weights(), sink, self.modules)
+        loss = self.differentiate(forward, self.loan.trainable, sink, self.modules)
         self.readings[-1].loss = loss.detach()
         self.buffers = self.call.buffers()
-        if self.check:
+        if check:
             _check_no_bypass(store, loss)
 
 

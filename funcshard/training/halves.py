@@ -45,7 +45,9 @@ def value_and_grad(
         with opened(state, "value_and_grad") as (store, session):
             gradients = differentiate(store, session, batch, args, kwargs)
             unused = set(gradients.metrics.unused)
-            copies = {pack: pack.grad * gradients.factor for pack in store.packs}
+            copies = {
+                pack: (pack.grad * gradients.factor).to(pack.home.device) for pack in store.packs
+            }
             packs = {name: store.pack_of[name] for name in store.names if name not in unused}
             grads = {name: pack.view(name, copies[pack]) for name, pack in packs.items()}
         return (gradients.metrics, dict(gradients.buffers)), grads
@@ -70,8 +72,7 @@ def apply_gradients(
         check_clip_norm(clip_norm)
         given = _checked(store, grads, buffers)
         team = store.recipe.team
-        with session.lockstep():
-            shards = {name: s for name, g in given.items() if (s := team.shard_of(g)) is not None}
+        shards = {name: s for name, g in given.items() if (s := team.shard_of(g)) is not None}
         sums = gradient_sum(store, session, narrow=False)
         with session.serving("reduce", sums.reduce):
             sums.begin(1 / team.world.size)
@@ -81,7 +82,7 @@ def apply_gradients(
             sums.flush()
             session.share()
         readings = [Reading(torch.tensor(math.nan), 1.0, {}, set(given))] if given else []
-        totals = total(session, readings, sums.finish_with(shards), store.names)
+        totals = total(session, readings, sums.finish(shards), store.names)
 
         new = store.buffers if buffers is None else buffers
         new = {name: new[name].detach().to(team.device, copy=True) for name in store.buffers}

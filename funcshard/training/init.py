@@ -4,27 +4,33 @@ import hashlib
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.session import Session
-from funcshard.distributed.team import Team, is_distributed
+from funcshard.distributed.team import Team, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
+from funcshard.functional.blocks import ModuleSelector, assign_units
 from funcshard.functional.messages import check_choice, check_count, listing
 from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
+from funcshard.functional.remat import blocks_to_recompute
 from funcshard.functional.select import Selector
-from funcshard.functional.slots import Slots, Tree, alias
+from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
 from funcshard.optim.groups import Optimizer, assign, checked
 from funcshard.optim.schedules import value_at
 from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.sources import fill
 from funcshard.training.state import State
 from funcshard.training.store import Store
 from funcshard.training.unfused import rehearse
+from funcshard.weights.files import PathLike
 
-SHARD_LEVELS = ("optimizer", "grads")
+SHARD_LEVELS = ("optimizer", "grads", "params")
+BUCKET_SIZES = {"cpu": 1 << 20, "cuda": 1 << 24}
 
 
 def init(
@@ -38,6 +44,12 @@ def init(
     seed: int = 0,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
+    weights: PathLike | None = None,
+    mesh: DeviceMesh | None = None,
+    offload: bool = False,
+    remat: bool | ModuleSelector = False,
+    units: ModuleSelector | None = None,
+    keep_gathered: bool = False,
     bucket_size: int | None = None,
     timeout: float = TIMEOUT,
 ) -> State:
@@ -49,12 +61,20 @@ def init(
             parameters that require a gradient.
         ema: Keeps a moving average of the trainable leaves.
         shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"` also
-            splits gradients, as backward produces them.
+            splits gradients, as backward produces them. `"params"` also splits all weights.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
         seed: With the step, rank and microbatch, it fixes the random draws of a loss function.
         device: By default this rank's GPU, or the CPU if there is none.
         transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
             through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
+        weights: A safetensors file or Hugging Face folder, of which each rank reads its slices.
+            With it, `model` may be on the meta device.
+        mesh: A `DeviceMesh` of shape (shard,) or (replicate, shard).
+        offload: Keeps master weights, moments and EMA in host memory, and updates them there.
+        remat: Recomputes the model's repeated blocks in backward. Also takes what `units` takes.
+        units: At `"params"`, the modules whose weights are gathered as one: a glob over module
+            names, a class, a list of those, or `predicate(name, module)`.
+        keep_gathered: At `"params"`, keeps weights whole from their first use to the step's end.
         bucket_size: How many gradient elements are reduced at a time.
         timeout: How many seconds a rank waits for another before it raises.
     """
@@ -74,24 +94,37 @@ def init(
         names = trainable_names(slots, leaves, trainable)
         _check_tensors(leaves | slots.buffers(), names)
         specs = leaf_specs(precision, slots, leaves)
-        device = _choose_device(device, leaves)
+        device = _choose_device(
+            getattr(mesh, "device_type", None) if device is None else device, leaves
+        )
+        if mesh is not None:
+            check_mesh(mesh, world, device)
+        for option, flag in {"offload": offload, "keep_gathered": keep_gathered}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{option} must be True or False, not {flag!r}.")
         if bucket_size is None:
-            bucket_size = 1 << 24 if device.type == "cuda" else 1 << 20
+            bucket_size = BUCKET_SIZES[device.type]
         check_count("bucket_size", bucket_size)
+
+        sizes = {name: leaf.numel() for name, leaf in leaves.items()}
+        wanted = shard == "params" or units is not None
+        unit_of = assign_units(slots, sizes, units, bucket_size) if wanted else {}
 
         rules = assign(checked(optimizer), {name: leaves[name] for name in names}, slots.aliases)
         first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
         facts = {"shard": shard, "transport": transport, "seed": seed, "ema": ema is not None}
-        facts |= {"device": device.type, "bucket_size": bucket_size}
+        facts |= {"device": device.type, "bucket_size": bucket_size, "offload": offload}
+        facts |= {"mesh": mesh and mesh.mesh.tolist(), "remat": bool(remat)}
         facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
         facts |= {f"buffer {n}": (tuple(b.shape), b.dtype) for n, b in slots.buffers().items()}
         for name, spec in specs.items():
             rule = rules.get(name)
             role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
             facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
+            facts[f"unit of {name}"] = unit_of.get(name)
         _check_ranks_agree(session, facts)
 
-        team = Team(world, device)
+        team = Team(world, device, mesh)
         recipe = Recipe(
             slots=slots,
             specs=specs,
@@ -104,37 +137,15 @@ def init(
             transport=choose_transport(team, transport),
             bucket_size=bucket_size,
             timeout=timeout,
+            offload=offload,
+            unit_of=unit_of,
+            keep_gathered=keep_gathered,
+            remat=blocks_to_recompute(model, remat),
         )
-        store = _from_rank_zero(recipe, leaves, names)
+        store = Store(recipe, names, Progress(loss_scale=first_loss_scale(precision)))
+        fill(store, weights)
         rehearse(store)
     return State(store)
-
-
-def _from_rank_zero(recipe: Recipe, leaves: Tree, names: list[str]) -> Store:
-    team, slots = recipe.team, recipe.slots
-    progress = Progress(loss_scale=first_loss_scale(recipe.precision))
-    store = Store(recipe, names, {}, {}, progress)
-    own = leaves | slots.buffers()
-    for name, tensor in team.broadcast(own, 0) if team.world.size > 1 else own.items():
-        if name in store.pack_of:
-            store.pack_of[name].place(name, tensor, None, None)
-        elif name in leaves:
-            dtype, mine = recipe.specs[name].frozen, leaves[name]
-            borrow = tensor is mine or (mine.device == team.device and _same_bits(mine, tensor))
-            source = alias(mine if borrow else tensor)
-            store.frozen[name] = source.to(team.device, dtype, copy=not borrow)
-            vars(store.frozen[name]).update(vars(mine))
-        else:
-            wanted = recipe.precision.buffers if tensor.is_floating_point() else None
-            store.buffers[name] = tensor.detach().to(team.device, wanted, copy=True)
-    store.refresh()
-    return store
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(
-        *(t.detach().contiguous().view(-1).view(torch.uint8) for t in (first, second))
-    )
 
 
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
@@ -155,17 +166,12 @@ def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> tor
 
 
 def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
-    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-        raise ValueError(
-            f"These tensors are on the meta device, so they have no values: {listing(empty)}. "
-            "Build the model on the CPU or a GPU."
-        )
     if any(map(is_distributed, tensors.values())):
         raise ValueError("The model is sharded already. Give fs.init the plain module.")
     owners: dict[int, str] = {}
     for name in trainable:
         address = tensors[name].data_ptr()
-        if tensors[name].numel() and owners.setdefault(address, name) != name:
+        if address and tensors[name].numel() and owners.setdefault(address, name) != name:
             raise ValueError(
                 f"{owners[address]} and {name} are two parameters on the same memory, and would "
                 "drift apart. Tie them as one parameter: `second.weight = first.weight`."

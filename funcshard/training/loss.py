@@ -1,9 +1,7 @@
 """What a loss function returns, and the random numbers that it sees."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,15 +96,3 @@ def unflatten(values: dict[Path, float]) -> Any:
     if children and all(isinstance(key, int) for key in children):
         return tuple(children.get(index) for index in range(int(max(children)) + 1))
     return children
-
-
-@contextmanager
-def seeded(device: torch.device, *key: int) -> Iterator[None]:
-    """Random draws that depend on `key` alone. The caller's generators are put back after."""
-    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards, device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        for card in cards:
-            torch.cuda.default_generators[card].manual_seed(seed)
-        yield

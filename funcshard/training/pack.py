@@ -10,11 +10,14 @@ from torch import Tensor
 
 from funcshard import ops
 from funcshard.distributed.layout import Layout
+from funcshard.distributed.team import Team, is_distributed, whole_copy
 from funcshard.distributed.transport import Transport
-from funcshard.functional.slots import Tree, alias
-from funcshard.optim.groups import assign
+from funcshard.functional.precision import LeafSpec, templates
+from funcshard.functional.slots import Slots, Tree, alias
+from funcshard.optim.groups import Optimizer, assign
 from funcshard.optim.rule import LeafState, Rule
 from funcshard.training.recipe import Recipe
+from funcshard.weights.files import Rows
 
 
 class Kind(NamedTuple):
@@ -35,16 +38,15 @@ class Member(NamedTuple):
     """The rule's state for this leaf, as meta tensors."""
 
 
-def group_leaves(recipe: Recipe, names: list[str]) -> dict[Kind, dict[str, Member]]:
-    """Sort trainable leaves into packs. The result depends on the recipe and `names` alone."""
-    templates = recipe.templates()
-    rules = assign(
-        recipe.optimizer, {name: templates[name] for name in names}, recipe.slots.aliases
-    )
+def group_leaves(
+    names: list[str], specs: dict[str, LeafSpec], slots: Slots, optimizer: Optimizer
+) -> dict[Kind, dict[str, Member]]:
+    """Sort trainable leaves into packs."""
+    rules = assign(optimizer, templates({name: specs[name] for name in names}), slots.aliases)
     template_of = cache(_state_template)
     groups: dict[Kind, dict[str, Member]] = {}
     for name, rule in rules.items():
-        shape, master, compute, _ = recipe.specs[name]
+        shape, master, compute, _ = specs[name]
         if compute.is_complex:
             raise ValueError(
                 f"{name} is complex, and only real leaves can train. Store it as "
@@ -83,34 +85,47 @@ class Pack:
         layout: Layout,
         transport: Transport,
     ) -> None:
-        self.kind, self.layout, self.team = kind, layout, recipe.team
+        self.kind, self.layout = kind, layout
         self.buckets = layout.buckets(recipe.bucket_size)
         self.numbers = {name: number for number, name in enumerate(members)}
         self.rules = list(dict.fromkeys(member.rule for member in members.values()))
         self.rule_numbers = np.array([self.rules.index(m.rule) for m in members.values()])
         self.counts = np.zeros(len(members), dtype=np.int64)
 
-        def zeros(dtype: torch.dtype, *rows: int) -> Tensor:
-            return torch.zeros(*rows, layout.shard_size, dtype=dtype, device=self.team.device)
+        team = recipe.team
+        self.offload = recipe.offload
+        self.home = team.on_host if self.offload else team
+        """The team on whose device the masters, moments and EMA are."""
 
-        self.weights = transport.allocate(layout.whole_size, kind.compute)
-        self.own_master = kind.master == kind.compute
-        """Whether the weights are their own master, so that `master` is a whole buffer."""
+        def zeros(dtype: torch.dtype) -> Tensor:
+            pinned = self.offload and team.device.type == "cuda"
+            return torch.zeros(
+                layout.shard_size, dtype=dtype, device=self.home.device, pin_memory=pinned
+            )
+
+        self.is_whole = layout.replicated or not recipe.shards_weights
+        """Whether `weights` is a whole buffer, and not a shard buffer."""
+        size = layout.whole_size if self.is_whole else layout.shard_size
+        self.weights = transport.allocate(size, kind.compute)
+        self.own_master = kind.master == kind.compute and not self.offload
+        """Whether the weights are their own master."""
         self.master = self.weights.mine if self.own_master else zeros(kind.master)
-        self.segments = layout.segments(whole_master=self.own_master, whole_target=True)
+        whole_master = self.own_master and self.is_whole
+        self.segments = layout.segments(whole_master=whole_master, whole_target=self.is_whole)
         self.destinations = [] if self.own_master else [self.weights.mine]
-        if not layout.replicated:  # Each rank updates its own copy of a scalar.
+        if self.is_whole and not layout.replicated:  # Each rank updates its own copy of a scalar.
             self.destinations += self.weights.peers
 
-        whole_gradient = recipe.shard == "optimizer"
-        self.grad_rows = zeros(kind.master, layout.ranks if whole_gradient else 1)
+        rows = layout.ranks if recipe.shard == "optimizer" else 1
+        self.grad_rows = torch.zeros(rows, layout.shard_size, dtype=kind.master, device=team.device)
         """One row for each rank whose share of the gradient is summed here."""
-        self.grad = self.grad_rows[layout.index if whole_gradient else 0]
+        self.grad = self.grad_rows[layout.index if rows > 1 else 0]
+        self.home_grad = zeros(kind.master) if self.offload else self.grad
         self.ema = None if recipe.ema is None else zeros(kind.master)
         self.moments = {key: zeros(dtype) for key, dtype in kind.moments}
         self.extras = {
             name: {
-                key: torch.zeros_like(tensor, device=self.team.device)
+                key: torch.zeros_like(tensor, device=self.home.device)
                 for key, tensor in member.template.items()
                 if key not in self.moments
             }
@@ -120,7 +135,7 @@ class Pack:
 
     @cached_property
     def whole_weights(self) -> Tree:
-        leaves = self.layout.leaves
+        leaves = self.layout.leaves if self.is_whole else {}
         return {name: alias(self.layout.whole(leaves[name], self.weights.mine)) for name in leaves}
 
     @cached_property
@@ -131,48 +146,75 @@ class Pack:
     def shard(self, name: str, buffer: Tensor) -> Tensor:
         """This rank's shard of a leaf, in `master` or any shard buffer."""
         leaf = self.layout.leaves[name]
-        if buffer is self.master and self.own_master:
-            return self.layout.cut(leaf, self.layout.whole(leaf, buffer))
+        if buffer is self.master and self.own_master and self.is_whole:
+            return self.layout.whole(leaf, buffer)[self.layout.rows(leaf)]
         return self.layout.shard(leaf, buffer)
 
     def view(self, name: str, buffer: Tensor) -> Tensor:
         """The same as users see it."""
-        return self.team.expose(alias(self.shard(name, buffer)), self.layout.leaves[name].shape)
+        return self.home.expose(alias(self.shard(name, buffer)), self.layout.leaves[name].shape)
 
     def opt_state(self, name: str) -> LeafState:
         count = torch.from_numpy(self.counts)[self.numbers[name]]
         moments = {key: self.view(name, buffer) for key, buffer in self.moments.items()}
         return {"step": count, **moments, **self.extras[name]}
 
-    def write(self, name: str, buffer: Tensor, value: Tensor) -> None:
-        """Copy this rank's shard of `value`, which is a whole leaf or a `DTensor`."""
-        shard = self.team.shard_of(value)
-        if shard is None:
-            shard = self.layout.cut(self.layout.leaves[name], value.detach())
-        self.shard(name, buffer).copy_(shard)
-
-    def place(self, name: str, master: Tensor, state: LeafState | None, ema: Tensor | None) -> None:
+    def place(
+        self,
+        name: str,
+        master: Rows,
+        state: Mapping[str, Rows] | None = None,
+        ema: Rows | None = None,
+    ) -> None:
         """Set a leaf. Without `state` or `ema`, they start fresh from `master`."""
-        self.write(name, self.master, master)
-        if self.ema is not None:
-            self.write(name, self.ema, master if ema is None else ema)
+
+        def write(buffer: Tensor, value: Rows) -> Tensor:
+            return self.shard(name, buffer).copy_(take_shard(self.home, self.layout, name, value))
+
+        shard = write(self.master, master)
+        if self.ema is not None and ema is not None:
+            write(self.ema, ema)
+        elif self.ema is not None:
+            self.shard(name, self.ema).copy_(shard)
         rule = self.rules[self.rule_numbers[self.numbers[name]]]
         if state is None and rule.elementwise:
-            for key, value in rule.init(self.shard(name, self.master).view(-1)).items():
+            for key, value in rule.init(shard.view(-1)).items():
                 self.shard(name, self.moments[key]).view(-1).copy_(value)
             return
         if state is None:
-            state = rule.init(master.detach().to(self.team.device, self.kind.master))
-        self.counts[self.numbers[name]] = int(state.get("step", 0))
+            state = rule.init(take_whole(self.home, master).to(self.home.device, self.kind.master))
+        self.counts[self.numbers[name]] = int(state["step"][...]) if "step" in state else 0
         for key, buffer in self.moments.items():
-            self.write(name, buffer, state[key])
+            write(buffer, state[key])
         for key, tensor in self.extras[name].items():
-            tensor.copy_(state[key])
+            tensor.copy_(state[key][...])
+
+    def fetch_gradient(self) -> None:
+        """Fill `home_grad`."""
+        if self.offload:
+            self.home_grad.copy_(self.grad)
 
     def store(self, adamw: ops.AdamW | None = None, ema_decay: float | None = None) -> None:
         """Run the update kernel. With no arguments it only turns masters into weights."""
-        if self.layout.shard_size:
-            ema, decay = (None, 1.0) if ema_decay is None else (self.ema, ema_decay)
-            ops.update(
-                self.segments, self.master, self.destinations, adamw=adamw, ema=ema, ema_decay=decay
-            )
+        if not self.layout.shard_size:
+            return
+        ema, decay = (None, 1.0) if ema_decay is None else (self.ema, ema_decay)
+        destinations = [] if self.offload else self.destinations
+        ops.update(self.segments, self.master, destinations, adamw=adamw, ema=ema, ema_decay=decay)
+        if self.offload:
+            # The spent gradient's memory takes the masters back to the device. The copy blocks,
+            # since the host may change them again at once.
+            ops.update(self.segments, self.grad.copy_(self.master), self.destinations)
+
+
+def take_shard(team: Team, layout: Layout, name: str, value: Rows) -> Tensor:
+    """This rank's shard of a leaf that is whole, a `DTensor` or in a file."""
+    shard = team.shard_of(value)
+    return value[layout.rows(layout.leaves[name])].detach() if shard is None else shard
+
+
+def take_whole(team: Team, value: Rows) -> Tensor:
+    if not is_distributed(value):
+        return value[...].detach()
+    with team.world.session.lockstep():
+        return whole_copy(value)

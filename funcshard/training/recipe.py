@@ -3,13 +3,13 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-import torch
+from torch import nn
 
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Transport
 from funcshard.functional.precision import LeafSpec, Precision
-from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.slots import Slots
 from funcshard.optim.ema import EMA
 from funcshard.optim.groups import Optimizer
 
@@ -29,16 +29,17 @@ class Recipe:
     transport: type[Transport]
     bucket_size: int
     timeout: float
+    offload: bool
+    unit_of: dict[str, int]
+    keep_gathered: bool
+    remat: list[nn.Module]
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.shard == "params" and self.team.size > 1
 
     def together(self, name: str) -> AbstractContextManager[Session]:
         return self.team.world.together(name, self.timeout)
-
-    def templates(self) -> Tree:
-        """Each leaf's shape and dtype as a meta tensor, for selectors to look at."""
-        return {
-            name: torch.empty(spec.shape, dtype=spec.compute, device="meta")
-            for name, spec in self.specs.items()
-        }
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class BatchSampler(Sampler[list[int]]):
         stop: int | None = None,
         shuffle: bool = True,
     ) -> None:
-        self._examples = len(dataset) if isinstance(dataset, Sized) else dataset
+        self._examples = int(dataset) if isinstance(dataset, int | np.integer) else len(dataset)
         check_count("The length of the dataset", self._examples)
         check_count("batch_size", batch_size)
         check_count("seed", seed, least=0)

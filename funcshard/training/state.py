@@ -14,6 +14,7 @@ from funcshard.distributed.session import Session
 from funcshard.distributed.team import is_distributed
 from funcshard.distributed.world import connect
 from funcshard.functional.messages import check_count, listing
+from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector
 from funcshard.functional.slots import Tree
 from funcshard.functional.split import trainable_names
@@ -114,7 +115,7 @@ class State:
         recipe = (
             dataclasses.replace(origin.recipe, ema=None) if trees.ema is None else origin.recipe
         )
-        return State(Store.from_trees(recipe, trees, origin.progress))
+        return State(Store.from_trees(recipe, trees, origin.progress, origin.store))
 
     def latest(self) -> "State":
         """The newest state that this one was donated to, or itself if it is still valid."""
@@ -215,7 +216,7 @@ def set_trainable(state: State, selector: Selector) -> State:
         recipe = store.recipe
         if selector is None:
             raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
-        names = trainable_names(recipe.slots, recipe.templates(), selector)
+        names = trainable_names(recipe.slots, templates(recipe.specs), selector)
         if any(other != names for other in session.share(names)):
             raise ValueError("The ranks chose different leaves. Give all the same selector.")
         if names == store.names:
@@ -223,29 +224,18 @@ def set_trainable(state: State, selector: Selector) -> State:
                 store.version += 1
                 return State(store)
         old, chosen = store.trees(), set(names)
-        frozen = {name: leaf for name, leaf in old.frozen.items() if name not in chosen}
-        with session.lockstep():
-            for name in store.names:
-                if name not in chosen:
-                    frozen[name] = whole_copy(old.trainable[name]).to(recipe.specs[name].frozen)
         leaves = old.frozen | old.trainable
         trees = Trees(
             {name: leaves[name] for name in names},
-            frozen,
+            {name: leaf for name, leaf in leaves.items() if name not in chosen},
             old.buffers,
             {name: moments for name, moments in old.opt_state.items() if name in chosen},
             old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
         )
-        successor = Store.from_trees(recipe, trees, store.progress)
+        successor = Store.from_trees(recipe, trees, store.progress, store)
         with session.lockstep():
             store.retire(successor)
     return State(successor)
-
-
-def whole_copy(leaf: Tensor) -> Tensor:
-    """A plain copy. For a sharded leaf, all ranks must call this in lockstep."""
-    whole = leaf.detach().full_tensor() if is_distributed(leaf) else leaf.detach()  # type: ignore[attr-defined]
-    return whole.clone()
 
 
 def _rebuild(origin: _Origin, children: Any) -> State:

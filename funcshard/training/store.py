@@ -5,16 +5,20 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from funcshard.distributed.gatherer import Sheet, Units
 from funcshard.distributed.session import Session
+from funcshard.distributed.team import is_distributed
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree, alias
 from funcshard.optim.groups import all_rules
 from funcshard.optim.rule import LeafState
 from funcshard.optim.schedules import value_at
-from funcshard.training.pack import Pack, group_leaves
+from funcshard.training.pack import Pack, group_leaves, take_shard, take_whole
 from funcshard.training.recipe import Progress, Recipe
+from funcshard.weights.files import Rows
 
 
 class Trees(NamedTuple):
@@ -26,13 +30,20 @@ class Trees(NamedTuple):
 
 
 class Store:
-    """Make one inside a session, `place` each trainable leaf in its pack, and then `refresh`."""
+    """Make one in a session, `place` or `freeze` each leaf, set the buffers, and `refresh`.
+
+    A store that is made with a `frozen_from` has that store's frozen leaves already.
+    """
 
     def __init__(
-        self, recipe: Recipe, trainable: list[str], frozen: Tree, buffers: Tree, progress: Progress
+        self,
+        recipe: Recipe,
+        trainable: list[str],
+        progress: Progress,
+        frozen_from: "Store | None" = None,
     ) -> None:
         self.recipe, self.names, self.progress = recipe, trainable, progress
-        self.frozen, self.buffers = frozen, buffers
+        self.buffers: Tree = {}
         self.version = 0
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Store | None = None
@@ -40,7 +51,7 @@ class Store:
         self._serial = recipe.team.world.session.serial
         self._edits_seen = 0
 
-        groups = group_leaves(recipe, trainable)
+        groups = group_leaves(trainable, recipe.specs, recipe.slots, recipe.optimizer)
         layouts = {
             kind: recipe.team.layout({name: recipe.specs[name].shape for name in members})
             for kind, members in groups.items()
@@ -61,35 +72,74 @@ class Store:
             for name in bucket.pieces:
                 self.buckets_of[name].append(index)
 
+        self.sheets: dict[str, Sheet] = {}
+        """Where each fully sharded leaf is, frozen or not."""
+        for pack in self.packs:
+            if not pack.is_whole:
+                self.sheets |= dict.fromkeys(pack.numbers, Sheet(pack.layout, pack.weights))
+        frozen = [name for name in recipe.specs if name not in self.pack_of]
+        self.frozen: Tree = dict.fromkeys(frozen, torch.empty(0))
+        if frozen_from:
+            self.frozen |= frozen_from.frozen
+            self.sheets |= {n: frozen_from.sheets[n] for n in frozen if n in frozen_from.sheets}
+        elif recipe.shards_weights:
+            self._allocate_sheets([name for name in frozen if recipe.specs[name].shape])
+        self.units = Units(recipe.unit_of, {name: s.layout for name, s in self.sheets.items()})
+
+    def _allocate_sheets(self, names: list[str]) -> None:
+        specs = self.recipe.specs
+        for dtype in dict.fromkeys(specs[name].frozen for name in names):
+            shapes = {name: specs[name].shape for name in names if specs[name].frozen == dtype}
+            layout = self.recipe.team.layout(shapes)
+            sheet = Sheet(layout, self.transport.allocate(layout.shard_size, dtype))
+            self.sheets |= dict.fromkeys(shapes, sheet)
+
+    def freeze(self, name: str, value: Rows, *, borrow: bool) -> None:
+        """Set a frozen leaf. With `borrow`, a whole tensor is kept and not copied if it can be."""
+        team, spec = self.recipe.team, self.recipe.specs[name]
+        if name in self.sheets:
+            layout, shards = self.sheets[name]
+            shard = layout.shard(layout.leaves[name], shards.mine)
+            shard.copy_(take_shard(team, layout, name, value))
+            self.frozen[name] = team.expose(alias(shard), spec.shape)
+        else:
+            copy = isinstance(value, Tensor) and not is_distributed(value) and not borrow
+            self.frozen[name] = take_whole(team, value).to(team.device, spec.frozen, copy=copy)
+            if isinstance(value, Tensor) and not is_distributed(value):
+                vars(self.frozen[name]).update(vars(value))
+
     @classmethod
-    def from_trees(cls, recipe: Recipe, trees: Trees, progress: Progress) -> "Store":
-        """Pack `trees`. A leaf that `opt_state` or `ema` lacks starts fresh there."""
-        device = recipe.team.device
-        with recipe.together("repacking a state"):
+    def from_trees(
+        cls, recipe: Recipe, trees: Trees, progress: Progress, origin: "Store | None" = None
+    ) -> "Store":
+        """Pack `trees`. A leaf that `opt_state` or `ema` lacks starts fresh there.
+
+        Frozen leaves that are those of `origin` are shared with it.
+        """
+        with recipe.together("repacking a state") as session:
             _check_leaves(recipe, trees)
             names = [name for name in recipe.specs if name in trees.trainable]
-            frozen = {
-                name: alias(trees.frozen[name]).to(device)
-                for name in recipe.specs
-                if name in trees.frozen
-            }
-            buffers = {name: b.detach().to(device, copy=True) for name, b in trees.buffers.items()}
-            store = cls(recipe, names, frozen, buffers, progress)
+            old = getattr(origin, "frozen", {})
+            shared = {name for name, leaf in trees.frozen.items() if old.get(name) is leaf}
+            same = all(session.share(len(shared) == len(old) == len(trees.frozen) > 0))
+            store = cls(recipe, names, progress, origin if same else None)
+            for name in () if same else store.frozen:
+                store.freeze(name, trees.frozen[name], borrow=name in shared)
             for name in names:
                 pack, state = store.pack_of[name], trees.opt_state.get(name)
                 if state is not None:
                     _check_opt_state(name, state, pack)
                 pack.place(name, trees.trainable[name], state, (trees.ema or {}).get(name))
+            for name in recipe.slots.buffer_names:
+                store.buffers[name] = (
+                    trees.buffers[name][...].detach().to(recipe.team.device, copy=True)
+                )
             store.refresh()
         return store
 
     def together(self, call: str) -> AbstractContextManager[Session]:
         """A session that also checks that all ranks passed the same state."""
         return self.recipe.together(f"{call} on step {self.progress.step} of state {self._serial}")
-
-    def weights(self) -> Tree:
-        """The trainable leaves as the model computes with them."""
-        return {name: leaf for pack in self.packs for name, leaf in pack.whole_weights.items()}
 
     @cached_property
     def masters(self) -> Tree:
@@ -125,6 +175,7 @@ class Store:
     def refresh(self) -> None:
         """Make every rank's weights follow the masters."""
         with self.recipe.team.world.session.lockstep():
+            self.transport.fence()  # A peer's card may still be reading its weights.
             for pack in self.packs:
                 pack.store()
             self.publish()
@@ -133,8 +184,9 @@ class Store:
     def publish(self) -> None:
         """Complete the weights on all ranks, after each has stored its shards."""
         for pack in self.packs:
-            if pack.layout.ranks > 1 and not pack.layout.replicated:
+            if pack.is_whole and pack.layout.ranks > 1 and not pack.layout.replicated:
                 self.transport.publish(pack.layout, pack.buckets, pack.weights)
+        self.transport.fence()
 
     def retire(self, successor: "Store") -> None:
         """Donate this store to a differently packed one, and let its memory go."""
@@ -172,6 +224,6 @@ def _check_opt_state(name: str, state: LeafState, pack: Pack) -> None:
 
 
 def _check_shape(what: str, leaf: object, shape: tuple[int, ...]) -> None:
-    if not isinstance(leaf, Tensor) or leaf.shape != shape:
-        found = f"shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else repr(leaf)
+    if getattr(leaf, "shape", None) != shape:
+        found = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else repr(leaf)
         raise ValueError(f"{what} must be a tensor of shape {tuple(shape)}, not {found}.")

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.distributed.layout import Piece
+from funcshard.distributed.layout import Layout, Piece
 from funcshard.distributed.session import Session
 from funcshard.distributed.transport import Arrival
+from funcshard.functional.slots import Tree
 from funcshard.training.loss import Scalar
 from funcshard.training.store import Store
 
@@ -49,27 +50,30 @@ class GradientSum(ABC):
         self._fill(index)
         self._in_flight = index, self.store.transport.send(*self._format(index))
 
-    def finish(self) -> Scalar:
-        """Returns this rank's part of the squared norm."""
-        self._land()
-        counted = [self._squares[i] for i in sorted(self._squares) if self._counts_here(i)]
-        return torch.stack(counted).sum() if counted else 0.0
-
-    def finish_with(self, shards: dict[str, Tensor]) -> Scalar:
-        """Like `finish`, after adding gradient shards that are reduced already."""
-        self.finish()
-        for index, (pack, bucket) in enumerate(self.store.buckets):
-            if index not in self._squares and not self._starts_from_zero:
+    def finish(self, reduced: Tree | None = None) -> Scalar:
+        """Add shards that are `reduced` already. Returns this rank's part of the squared norm."""
+        self._complete()
+        store, team = self.store, self.store.recipe.team
+        if team.size > 1 and team.replicas is None and not reduced:
+            counted = [self._squares[i] for i in sorted(self._squares) if self._counts_here(i)]
+            return torch.stack(counted).sum() if counted else 0.0
+        for index, (pack, bucket) in enumerate(store.buckets if team.size > 1 else ()):
+            if index not in self._squares:
                 pack.grad[bucket.span].zero_()
-        for name, shard in shards.items():
-            self.store.pack_of[name].grads[name].add_(shard)
-        return measure(self.store)
+        if team.replicas is not None:
+            with self.session.lockstep():
+                for pack in store.packs:
+                    team.sum_over_replicas(pack.grad)
+        for name, shard in (reduced or {}).items():
+            store.pack_of[name].grads[name].add_(shard.to(team.device))
+        return _measure(store)
 
-    _starts_from_zero = False
+    def _complete(self) -> None:
+        """Make the packs hold the sum over this rank's team."""
+        self._land()
 
     def _counts_here(self, index: int) -> bool:
-        layout = self.store.buckets[index][0].layout
-        return layout.index == 0 or not layout.replicated
+        return _is_counted(self.store.buckets[index][0].layout)
 
     def _format(self, index: int) -> tuple[int, torch.dtype]:
         pack, bucket = self.store.buckets[index]
@@ -140,8 +144,6 @@ class StreamedSum(GradientSum):
 class LocalSum(GradientSum):
     """Sums this rank's whole gradient, and communicates once, after the last microbatch."""
 
-    _starts_from_zero = True
-
     def __init__(self, store: Store, session: Session, narrow: bool) -> None:
         super().__init__(store, session, narrow)
         self._total: Scalar = 0.0
@@ -169,13 +171,12 @@ class LocalSum(GradientSum):
     def flush(self) -> None:
         pass
 
-    def finish(self) -> Scalar:
-        if self.store.recipe.team.size == 1:
-            return measure(self.store)
-        with self.session.lockstep():
-            for index in range(len(self.store.buckets)):
-                self.reduce(index)
-            return super().finish()
+    def _complete(self) -> None:
+        if self.store.recipe.team.size > 1:
+            with self.session.lockstep():
+                for index in range(len(self.store.buckets)):
+                    self.reduce(index)
+                self._land()
 
     def _fill(self, index: int) -> None:
         pack, bucket = self.store.buckets[index]
@@ -184,11 +185,13 @@ class LocalSum(GradientSum):
         torch.div(pack.grad_rows[:, bucket.span], self._total, out=outbox)
 
 
-def measure(store: Store) -> Scalar:
-    """This rank's part of the squared norm of the gradient shards."""
-    counted = [
-        ops.reduce(pack.grad)
-        for pack in store.packs
-        if pack.layout.shard_size and (pack.layout.index == 0 or not pack.layout.replicated)
-    ]
+def _is_counted(layout: Layout) -> bool:
+    """Of the copies of a replicated gradient, only the first counts towards the norm."""
+    return layout.index == 0 or not layout.replicated
+
+
+def _measure(store: Store) -> Scalar:
+    replicas = store.recipe.team.replicas
+    packs = store.packs if replicas is None or replicas.rank() == 0 else []
+    counted = [ops.reduce(p.grad) for p in packs if p.layout.shard_size and _is_counted(p.layout)]
     return torch.stack(counted).sum() if counted else 0.0

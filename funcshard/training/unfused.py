@@ -31,7 +31,7 @@ def update(pack: Pack, counts: np.ndarray, factor: float, lr: float) -> list[Exc
         for run in pack.segments.runs(counts[:, None], chunk_size(pack.master)):
             if counts[run.leaf]:
                 state = {key: buffer[run.state] for key, buffer in pack.moments.items()}
-                apply(pack.master[run.master], pack.grad[run.state], state, run.leaf)
+                apply(pack.master[run.master], pack.home_grad[run.state], state, run.leaf)
         return errors
 
     # Whole leaves go out in waves of one for each rank. Sorting makes a wave's work even.
@@ -40,7 +40,7 @@ def update(pack: Pack, counts: np.ndarray, factor: float, lr: float) -> list[Exc
     spread = 1 if pack.layout.replicated else pack.layout.ranks
     for start in range(0, len(leaves), spread):
         wave = _Wave(pack, leaves[start : start + spread], local=spread == 1)
-        param, grad = wave.collect(pack.master), wave.collect(pack.grad)
+        param, grad = wave.collect(pack.master), wave.collect(pack.home_grad)
         moments = {key: wave.collect(buffer) for key, buffer in pack.moments.items()}
         if wave.mine is not None:
             name = wave.mine.name
@@ -96,16 +96,16 @@ class _Wave:
         if self.local:
             return shards[0]
         flat = torch.cat([shard.view(-1) for shard in shards])
-        whole = self.pack.team.redeal(flat, self.shard_sizes, self.part_sizes)
+        whole = self.pack.home.redeal(flat, self.shard_sizes, self.part_sizes)
         return whole.view(self.mine.shape) if self.mine else whole
 
     def hand_back(self, whole: Tensor, buffer: Tensor) -> None:
         if not self.local:
-            flat = self.pack.team.redeal(whole.view(-1), self.part_sizes, self.shard_sizes)
+            flat = self.pack.home.redeal(whole.view(-1), self.part_sizes, self.shard_sizes)
             for leaf, shard in zip(self.leaves, flat.split(self.shard_sizes), strict=False):
                 self.pack.shard(leaf.name, buffer).view(-1).copy_(shard)
 
     def share_extras(self) -> None:
         for owner, leaf in enumerate([] if self.local else self.leaves):
             for tensor in self.pack.extras[leaf.name].values():
-                self.pack.team.copy_from(owner, tensor)
+                self.pack.home.copy_from(owner, tensor)

@@ -56,6 +56,7 @@ def commit(store: Store, session: Session, gradients: Gradients, clip_norm: floa
         store.progress = progress.after_update(recipe.precision.growth_interval)
         store.buffers = gradients.buffers
         for pack in store.packs:
+            pack.fetch_gradient()
             pack.counts += used[pack]
             counts = pack.counts * used[pack]
             if pack.kind.rule is None:
@@ -76,7 +77,7 @@ def _adamw(pack: Pack, counts: np.ndarray, factor: float, lrs: dict[Rule, float]
     fused = [(rule._fused, lrs[rule]) for rule in pack.rules if rule._fused]
     by_rule = np.array([[f.sign * factor, lr, *f[1:]] for f, lr in fused])
     settings = np.column_stack([counts, by_rule[pack.rule_numbers]])
-    return ops.AdamW(pack.grad, pack.moments["exp_avg"], pack.moments["exp_avg_sq"], settings)
+    return ops.AdamW(pack.home_grad, pack.moments["exp_avg"], pack.moments["exp_avg_sq"], settings)
 
 
 def _skip(store: Store, session: Session, overflow: bool) -> State:

@@ -1,0 +1,134 @@
+"""Making fully sharded leaves whole, just in time.
+
+Peer memory is simply read, a leaf at a time, with no help from its owner. Otherwise a rank asks
+all ranks to gather the leaf's unit, and with it the unit that it expects to need next.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcshard.distributed.layout import Bucket, Layout, Piece, padded
+from funcshard.distributed.team import Team
+from funcshard.distributed.transport import Buffer
+
+_CACHED_UNITS = 3  # The one in use, the one before it, and the one being prefetched.
+
+
+class Sheet(NamedTuple):
+    """A shard buffer of weights in their compute dtype."""
+
+    layout: Layout
+    shards: Buffer
+
+
+class Units:
+    """Which leaves are gathered together, and the order in which this rank has used them."""
+
+    def __init__(self, unit_of: Mapping[str, int], layouts: Mapping[str, Layout]) -> None:
+        self.unit_of = unit_of
+        self.forecast: dict[tuple[int, int], int] = {}
+        """What followed each pair of units. One alone could not tell forward from backward."""
+        self.runs: dict[int, list[Bucket]] = {}
+        """For each unit, its stretches of neighbouring leaves."""
+        for layout in dict.fromkeys(layouts.values()):
+            last = None
+            for leaf in layout.leaves.values():
+                runs = self.runs.setdefault(unit_of[leaf.name], [])
+                if unit_of[leaf.name] != last:
+                    runs.append(Bucket(slice(leaf.shard_at, leaf.shard_at), {}))
+                last, (span, pieces) = unit_of[leaf.name], runs[-1]
+                pieces[leaf.name] = Piece(leaf, 0, leaf.width, leaf.shard_at - span.start)
+                runs[-1] = Bucket(slice(span.start, leaf.shard_at + padded(leaf.width)), pieces)
+
+
+class _Gathered(NamedTuple):
+    places: dict[str, tuple[Piece, Tensor]]
+    works: list[dist.Work]
+
+
+class Gatherer:
+    def __init__(self, team: Team, sheets: Mapping[str, Sheet], units: Units, keep: bool) -> None:
+        self._team, self._sheets, self._units, self._keep = team, sheets, units, keep
+        self._kind: str | None = None
+        self._kept: dict[str, Tensor] = {}
+        self._cache: OrderedDict[int, _Gathered] = OrderedDict()
+        self._wanted: list[int] = []
+        self._recent = (-1, -1)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """`leaf` works inside. All ranks enter, and they serve each other until all have left."""
+        session = self._team.world.session
+        self._kind = f"gather {session.servers}"
+        try:
+            with session.serving(self._kind, self._gather):
+                yield
+                session.share()
+        finally:
+            self._kind, self._sheets, self._kept = None, {}, {}
+            with suppress(RuntimeError):  # If a rank was lost, the next round says which.
+                while self._cache:
+                    self._team.wait(*self._cache.popitem()[1].works)
+
+    def leaf(self, name: str) -> Tensor:
+        if self._kind is None:
+            raise RuntimeError(
+                f"The sharded weight {name} was used after the step or `fs.bind` block that lent "
+                "it. Call .clone() on it there to keep its values."
+            )
+        if name in self._kept:
+            return self._kept[name]
+        layout, shards = self._sheets[name]
+        leaf = layout.leaves[name]
+        whole = torch.empty(leaf.shape, dtype=shards.mine.dtype, device=self._team.device)
+        if shards.peers:
+            members = [*shards.peers[: layout.index], shards.mine, *shards.peers[layout.index :]]
+            spans = [layout.span(leaf, index) for index in range(layout.ranks)]
+            parts = [
+                m[leaf.shard_at :][: s.stop - s.start] for m, s in zip(members, spans, strict=True)
+            ]
+            torch.cat(parts, out=whole.view(-1))
+        elif leaf.width:
+            piece, rows = self._use(self._units.unit_of[name], self._kind).places[name]
+            for place, part in layout.pairs(piece, whole, rows):
+                place.copy_(part)
+        if self._keep:
+            self._kept[name] = whole
+        return whole
+
+    def _use(self, unit: int, kind: str) -> _Gathered:
+        if unit != self._recent[1] or unit not in self._cache:
+            self._units.forecast[self._recent] = unit
+            self._recent = (self._recent[1], unit)
+            wanted = dict.fromkeys([self._units.forecast.get(self._recent, unit), unit])
+            self._wanted = [index for index in wanted if index not in self._cache]
+            for index in wanted.keys() & self._cache.keys():
+                self._cache.move_to_end(index)
+            while len(self._cache) + len(self._wanted) > _CACHED_UNITS:
+                self._team.wait(*self._cache.popitem(last=False)[1].works)
+            if self._wanted:
+                self._team.world.session.request([(kind, index) for index in self._wanted])
+            self._wanted = []
+        gathered = self._cache[unit]
+        while gathered.works:
+            self._team.wait(gathered.works.pop())
+        return gathered
+
+    def _gather(self, unit: int) -> None:
+        gathered = _Gathered({}, [])
+        for span, pieces in self._units.runs[unit]:
+            shards = self._sheets[next(iter(pieces))].shards
+            if not shards.peers and span.stop > span.start:
+                rows = shards.mine.new_empty(self._team.size, span.stop - span.start)
+                gathered.works.extend(self._team.start_all_gather(rows, shards.mine[span]))
+                gathered.places.update({name: (piece, rows) for name, piece in pieces.items()})
+        if unit in self._wanted:
+            self._cache[unit] = gathered
+        else:
+            self._team.wait(*gathered.works)

@@ -1,0 +1,118 @@
+"""First values for tensors that were built on the meta device.
+
+A constructor's own initialisation is lost there, so this runs the methods that repeat it:
+`reset_parameters`, transformers' `_init_weights` and peft's `reset_lora_parameters`. They run on
+whole tensors on the CPU, a batch at a time, so the values are the same at every world size.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.functional.messages import listing
+from funcshard.functional.randomness import seeded
+from funcshard.functional.slots import Slots, Tree, as_parameters
+
+_BATCH_BYTES = 64 << 20
+_UNTOUCHED = 0xAB  # Fills tensors whose dtype has no NaN.
+
+
+def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """A value for each of `names`. Raises at the end if no method set some of them."""
+    if not names:
+        return
+    tensors = slots.parameters() | slots.buffers()
+    # Initialisers also write to tensors that are not wanted. These take the writes.
+    decoys = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
+    as_parameters({name: decoys[name] for name in slots.parameter_names})
+    unset: list[str] = []
+    for number, batch in enumerate(_batches(names, tensors)):
+        blanks = {name: _blank(tensors[name]) for name in batch}
+        as_parameters({n: t for n, t in blanks.items() if isinstance(tensors[n], nn.Parameter)})
+        with slots.borrowed(), torch.no_grad(), torch.device("cpu"):
+            slots.put(decoys | blanks)
+            with seeded(torch.device("cpu"), seed, number):
+                for method in _methods(slots, batch):
+                    method()
+            values = {name: slots.read(name).detach() for name in batch}
+        unset += [name for name in batch if _is_blank(values[name])]
+        yield from values.items()
+    if unset:
+        raise ValueError(
+            f"These tensors are on the meta device, and nothing gives them a value: "
+            f"{listing(unset)}. Load them with `weights=`, build them on the CPU, or set them in "
+            "a `reset_parameters` method of their module."
+        )
+
+
+def _batches(names: Sequence[str], tensors: Tree) -> Iterator[list[str]]:
+    """A module's own tensors stay together, since one may be computed from another."""
+    by_module: dict[str, list[str]] = {}
+    for name in names:
+        by_module.setdefault(name.rpartition(".")[0], []).append(name)
+    batch: list[str] = []
+    size = 0
+    for group in by_module.values():
+        batch += group
+        size += sum(tensors[name].nbytes for name in group)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _blank(like: Tensor) -> Tensor:
+    blank = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    if blank.is_floating_point():
+        return blank.fill_(torch.nan)
+    blank.view(-1).view(torch.uint8).fill_(_UNTOUCHED)
+    return blank
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    if tensor.is_meta or tensor.is_floating_point():
+        return tensor.is_meta or bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((tensor.reshape(-1).view(torch.uint8) == _UNTOUCHED).all())
+
+
+def _methods(slots: Slots, names: list[str]) -> Iterator[Callable[[], object]]:
+    """The initialisers of the modules on the way to `names`, children before their parents."""
+    paths = {
+        ".".join(parts[:depth])
+        for parts in (name.split(".") for name in names)
+        for depth in range(len(parts))
+    }
+    methods: list[Callable[[], object]] = []
+
+    def visit(path: str, module: Any, pretrained: Any, peft_config: Any) -> None:
+        pretrained = module if hasattr(type(module), "_init_weights") else pretrained
+        peft_config = vars(module).get("peft_config", peft_config)
+        is_adapter = hasattr(module, "adapter_layer_names")
+        if is_adapter and not hasattr(module, "reset_lora_parameters"):
+            return  # Its layers' own defaults would be wrong for an adapter, so leave them unset.
+        for key, child in module.named_children():
+            if (inner := f"{path}.{key}".lstrip(".")) in paths:
+                visit(inner, child, pretrained, peft_config)
+        for name in ("reset_parameters", "_reset_parameters"):
+            if hasattr(type(module), name) and _takes(getattr(module, name)):
+                methods.append(getattr(module, name))
+        if pretrained is not None and _takes(pretrained._init_weights, module):
+            methods.append(partial(pretrained._init_weights, module))
+        for adapter, config in (peft_config or {}).items() if is_adapter else ():
+            methods.append(partial(module.reset_lora_parameters, adapter, config.init_lora_weights))
+
+    visit("", slots.model, None, None)
+    return iter(methods)
+
+
+def _takes(method: Callable[..., object], *args: object) -> bool:
+    try:
+        inspect.signature(method).bind(*args)
+    except TypeError:
+        return False
+    return True

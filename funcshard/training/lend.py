@@ -1,0 +1,57 @@
+"""Lending a store's leaves to its module, whole or as lazy stand-ins for sharded ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from funcshard.distributed.gatherer import Gatherer, Sheet
+from funcshard.distributed.transport import Buffer
+from funcshard.functional.lazy import Lazy
+from funcshard.functional.slots import Tree, alias, as_parameters
+from funcshard.training.store import Store
+
+
+class Loan(NamedTuple):
+    store: Store
+    trainable: Tree
+    frozen: Tree
+
+    def bind(self, buffers: Tree, trainable: Tree | None = None) -> None:
+        """Bind aliases of the leaves and copies of `buffers`, with other `trainable` if given.
+
+        Under `torch.func`, making the aliases and copies here also brings them into the transform.
+        """
+        own = self.frozen if trainable is not None else self.frozen | self.trainable
+        aliases = {name: t if isinstance(t, Lazy) else alias(t) for name, t in own.items()}
+        slots = self.store.recipe.slots
+        slots.put(as_parameters(aliases | (trainable or {})))
+        slots.put({name: buffer.clone() for name, buffer in buffers.items()})
+
+
+@contextmanager
+def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
+    """All ranks must do this in a session, unless the live weights are whole on every rank."""
+    recipe, sheets = store.recipe, dict(store.sheets)
+    team = recipe.team
+    whole: Tree = {}
+    for pack in store.packs:
+        if weights == "params":
+            whole |= pack.whole_weights
+        elif pack.ema is not None and pack.is_whole:
+            whole |= team.gather(pack.layout, pack.ema, pack.kind.compute)
+        elif pack.ema is not None:
+            shards = Buffer(pack.ema.to(team.device, pack.kind.compute), [])
+            sheets |= dict.fromkeys(pack.numbers, Sheet(pack.layout, shards))
+
+    gatherer = Gatherer(team, sheets, store.units, recipe.keep_gathered)
+    lazy: Tree = {}
+    for name, (layout, shards) in sheets.items():
+        like = torch.empty(layout.leaves[name].shape, dtype=shards.mine.dtype, device="meta")
+        lazy[name] = Lazy.of(name, like, team.device, partial(gatherer.leaf, name))
+    leaves = store.frozen | whole | lazy
+    with gatherer.open() if sheets else nullcontext():
+        trainable = {name: leaves[name] for name in store.names}
+        yield Loan(store, trainable, {name: leaves[name] for name in store.frozen})
