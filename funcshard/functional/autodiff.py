@@ -6,6 +6,7 @@ goes to `sink(name, grad)` as soon as backward produces it and is not kept. A le
 does not reach never goes to `sink`, and with reentrant checkpointing a leaf may go twice.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -38,6 +39,8 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
         if grad is None:
             return None
         sink(name, grad)
+        if grad.layout != torch.strided:  # A hook must keep the layout, and this one is small.
+            return grad
         # `vjp` collects what the hooks return, so hand it a tensor that has no memory.
         return grad.new_empty(()).expand(grad.shape)
 
@@ -51,7 +54,7 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
             pull_back(torch.full_like(loss, cotangent), retain_graph=False, create_graph=False)
         return loss
     finally:
-        _unwrap_cached_tensors(modules)
+        _release_cached_tensors(modules)
 
 
 def with_autograd(
@@ -65,13 +68,16 @@ def with_autograd(
             sink(name, grad)
 
     aliases = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
-    with torch.enable_grad():
-        loss, cotangent = forward(aliases)
-    if cotangent is not None and loss.requires_grad:
-        for name, leaf in aliases.items():
-            leaf.register_post_accumulate_grad_hook(partial(divert, name))
-        loss.backward(torch.full_like(loss, cotangent))
-    return loss
+    try:
+        with torch.enable_grad():
+            loss, cotangent = forward(aliases)
+        if cotangent is not None and loss.requires_grad:
+            for name, leaf in aliases.items():
+                leaf.register_post_accumulate_grad_hook(partial(divert, name))
+            loss.backward(torch.full_like(loss, cotangent))
+        return loss
+    finally:
+        _release_cached_tensors(modules)
 
 
 ENGINES = {"func": with_func, "autograd": with_autograd}
@@ -124,19 +130,29 @@ def _tensor_attributes_wrapped(modules: Sequence[nn.Module]) -> Iterator[None]:
                 attributes[key] = tensor
 
 
-def _unwrap_cached_tensors(modules: Sequence[nn.Module]) -> None:
-    """Make tensors that modules kept from forward plain again, or `torch.save` fails on them."""
+def _release_cached_tensors(modules: Sequence[nn.Module]) -> None:
+    """Make the tensors that modules kept from forward plain again.
 
-    def unwrap(value: Any, depth: int = 2) -> Any:
-        kind = type(value)
-        if kind is Tensor:
-            return torch.func.debug_unwrap(value)
-        if depth and (kind is list or kind is dict):  # In place: others may hold a feature bank.
-            for key in range(len(value)) if kind is list else value:
-                value[key] = unwrap(value[key], depth - 1)
-        elif depth and kind is tuple and any(type(item) is Tensor for item in value):
-            return tuple(unwrap(item, depth - 1) for item in value)
+    `torch.save` fails on a wrapper of `torch.func`, and `copy.deepcopy` on a tensor with a graph.
+    """
+    for module in modules:
+        attributes = vars(module)
+        # Forward may also have filled a buffer that was `None`, and so belongs to no state.
+        for key in attributes.keys() - _MODULE_INTERNALS | {"_buffers"}:
+            attributes[key] = _released(attributes[key])
+
+
+def _released(value: Any, depth: int = 3) -> Any:
+    if type(value) is Tensor:
+        value = torch.func.debug_unwrap(value)
+        return value if value.grad_fn is None else value.detach()
+    if not depth or not isinstance(value, dict | list | deque | tuple):
         return value
-
-    for attributes, key in _attributes(modules):
-        attributes[key] = unwrap(attributes[key])
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    changes = {key: new for key, old in items if (new := _released(old, depth - 1)) is not old}
+    if isinstance(value, tuple):
+        rebuild = getattr(value, "_make", type(value))
+        return rebuild([changes.get(i, old) for i, old in enumerate(value)]) if changes else value
+    for key, new in changes.items():  # In place: others may hold a feature bank.
+        value[key] = new
+    return value

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import ParametrizationList
 
 from funcshard.functional.messages import check_choice, check_count
 from funcshard.functional.select import Selector, select
 from funcshard.functional.slots import Slots, Tree
 
 _NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_LAYERS = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag | nn.MultiheadAttention | nn.RNNBase
+_NORMS = nn.LayerNorm | nn.RMSNorm
+_RAW_WEIGHTS = ("_orig", "weight_g", "weight_v")
+"""What the hooks of spectral norm, pruning and weight norm compute a weight from."""
+_LARGE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,10 @@ class Precision:
     Args:
         compute: The dtype of autocast, and of trainable weights and their gradients in transit.
             `torch.float32` casts nothing: each leaf computes in the dtype that it came in.
-        keep_fp32: Leaves to hold in fp32. Vectors, scalars and the weights of `LayerNorm` and
-            `RMSNorm` are never cast down, so they need no mention.
+        keep_fp32: Leaves to hold in fp32. These are never cast down, so they need no mention:
+            vectors, scalars, the weights of `LayerNorm` and `RMSNorm`, reparametrized weights
+            (spectral norm, weight norm), and leaves of under 65,536 elements that belong to no
+            linear, convolution, embedding, attention or recurrent layer of `torch.nn`.
         frozen: A dtype to store floating-point frozen leaves in, with the same exceptions.
         buffers: A dtype to store floating-point buffers in.
         loss_scale: The first loss scale. By default 65536 for fp16, and otherwise no scaling.
@@ -75,14 +85,7 @@ class LeafSpec(NamedTuple):
 
 def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, LeafSpec]:
     kept = set(select(precision.keep_fp32, leaves, slots.aliases))
-    # Autocast leaves normalisation alone, and its kernels refuse 16-bit weights beside fp32
-    # inputs or statistics. Such leaves are small, so nothing is lost by not casting them.
-    norms = {
-        id(leaf)
-        for module in slots.modules
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm)
-        for leaf in module.parameters()
-    }
+    delicate = _delicate(slots, leaves)
     mixed = precision.compute if precision.compute != torch.float32 else None
 
     def cast(name: str, wanted: torch.dtype | None) -> torch.dtype:
@@ -93,7 +96,7 @@ def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, Le
             return torch.float32
         if wanted is None or wanted == leaf.dtype:
             return leaf.dtype
-        return torch.float32 if leaf.ndim < 2 or id(leaf) in norms else wanted
+        return torch.float32 if name in delicate else wanted
 
     return {
         name: LeafSpec(
@@ -104,6 +107,26 @@ def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, Le
         )
         for name, leaf in leaves.items()
     }
+
+
+def _delicate(slots: Slots, leaves: Tree) -> set[str]:
+    """The leaves that are never cast down.
+
+    Autocast casts the weights of matrix products and convolutions, and leaves the rest in fp32.
+    Many other operators refuse 16-bit weights beside fp32 inputs (`lerp`, `mv`, `layer_norm`) or
+    altogether (`slogdet`). So a leaf is cast down only if a standard layer uses it as it is, or if
+    it is so large that it must be the matrix of some other layer, and its memory matters.
+    """
+    found = set()
+    for name, leaf in leaves.items():
+        for alias in slots.aliases[name]:
+            path, _, key = alias.rpartition(".")
+            owner = slots.model.get_submodule(path)
+            reparametrized = isinstance(owner, ParametrizationList) or key.endswith(_RAW_WEIGHTS)
+            bare = not isinstance(owner, _LAYERS) and leaf.numel() < _LARGE
+            if leaf.ndim < 2 or isinstance(owner, _NORMS) or reparametrized or bare:
+                found.add(name)
+    return found
 
 
 def first_loss_scale(precision: Precision) -> float | None:

@@ -1,0 +1,14 @@
+"""Comparing runs in 16 bits, where single elements are too noisy to compare."""
+
+import torch
+
+import funcshard as fs
+
+
+def update_error(state, plain, start):
+    """How far the state is from the plain run, over how far that run has moved from `start`."""
+
+    def distance(tree):
+        return torch.cat([(tree[n] - p.detach()).flatten() for n, p in plain.params.items()]).norm()
+
+    return (distance(fs.gather(state.trainable)) / distance(start)).item()
