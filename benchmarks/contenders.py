@@ -91,4 +91,7 @@ CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
     "funcshard-optimizer": partial(funcshard, shard="optimizer"),
     "ddp": ddp,
     "fsdp2": partial(fsdp2, reshard=False),
+    "funcshard-params": partial(funcshard, shard="params"),
+    "funcshard-params-collective": partial(funcshard, shard="params", transport="collective"),
+    "fsdp2-reshard": partial(fsdp2, reshard=True),
 }

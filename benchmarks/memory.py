@@ -14,6 +14,7 @@ from benchmarks.workloads import gpt2, next_token_loss, text
 BYTES_PER_PARAMETER = {
     "optimizer": lambda ranks: 8 + 12 / ranks,
     "grads": lambda ranks: 4 + 16 / ranks,
+    "params": lambda ranks: 20 / ranks,
 }
 
 

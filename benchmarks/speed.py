@@ -47,11 +47,11 @@ def report(workload: str, names: list[str], nprocs: int, rounds: int) -> None:
     seconds = np.max([result[0] for result in results], axis=0)  # A step ends on the last rank.
     losses = np.mean([result[1] for result in results], axis=0)
     print(f"\n{workload}, {nprocs} ranks, {rounds} rounds")
-    print(f"{'':22}{'ms':>6}  times {names[0]} (quartiles)  last loss")
+    print(f"{'':28}{'ms':>6}  times {names[0]} (quartiles)  last loss")
     for name, times, loss in zip(names, seconds, losses, strict=True):
         low, median, high = np.percentile(times / seconds[0], [25, 50, 75])
         ratios = f"{median:.2f} ({low:.2f} to {high:.2f})"
-        print(f"{name:22}{np.median(times) * 1e3:6.0f}  {ratios:25}{loss:.4f}", flush=True)
+        print(f"{name:28}{np.median(times) * 1e3:6.0f}  {ratios:25}{loss:.4f}", flush=True)
     trained = [loss for name, loss in zip(names, losses, strict=True) if name != "floor"]
     if not np.allclose(trained, trained[:1], rtol=1e-3):
         raise SystemExit("The contenders did not reach the same loss.")

@@ -149,15 +149,8 @@ def test_a_module_that_keeps_activations_can_be_copied_and_saved(engine):
             assert_close(kept, expected)
 
 
-REPEAT_KEEPS_ATTRIBUTES = pytest.mark.xfail(
-    reason="The repeat with autograd resets the buffers, but not the attributes that track them.",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("refused", [False, pytest.param(True, marks=REPEAT_KEEPS_ATTRIBUTES)])
+@pytest.mark.parametrize("refused", [False, True])
 def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     """`forward` replaces the buffer, and notes in a plain attribute that it has done so."""
 

@@ -366,3 +366,38 @@ def test_bound_weights_pass_for_parameters(shard):
 
     _, metrics = fs.train_step(loss)(fs.init(mlp(), trainable="0.*", shard=shard), regression())
     assert metrics.grad_norm == pytest.approx(10**0.5)
+
+
+class Growing(nn.Module):
+    """Grows a table on demand, and keeps its length in a plain attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.length = nn.Parameter(torch.ones(1)), 1
+        self.register_buffer("table", torch.zeros(1))
+
+    def forward(self, length):
+        if length > self.length:
+            self.table, self.length = torch.arange(float(length)), length
+        assert len(self.table) == self.length
+        return self.weight.sum() * self.table[length - 1]
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_attribute_that_tracks_a_replaced_buffer_goes_wherever_the_buffer_goes():
+    def loss(model, batch, length, factor=1.0):
+        return model(length) * factor
+
+    model = Growing()
+    state, step = fs.init(model), fs.train_step(loss)
+    with fs.bind(state) as bound:
+        bound(9)
+    fs.eval_step(loss)(state, {}, 8)
+    state, _ = step(state, {}, 7, math.inf)
+    state, _ = step(state, {}, 3 + 3 * fs.rank())
+    assert len(state.buffers["table"]) == 3
+    step(state.clone(), {}, 2)
+    (_, buffers), grads = fs.value_and_grad(loss)(state, {}, 5)
+    state, _ = fs.apply_gradients(state, grads, buffers=buffers)
+    state, _ = step(state, {}, 4)
+    assert (len(state.buffers["table"]), model.length) == (5, 1)

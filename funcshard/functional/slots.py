@@ -58,6 +58,9 @@ class Slots:
         self.parameter_names = self._record("_parameters")
         self.parameter_set = set(self.parameter_names)
         self.buffer_names = self._record("_buffers")
+        paths = (name.rpartition(".")[0] for name in self.buffer_names)
+        self.buffer_owners = {path: model.get_submodule(path) for path in paths}
+        self._bound: Tree = {}
         # Not subclasses: `Module.to` swaps those in place, which a weak reference would forbid.
         plain = {name: p for name, p in self.parameters().items() if type(p) is nn.Parameter}
         self._originals = WeakValueDictionary(plain)
@@ -95,9 +98,15 @@ class Slots:
 
     def put(self, tensors: Mapping[str, Tensor]) -> None:
         """Bind `tensors`. Call this inside `borrowed()`."""
+        self._bound.update(tensors)
         for name, tensor in tensors.items():
             for holder, key in self.places[name]:
                 holder[key] = tensor
+
+    def replaced(self) -> list[str]:
+        """The buffers that the module has assigned to since they were `put`."""
+        names = (name for name in self.buffer_names if name in self._bound)
+        return [name for name in names if self.read(name) is not self._bound[name]]
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -105,9 +114,11 @@ class Slots:
         own = [
             (holder, key, holder[key]) for slots in self.places.values() for holder, key in slots
         ]
+        outer, self._bound = self._bound, {}
         try:
             yield
         finally:
+            self._bound = outer
             for holder, key, tensor in own:
                 holder[key] = tensor
 

@@ -9,6 +9,7 @@ import torch
 
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
+from funcshard.functional.notes import Notes, bound
 from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import recomputing
@@ -59,16 +60,17 @@ class Call:
             yield self._loans[-1]
 
     @contextmanager
-    def microbatch(self, number: int) -> Iterator[None]:
+    def microbatch(self, number: int, notes: Notes) -> Iterator[Notes]:
         """The scope of one forward and backward. What `run` binds stays bound until it ends."""
         recipe = self.store.recipe
         key = recipe.seed, self.store.progress.step, recipe.team.world.rank, number
         with ExitStack() as stack:
             stack.enter_context(seeded(recipe.team.device, *key))
-            for store in [*self.guests, self.store]:
-                stack.enter_context(store.recipe.slots.borrowed())
-                stack.enter_context(recomputing(store.recipe.remat))
-            yield
+            for guest in self.guests:
+                stack.enter_context(bound(guest.recipe.slots, guest.progress.notes))
+                stack.enter_context(recomputing(guest.recipe.remat))
+            with bound(recipe.slots, notes) as new_notes, recomputing(recipe.remat):
+                yield new_notes
 
     def run(
         self, batch: Any, examples: int, buffers: Tree, trainable: Tree | None = None

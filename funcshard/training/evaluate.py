@@ -12,6 +12,7 @@ from torch import Tensor
 from funcshard.distributed.team import is_distributed, whole_copy
 from funcshard.distributed.world import connect
 from funcshard.functional.messages import check_choice, check_count
+from funcshard.functional.notes import bound
 from funcshard.functional.precision import autocast
 from funcshard.training.batch import split
 from funcshard.training.call import Call, LossFn, refresh_edited
@@ -61,7 +62,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
             stack.close()  # The weights are whole now, so this rank needs the others no longer.
         stack.callback(setattr, store, "bound", store.bound)
         store.bound = True
-        with recipe.slots.borrowed(), recipe.slots.evaluating():
+        with bound(recipe.slots, store.progress.notes), recipe.slots.evaluating():
             loan.bind(store.buffers)
             with autocast(recipe.precision, recipe.team.device):
                 yield recipe.slots.model
@@ -87,7 +88,7 @@ def eval_step(
             readings = []
             with call.open(weights), store.recipe.slots.evaluating():
                 for number, (part, examples) in enumerate(split(batch, microbatches)):
-                    with call.microbatch(number):
+                    with call.microbatch(number, store.progress.notes):
                         readings.append(call.run(part, examples, store.buffers))
             totals = total(session, readings)
         return Metrics(loss=totals.loss, aux=totals.aux, weight=totals.weight)

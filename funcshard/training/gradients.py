@@ -12,6 +12,7 @@ from torch import Tensor
 from funcshard.distributed.session import Session
 from funcshard.functional import autodiff
 from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.notes import Notes
 from funcshard.functional.slots import Tree
 from funcshard.training.batch import split
 from funcshard.training.call import Call, LossFn
@@ -31,6 +32,7 @@ class Gradients:
 
     factor: float
     buffers: Tree
+    notes: Notes
     metrics: Metrics
 
 
@@ -80,7 +82,7 @@ class Differentiator:
         scale = store.progress.loss_scale or 1.0
         factor = 1 / (totals.weight * scale) if totals.weight else 0.0
         engine = "func" if engine == "auto" else engine
-        return summarize(store, totals, factor, attempt.buffers, engine)
+        return summarize(store, totals, factor, attempt.buffers, attempt.notes, engine)
 
     def _first_engine(self, session: Session, recipes: list[Recipe], modules: list[Any]) -> str:
         """Does not try `torch.func` where it is certain to refuse."""
@@ -112,7 +114,7 @@ class _Attempt:
         self.call, self.loan, self.sums, self.modules = call, loan, sums, modules
         self.may_refuse = engine == "auto"
         self.differentiate = autodiff.ENGINES["func" if self.may_refuse else engine]
-        self.buffers = call.store.buffers
+        self.buffers, self.notes = call.store.buffers, call.store.progress.notes
         self.readings: list[Reading] = []
 
     def run(self, microbatches: list[tuple[Any, int]], check: bool) -> str | None:
@@ -121,8 +123,9 @@ class _Attempt:
         with session.serving("reduce", self.sums.reduce):
             try:
                 for number, (batch, examples) in enumerate(microbatches):
-                    with self.call.microbatch(number):
+                    with self.call.microbatch(number, self.notes) as notes:
                         self._forward_and_backward(batch, examples, check)
+                    self.notes = notes
                     self.sums.flush()
             except RuntimeError as error:
                 if not (self.may_refuse and session.intact) or _out_of_memory(error):
@@ -154,7 +157,7 @@ class _Attempt:
 
 
 def summarize(
-    store: Store, totals: Totals, factor: float, buffers: Tree, engine: str | None
+    store: Store, totals: Totals, factor: float, buffers: Tree, notes: Notes, engine: str | None
 ) -> Gradients:
     norm = math.sqrt(totals.squares) * factor if factor else 0.0
     metrics = Metrics(
@@ -169,8 +172,10 @@ def summarize(
         loss_scale=store.progress.loss_scale or 1.0,
     )
     if metrics.skipped or totals.first_rank_with_data is None:
-        return Gradients(factor, store.buffers, metrics)
-    return Gradients(factor, _buffers_of(totals.first_rank_with_data, store, buffers), metrics)
+        return Gradients(factor, store.buffers, store.progress.notes, metrics)
+    return Gradients(
+        factor, *_buffers_of(totals.first_rank_with_data, store, buffers, notes), metrics
+    )
 
 
 def check_can_step(store: Store) -> None:
@@ -186,24 +191,24 @@ def check_can_step(store: Store) -> None:
         )
 
 
-def _buffers_of(source: int, store: Store, buffers: Tree) -> Tree:
+def _buffers_of(source: int, store: Store, buffers: Tree, notes: Notes) -> tuple[Tree, Notes]:
     """Rank `source`'s buffers, on all ranks. Forward may have changed their shapes or dtypes."""
     team = store.recipe.team
     if team.world.size == 1 or not buffers:
-        return buffers
+        return buffers, notes
     changed = {
         name: [list(new.shape), str(new.dtype).removeprefix("torch.")]
         for name, old in store.buffers.items()
         if ((new := buffers[name]).shape, new.dtype) != (old.shape, old.dtype)
     }
-    changed = team.world.session.share(changed)[source]
+    changed, notes = team.world.session.share([changed, notes])[source]
     if team.world.rank != source:
         buffers = store.buffers | {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
             for name, (shape, dtype) in changed.items()
         }
     ordered = {name: buffers[name] for name in store.buffers}
-    return {name: buffer.clone() for name, buffer in team.broadcast(ordered, source)}
+    return {name: buffer.clone() for name, buffer in team.broadcast(ordered, source)}, notes
 
 
 def _check_no_bypass(store: Store, loss: Tensor) -> None:

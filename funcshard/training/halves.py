@@ -44,6 +44,7 @@ def value_and_grad(
     ) -> tuple[tuple[Metrics, Tree], Tree]:
         with opened(state, "value_and_grad") as (store, session):
             gradients = differentiate(store, session, batch, args, kwargs)
+            store.latest_notes = gradients.notes
             unused = set(gradients.metrics.unused)
             copies = {
                 pack: (pack.grad * gradients.factor).to(pack.home.device) for pack in store.packs
@@ -86,7 +87,8 @@ def apply_gradients(
 
         new = store.buffers if buffers is None else buffers
         new = {name: new[name].detach().to(team.device, copy=True) for name in store.buffers}
-        gradients = summarize(store, totals, 1.0 if totals.weight else 0.0, new, engine=None)
+        notes = store.progress.notes if buffers is None else store.latest_notes
+        gradients = summarize(store, totals, 1.0 if totals.weight else 0.0, new, notes, None)
         metrics = dataclasses.replace(gradients.metrics, weight=math.nan)
         return commit(store, session, gradients, clip_norm), metrics
 

@@ -1,13 +1,14 @@
 """The parts of a state that are not tensors: its settings, and how far it has come."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Transport
+from funcshard.functional.notes import Notes
 from funcshard.functional.precision import LeafSpec, Precision
 from funcshard.functional.slots import Slots
 from funcshard.optim.ema import EMA
@@ -53,18 +54,19 @@ class Progress:
     """Updates since the loss scale last changed."""
     failures: int = 0
     """Non-finite steps in a row that a smaller loss scale is unlikely to cure."""
+    notes: Notes = field(default_factory=dict)
 
-    def after_update(self, growth_interval: int) -> "Progress":
+    def after_update(self, growth_interval: int, notes: Notes) -> "Progress":
         scale, streak = self.loss_scale, 0
         if scale is not None:
             streak = (self.streak + 1) % growth_interval
             scale = scale if streak else min(scale * 2, 2.0**127)
-        return Progress(self.step + 1, self.updates + 1, scale, streak)
+        return Progress(self.step + 1, self.updates + 1, scale, streak, 0, notes)
 
     def after_overflow(self) -> "Progress":
         scale = self.loss_scale
         failures = self.failures + (scale is None or scale <= 1)
-        return Progress(self.step + 1, self.updates, scale and scale / 2, 0, failures)
+        return Progress(self.step + 1, self.updates, scale and scale / 2, 0, failures, self.notes)
 
     def after_idle_step(self) -> "Progress":
         return replace(self, step=self.step + 1)

@@ -44,6 +44,8 @@ class Store:
     ) -> None:
         self.recipe, self.names, self.progress = recipe, trainable, progress
         self.buffers: Tree = {}
+        self.latest_notes = progress.notes
+        """Those that go with the buffers that `value_and_grad` last returned."""
         self.version = 0
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Store | None = None

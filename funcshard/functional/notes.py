@@ -1,0 +1,44 @@
+"""Notes: the plain numbers that a module keeps about a buffer that it replaces.
+
+A rotary embedding that grows its table also records the new length in an attribute. If the buffer
+were dropped (by `bind`, a skipped step or a repeat) or taken from another rank while the attribute
+stayed, the module would trust a table that it no longer has. So when forward replaces a module's
+buffer, its changes to that module's scalar attributes go wherever the buffers go.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from funcshard.functional.slots import Slots
+
+Notes = dict[str, dict[str, Any]]
+"""By module name, the attributes that differ from the module's own."""
+
+_SCALARS = (int, float, bool, type(None))
+
+
+@contextmanager
+def bound(slots: Slots, notes: Notes) -> Iterator[Notes]:
+    """`slots.borrowed()`, with `notes` applied. What it yields holds the new notes after exit."""
+    own = {
+        path: {key: value for key, value in vars(module).items() if type(value) in _SCALARS}
+        for path, module in slots.buffer_owners.items()
+    }
+    new: Notes = {}
+    with slots.borrowed():
+        try:
+            for path, values in notes.items():
+                vars(slots.buffer_owners[path]).update(values)
+            yield new
+        finally:
+            for path in {name.rpartition(".")[0] for name in slots.replaced()} | notes.keys():
+                attributes = vars(slots.buffer_owners[path])
+                new[path] = {
+                    key: attributes[key]
+                    for key, value in own[path].items()
+                    if type(attributes.get(key, ())) in _SCALARS
+                    and attributes[key] != value
+                    and key != "training"
+                }
+                attributes.update({key: own[path][key] for key in new[path]})
