@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from funcshard.functional.slots import Slots
 
 Notes = dict[str, dict[str, Any]]
@@ -22,7 +24,7 @@ _SCALARS = (int, float, bool, type(None))
 def bound(slots: Slots, notes: Notes) -> Iterator[Notes]:
     """`slots.borrowed()`, with `notes` applied. What it yields holds the new notes after exit."""
     own = {
-        path: {key: value for key, value in vars(module).items() if type(value) in _SCALARS}
+        path: {key: value for key, value in vars(module).items() if _is_scalar(value)}
         for path, module in slots.buffer_owners.items()
     }
     new: Notes = {}
@@ -35,10 +37,15 @@ def bound(slots: Slots, notes: Notes) -> Iterator[Notes]:
             for path in {name.rpartition(".")[0] for name in slots.replaced()} | notes.keys():
                 attributes = vars(slots.buffer_owners[path])
                 new[path] = {
-                    key: attributes[key]
-                    for key, value in own[path].items()
-                    if type(attributes.get(key, ())) in _SCALARS
-                    and attributes[key] != value
+                    key: value.item() if isinstance(value, Tensor) else value
+                    for key, old in own[path].items()
+                    if _is_scalar(value := attributes.get(key, ()))
+                    and value is not old
                     and key != "training"
                 }
                 attributes.update({key: own[path][key] for key in new[path]})
+
+
+def _is_scalar(value: object) -> bool:
+    """A length that was computed from positions is a tensor without dimensions."""
+    return type(value) in _SCALARS or (type(value) is Tensor and value.ndim == 0)
