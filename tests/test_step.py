@@ -293,7 +293,7 @@ def test_gradients_do_not_pile_up_even_if_every_bucket_has_an_unused_leaf(autodi
     state = fs.init(model, bucket_size=2 * (256 + 32))
     fs.train_step(loss, autodiff=autodiff)(state, torch.ones(1, 16))
     assert len(alive) == 40
-    assert 1 < max(alive) <= 6
+    assert 1 < max(alive) <= 8  # Four buckets: two waiting, one filling and one posted.
 
 
 @pytest.mark.ranks(2)

@@ -36,23 +36,33 @@ class Channel:
 
     def exchange(self, message: Any, timeout: float) -> list[Any]:
         """Send `message` to every rank, and return every rank's."""
+        return self.collect(self.post(message), timeout)
+
+    def post(self, message: Any) -> bytes:
+        """The half of an exchange that never waits. Give its result to `collect`."""
         if self.lost:
             raise RuntimeError(self.lost)
         text = json.dumps(message, separators=(",", ":")).encode()
-        size = _PIPE_FRAME if self._readers else _GLOO_FRAME
-        frame = (len(text).to_bytes(4) + text)[:size].ljust(size)
+        for writer in self._writers:
+            with suppress(BrokenPipeError):  # Reading tells which rank is gone.
+                os.write(writer, self._frame(text))
+        return text
+
+    def collect(self, text: bytes, timeout: float) -> list[Any]:
+        frame = self._frame(text)
         frames = (self._through_pipes if self._readers else self._through_gloo)(frame, timeout)
         longest = max(int.from_bytes(frame[:4]) for frame in frames)
-        if longest > size - 4:
+        if longest > len(frame) - 4:
             texts = self._through_gloo(text.ljust(longest), timeout)
         else:
             texts = [frame[4 : 4 + longest] for frame in frames]
         return json.loads(b"[" + b",".join(texts) + b"]")
 
+    def _frame(self, text: bytes) -> bytes:
+        size = _PIPE_FRAME if self._readers else _GLOO_FRAME
+        return (len(text).to_bytes(4) + text)[:size].ljust(size)
+
     def _through_pipes(self, frame: bytes, timeout: float) -> list[bytes]:
-        for writer in self._writers:
-            with suppress(BrokenPipeError):  # Reading tells which rank is gone.
-                os.write(writer, frame)
         frames = [frame] * self.size
         waiting = dict(self._readers)
         poller = select.poll()

@@ -20,11 +20,24 @@ from funcshard.distributed.transport import Buffer
 _CACHED_UNITS = 3  # The one in use, the one before it, and the one being prefetched.
 
 
-class Sheet(NamedTuple):
+class Sheet:
     """A shard buffer of weights in their compute dtype."""
 
-    layout: Layout
-    shards: Buffer
+    def __init__(self, layout: Layout, shards: Buffer) -> None:
+        self.layout, self.shards = layout, shards
+        self._parts: dict[str, list[Tensor]] = {}
+
+    def parts(self, name: str) -> list[Tensor]:
+        """Every member's shard of a leaf, flat, in peer memory."""
+        if name not in self._parts:
+            layout, leaf, members = self.layout, self.layout.leaves[name], list(self.shards.peers)
+            members.insert(layout.index, self.shards.mine)
+            spans = (layout.span(leaf, index) for index in range(layout.ranks))
+            self._parts[name] = [
+                member[leaf.shard_at :][: span.stop - span.start]
+                for member, span in zip(members, spans, strict=True)
+            ]
+        return self._parts[name]
 
 
 class Units:
@@ -84,19 +97,14 @@ class Gatherer:
             )
         if name in self._kept:
             return self._kept[name]
-        layout, shards = self._sheets[name]
-        leaf = layout.leaves[name]
-        whole = torch.empty(leaf.shape, dtype=shards.mine.dtype, device=self._team.device)
-        if shards.peers:
-            members = [*shards.peers[: layout.index], shards.mine, *shards.peers[layout.index :]]
-            spans = [layout.span(leaf, index) for index in range(layout.ranks)]
-            parts = [
-                m[leaf.shard_at :][: s.stop - s.start] for m, s in zip(members, spans, strict=True)
-            ]
-            torch.cat(parts, out=whole.view(-1))
+        sheet = self._sheets[name]
+        leaf = sheet.layout.leaves[name]
+        whole = sheet.shards.mine.new_empty(leaf.shape)
+        if sheet.shards.peers:
+            torch.cat(sheet.parts(name), out=whole.view(-1))
         elif leaf.width:
             piece, rows = self._use(self._units.unit_of[name], self._kind).places[name]
-            for place, part in layout.pairs(piece, whole, rows):
+            for place, part in sheet.layout.pairs(piece, whole, rows):
                 place.copy_(part)
         if self._keep:
             self._kept[name] = whole

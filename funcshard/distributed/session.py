@@ -12,6 +12,9 @@ A rank that is done keeps serving until all are. A failure is raised on all rank
 
 A round serves one kind of request, and gathers go before reductions. So gradients are summed in
 the same order whatever was prefetched, and the same seed gives the same bits.
+
+A rank may `post` a request and work on. That round ends when the rank next talks to the others,
+so it can be one round ahead of them, and their small delays do not add up.
 """
 
 import traceback
@@ -65,7 +68,10 @@ class Session:
         self.timeout = timeout
         self.intact = True
         """False once a rank has failed or a request was cut short. Nothing may be retried then."""
+        self.rounds = 0
+        """How many rounds have been heard. Each proves that all ranks served the one before."""
         self._channel = channel
+        self._posted: tuple[Sequence[Request], bytes] | None = None
         self._names = [name]
         self._servers: dict[str, Callable[[int], None]] = {}
         self._verdict: BaseException | None = None
@@ -83,11 +89,15 @@ class Session:
         try:
             yield
         finally:
-            self._servers = outer
+            try:
+                self.settle()  # After an error too, since the other ranks will serve it.
+            finally:
+                self._servers = outer
 
     @contextmanager
     def within(self, name: str) -> Iterator[None]:
         """A call inside the session's own, which all ranks must make as well."""
+        self.settle()
         self._names.append(name)
         try:
             self.share()
@@ -97,11 +107,30 @@ class Session:
 
     def request(self, needs: Sequence[Request]) -> None:
         """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
+        self.settle()
         while not self._round({"need": needs}).served.issuperset(needs):
             pass
 
+    def post(self, needs: Sequence[Request]) -> None:
+        """Like `request`, except that `needs` are served only at the next call."""
+        self.settle()
+        self._raise_verdict()
+        assert self._channel is not None
+        with uninterrupted():
+            self._posted = needs, self._channel.post(self._message({"need": needs}))
+
+    def settle(self) -> None:
+        """Wait until what was posted has been served."""
+        if self._posted is not None:
+            with uninterrupted():
+                (needs, sent), self._posted = self._posted, None
+                served = self._round({"need": needs}, sent).served
+            if not served.issuperset(needs):
+                self.request(needs)
+
     def share(self, value: Any = None) -> list[Any]:
         """Serve the other ranks until all have called this. Returns every rank's `value`."""
+        self.settle()
         while True:
             messages, served = self._round({"value": value})
             if not served:
@@ -126,14 +155,17 @@ class Session:
         if not all("failed" in message for message in messages):
             raise self._relayed(messages)
 
-    def _round(self, body: dict[str, Any]) -> _Round:
+    def _raise_verdict(self) -> None:
         if self._verdict is not None:  # The user's code swallowed it.
             raise self._verdict
+
+    def _round(self, body: dict[str, Any], sent: bytes | None = None) -> _Round:
+        self._raise_verdict()
         if self._channel is None and "value" in body:
             return _Round([body], set())
         with uninterrupted():
             intact, self.intact = self.intact, False
-            messages = self._exchange(body)
+            messages = self._exchange(body, sent)
             if any("failed" in message for message in messages):
                 self._verdict = self._relayed(messages)
                 raise self._verdict
@@ -150,11 +182,15 @@ class Session:
             self.intact = intact
         return _Round(messages, served)
 
-    def _exchange(self, body: dict[str, Any]) -> list[dict[str, Any]]:
-        message = {"in": [self.serial, *self._names], **body}
+    def _message(self, body: dict[str, Any]) -> dict[str, Any]:
+        return {"in": [self.serial, *self._names], **body}
+
+    def _exchange(self, body: dict[str, Any], sent: bytes | None = None) -> list[dict[str, Any]]:
         if self._channel is None:
-            return [message]
-        messages = self._channel.exchange(message, self.timeout)
+            return [self._message(body)]
+        sent = sent or self._channel.post(self._message(body))
+        messages = self._channel.collect(sent, self.timeout)
+        self.rounds += 1
         # Ranks that fell out of step raise now, and start their next session level again.
         self.serial = max(message["in"][0] for message in messages)
         return messages

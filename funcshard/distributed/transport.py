@@ -4,6 +4,7 @@ Both run the same two kernels. With `Peer`, the kernels' sources and destination
 ranks' memory. With `Collective` they are local, and `torch.distributed` moves the bytes.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcshard.distributed import memory
-from funcshard.distributed.layout import Bucket, Layout
+from funcshard.distributed.layout import Layout
 from funcshard.distributed.team import Team
 
 TRANSPORTS = ("auto", "peer", "collective")
@@ -58,7 +59,7 @@ class Transport(ABC):
         """A zeroed buffer for weights."""
 
     @abstractmethod
-    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
         """Complete a whole buffer on every member, after each has run `ops.update` into it."""
 
     @abstractmethod
@@ -102,19 +103,27 @@ class Collective(Transport):
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
         return Buffer(torch.zeros(size, dtype=dtype, device=self.team.device), [])
 
-    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
-        team, whole = self.team, weights.mine
+    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
+        """A large leaf that divides evenly is gathered in place. The rest go in buckets."""
+        team = self.team
+        wholes = {name: layout.whole(leaf, weights.mine) for name, leaf in layout.leaves.items()}
+        large = {
+            name: whole.view(team.size, -1)
+            for name, whole in wholes.items()
+            if whole.numel() * 16 > bucket_size and len(whole) % team.size == 0
+        }
+        rest = team.layout({name: w.shape for name, w in wholes.items() if name not in large})
         with team.world.session.lockstep():
-            for bucket in buckets:
-                size = bucket.width * whole.itemsize
-                mine = self._next_outbox()[:size].view(whole.dtype)
-                rows = self._inbox[: team.size * size].view(whole.dtype).view(team.size, -1)
+            started = (team.start_all_gather(rows, rows[team.index]) for rows in large.values())
+            team.wait(*itertools.chain.from_iterable(started))
+            for bucket in rest.buckets(bucket_size):
+                rows = weights.mine.new_empty(team.size, bucket.width)
                 for leaf, low, high, at in bucket.pieces.values():
-                    part = layout.whole(leaf, whole).view(-1)[layout.span(leaf)][low:high]
-                    mine[at : at + len(part)] = part
-                team.wait(*team.start_all_gather(rows, mine))
-                for piece in bucket.pieces.values():
-                    for place, part in layout.pairs(piece, layout.whole(piece.leaf, whole), rows):
+                    part = wholes[leaf.name].view(-1)[rest.span(leaf)][low:high]
+                    rows[team.index, at : at + len(part)] = part
+                team.wait(*team.start_all_gather(rows, rows[team.index]))
+                for name, piece in bucket.pieces.items():
+                    for place, part in rest.pairs(piece, wholes[name], rows):
                         place.copy_(part)
 
     def fence(self) -> None:
@@ -144,9 +153,12 @@ class Peer(Transport):
     def send(self, width: int, dtype: torch.dtype) -> Arrival:
         outboxes = [self._outbox_of(member) for member in range(self.team.size)]
         self._turn ^= 1
+        session = self.team.world.session
+        sent_in = session.rounds
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
-            self._memory.barrier()
+            if self.team.device.type == "cuda" or session.rounds == sent_in:
+                self._memory.barrier()  # On CPU, any round since the send has been one.
             rows = [self._rows(box, width * dtype.itemsize)[self.team.index] for box in outboxes]
             return self._opened(rows, dtype)
 
@@ -157,7 +169,7 @@ class Peer(Transport):
         buffers = [buffer[: size * dtype.itemsize].view(dtype) for buffer in shared.buffers]
         return Buffer(buffers.pop(self.team.index), buffers, shared)
 
-    def publish(self, layout: Layout, buckets: Sequence[Bucket], weights: Buffer) -> None:
+    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
         """The kernel has stored to every member."""
 
     def fence(self) -> None:

@@ -21,6 +21,7 @@ Forward = Callable[[Tree], tuple[Tensor, float | None]]
 Sink = Callable[[str, Tensor], None]
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_INERT = frozenset({bool, int, float, str, type(None)})
 
 
 def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]) -> Tensor:
@@ -106,7 +107,8 @@ def reached_by(loss: Tensor, tensors: Mapping[str, Tensor]) -> list[str]:
 def _attributes(modules: Sequence[nn.Module]) -> Iterator[tuple[dict[str, Any], str]]:
     for attributes in map(vars, modules):
         for key in attributes.keys() - _MODULE_INTERNALS:
-            yield attributes, key
+            if type(attributes[key]) not in _INERT:
+                yield attributes, key
 
 
 @contextmanager
@@ -136,11 +138,10 @@ def _release_cached_tensors(modules: Sequence[nn.Module]) -> None:
 
     `torch.save` fails on a wrapper of `torch.func`, and `copy.deepcopy` on a tensor with a graph.
     """
-    for module in modules:
-        attributes = vars(module)
-        # Forward may also have filled a buffer that was `None`, and so belongs to no state.
-        for key in attributes.keys() - _MODULE_INTERNALS | {"_buffers"}:
-            attributes[key] = _released(attributes[key])
+    for attributes, key in _attributes(modules):
+        attributes[key] = _released(attributes[key])
+    # Forward may also have filled a buffer that was `None`, and so belongs to no state.
+    _released([buffers for module in modules if (buffers := vars(module)["_buffers"])])
 
 
 def _released(value: Any, depth: int = 3) -> Any:
@@ -148,6 +149,8 @@ def _released(value: Any, depth: int = 3) -> Any:
         value = torch.func.debug_unwrap(value)
         return value if value.grad_fn is None else value.detach()
     if not depth or not isinstance(value, dict | list | deque | tuple):
+        return value
+    if _INERT.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
         return value
     items = value.items() if isinstance(value, dict) else enumerate(value)
     changes = {key: new for key, old in items if (new := _released(old, depth - 1)) is not old}

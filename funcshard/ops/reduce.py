@@ -41,10 +41,13 @@ def twin(
     size = chunk_size(out)
     squares = 0.0  # Summed in double: one fp32 norm over 16M elements is off by 1e-3.
     for start in range(0, len(out), size):
-        chunk = out[start : start + size]
-        if not accumulate:
+        chunk, rest = out[start : start + size], terms
+        if not accumulate and terms and terms[0][0].dtype == out.dtype:
+            (source, weight), *rest = terms
+            torch.mul(source[start : start + size], weight, out=chunk)
+        elif not accumulate:
             chunk.zero_()
-        for source, weight in terms:
+        for source, weight in rest:
             chunk.add_(source[start : start + size], alpha=weight)
         squares += chunk.dot(chunk).item()
     return torch.tensor(squares, dtype=torch.float64, device=out.device)

@@ -5,8 +5,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from funcshard.distributed.gatherer import Gatherer, Sheet
 from funcshard.distributed.transport import Buffer
 from funcshard.functional.lazy import Lazy
@@ -48,8 +46,8 @@ def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
 
     gatherer = Gatherer(team, sheets, store.units, recipe.keep_gathered)
     lazy: Tree = {}
-    for name, (layout, shards) in sheets.items():
-        like = torch.empty(layout.leaves[name].shape, dtype=shards.mine.dtype, device="meta")
+    for name, sheet in sheets.items():
+        like = sheet.shards.mine.new_empty(sheet.layout.leaves[name].shape, device="meta")
         lazy[name] = Lazy.of(name, like, team.device, partial(gatherer.leaf, name))
     leaves = store.frozen | whole | lazy
     with gatherer.open() if sheets else nullcontext():

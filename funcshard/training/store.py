@@ -100,7 +100,7 @@ class Store:
         """Set a frozen leaf. With `borrow`, a whole tensor is kept and not copied if it can be."""
         team, spec = self.recipe.team, self.recipe.specs[name]
         if name in self.sheets:
-            layout, shards = self.sheets[name]
+            layout, shards = self.sheets[name].layout, self.sheets[name].shards
             shard = layout.shard(layout.leaves[name], shards.mine)
             shard.copy_(take_shard(team, layout, name, value))
             self.frozen[name] = team.expose(alias(shard), spec.shape)
@@ -187,7 +187,7 @@ class Store:
         """Complete the weights on all ranks, after each has stored its shards."""
         for pack in self.packs:
             if pack.is_whole and pack.layout.ranks > 1 and not pack.layout.replicated:
-                self.transport.publish(pack.layout, pack.buckets, pack.weights)
+                self.transport.publish(pack.layout, pack.weights, self.recipe.bucket_size)
         self.transport.fence()
 
     def retire(self, successor: "Store") -> None:

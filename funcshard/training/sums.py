@@ -99,15 +99,15 @@ class StreamedSum(GradientSum):
         self._waiting: dict[int, dict[str, Tensor]] = {}
         self._sizes: dict[int, int] = {}
         """How many elements of each rank's row are waiting, by bucket."""
+        self._offered: dict[int, tuple[dict[str, Tensor], int]] = {}
+        """The buckets that this rank has asked for. To any other it contributes nothing."""
 
     def add(self, name: str, grad: Tensor) -> None:
         grad = grad.contiguous()
         due = []
         for index in self.store.buckets_of[name]:
-            pieces, waiting = (
-                self.store.buckets[index][1].pieces,
-                self._waiting.setdefault(index, {}),
-            )
+            pieces = self.store.buckets[index][1].pieces
+            waiting = self._waiting.setdefault(index, {})
             if name in waiting:
                 waiting[name] = waiting[name] + grad
                 continue
@@ -119,18 +119,23 @@ class StreamedSum(GradientSum):
         recipe = self.store.recipe
         if not due and sum(self._sizes.values()) * recipe.team.size > 2 * recipe.bucket_size:
             due.append(max(self._sizes, key=self._sizes.__getitem__))
-        self._request(due)
+        self._offer(due)
+        if grad.is_cuda:  # The host is ahead of the card already, so waiting costs nothing.
+            self.session.settle()
 
     def flush(self) -> None:
-        self._request(list(self._waiting))
+        self._offer(list(self._waiting))
+        self.session.settle()
 
-    def _request(self, indices: list[int]) -> None:
+    def _offer(self, indices: list[int]) -> None:
         if indices:
-            self.session.request([("reduce", index) for index in indices])
+            self.session.settle()
+            self._offered = {i: (self._waiting.pop(i), self._sizes.pop(i)) for i in indices}
+            self.session.post([("reduce", index) for index in indices])
 
     def _fill(self, index: int) -> None:
         pack, bucket = self.store.buckets[index]
-        grads, size = self._waiting.pop(index, {}), self._sizes.pop(index, 0)
+        grads, size = self._offered.pop(index, ({}, 0))
         rows = self._outbox(index, self.weight if grads else 0.0)
         leaves = (bucket.pieces[name].leaf for name in grads)
         ragged = any(leaf.width * len(rows) > leaf.shape.numel() for leaf in leaves)
