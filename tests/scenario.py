@@ -55,6 +55,7 @@ class Scenario:
     microbatches: int = 1
     clip_norm: float | None = None
     autodiff: str = "auto"
+    compile: bool = False
     options: dict = field(default_factory=dict)
     """For `fs.init`."""
 
@@ -73,6 +74,7 @@ def play(scenario):
         microbatches=scenario.microbatches,
         clip_norm=scenario.clip_norm,
         autodiff=scenario.autodiff,
+        compile=scenario.compile,
     )
     for work in scenario.steps:
         batches = [

@@ -19,6 +19,8 @@ from funcshard.functional.slots import Tree
 
 Forward = Callable[[Tree], tuple[Tensor, float | None]]
 Sink = Callable[[str, Tensor], None]
+Edge = tuple[Any, int]
+"""A node of an autograd graph, and the number of one of its inputs."""
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _INERT = frozenset({bool, int, float, str, type(None)})
@@ -56,7 +58,7 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
             pull_back(torch.full_like(loss, cotangent), retain_graph=False, create_graph=False)
         return loss
     finally:
-        _release_cached_tensors(modules)
+        release_cached_tensors(modules)
 
 
 def with_autograd(
@@ -79,7 +81,7 @@ def with_autograd(
             loss.backward(torch.full_like(loss, cotangent))
         return loss
     finally:
-        _release_cached_tensors(modules)
+        release_cached_tensors(modules)
 
 
 ENGINES = {"func": with_func, "autograd": with_autograd}
@@ -90,17 +92,22 @@ def func_must_refuse(modules: Sequence[nn.Module]) -> bool:
     return any(vars(module).get("gradient_checkpointing") is True for module in modules)
 
 
+def upstream(node: Any) -> set[Edge]:
+    """The edges of an autograd graph that lie behind `node`."""
+    seen: set[Edge] = set()
+    stack = [node]
+    while stack:
+        for edge in getattr(stack.pop(), "next_functions", ()):
+            if edge not in seen:
+                seen.add(edge)
+                stack.append(edge[0])
+    return seen
+
+
 def reached_by(loss: Tensor, tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of the `tensors` that the graph of `loss` leads back to."""
     names = {id(tensor): name for name, tensor in tensors.items()}
-    seen = set()
-    stack = [loss.grad_fn]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack.extend(parent for parent, _ in node.next_functions)
-    leaves = (id(getattr(node, "variable", None)) for node in seen)
+    leaves = (id(getattr(node, "variable", None)) for node, _ in upstream(loss.grad_fn))
     return sorted(names[leaf] for leaf in leaves if leaf in names)
 
 
@@ -133,7 +140,7 @@ def _tensor_attributes_wrapped(modules: Sequence[nn.Module]) -> Iterator[None]:
                 attributes[key] = tensor
 
 
-def _release_cached_tensors(modules: Sequence[nn.Module]) -> None:
+def release_cached_tensors(modules: Sequence[nn.Module]) -> None:
     """Make the tensors that modules kept from forward plain again.
 
     `torch.save` fails on a wrapper of `torch.func`, and `copy.deepcopy` on a tensor with a graph.

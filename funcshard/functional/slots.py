@@ -5,7 +5,7 @@ This is the only code that touches `Module._parameters` and `Module._buffers`.
 checkpointing would recompute with the module's own stale weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
@@ -39,6 +39,23 @@ def as_parameters(aliases: Tree) -> Tree:
     for tensor in aliases.values():
         tensor._is_param = True
     return aliases
+
+
+@contextmanager
+def patched_forward(
+    modules: Sequence[nn.Module], wrap: Callable[[nn.Module, Any], Callable[..., Any]]
+) -> Iterator[None]:
+    """Wrap each module's `forward`, which may be one that the user has patched in."""
+    patches = [vars(module).get("forward") for module in modules]
+    try:
+        for module in modules:
+            vars(module)["forward"] = wrap(module, module.forward)
+        yield
+    finally:
+        for module, patch in zip(modules, patches, strict=True):
+            vars(module).pop("forward", None)
+            if patch is not None:
+                vars(module)["forward"] = patch
 
 
 class Slots:
@@ -99,6 +116,10 @@ class Slots:
     def put(self, tensors: Mapping[str, Tensor]) -> None:
         """Bind `tensors`. Call this inside `borrowed()`."""
         self._bound.update(tensors)
+        self.assign(tensors)
+
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """Set `tensors` as the module's own code would."""
         for name, tensor in tensors.items():
             for holder, key in self.places[name]:
                 holder[key] = tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import optree
@@ -10,13 +11,14 @@ import torch
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
 from funcshard.functional.notes import Notes, bound
+from funcshard.functional.parts import Parts
 from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import recomputing
 from funcshard.functional.slots import Tree
 from funcshard.training.batch import to_device
 from funcshard.training.lend import Loan, lend
-from funcshard.training.loss import Reading, read
+from funcshard.training.loss import Reading, settle, unpack
 from funcshard.training.state import State, store_of
 from funcshard.training.store import Store
 
@@ -31,7 +33,10 @@ class Call:
         self.guests: list[Store] = []
         self.args = [self._resolve(arg) for arg in args]
         self.kwargs = {key: self._resolve(arg) for key, arg in kwargs.items()}
-        _check_apart([store, *self.guests])
+        self.stores = [store, *self.guests]
+        self.parts: Parts | None = None
+        """If set, it compiles the blocks, or the loss function if there are none."""
+        _check_apart(self.stores)
 
     def _resolve(self, argument: Any) -> Any:
         def module_of(leaf: Any) -> Any:
@@ -52,8 +57,7 @@ class Call:
     @contextmanager
     def open(self, weights: str = "params") -> Iterator[Loan]:
         """Borrow the leaves of all the states. Yields those of the main one."""
-        stores = [self.store, *self.guests]
-        refresh_edited(stores)
+        refresh_edited(self.stores)
         with ExitStack() as stack:
             self._loans = [stack.enter_context(lend(guest)) for guest in self.guests]
             self._loans.append(stack.enter_context(lend(self.store, weights)))
@@ -66,24 +70,35 @@ class Call:
         key = recipe.seed, self.store.progress.step, recipe.team.world.rank, number
         with ExitStack() as stack:
             stack.enter_context(seeded(recipe.team.device, *key))
+            for store in self.stores:
+                if self.parts:
+                    blocks = store.recipe.blocks
+                    stack.enter_context(self.parts.compiling(blocks, bool(store.sheets)))
+                stack.enter_context(recomputing(store.recipe.remat))
             for guest in self.guests:
                 stack.enter_context(bound(guest.recipe.slots, guest.progress.notes))
-                stack.enter_context(recomputing(guest.recipe.remat))
-            with bound(recipe.slots, notes) as new_notes, recomputing(recipe.remat):
+            with bound(recipe.slots, notes) as new_notes:
                 yield new_notes
+
+    def prepare(self, batch: Any, buffers: Tree, trainable: Tree | None = None) -> Any:
+        """Bind all the states. Returns the batch on their device."""
+        *guests, main = self._loans
+        for loan in guests:
+            loan.bind(loan.store.buffers)
+        main.bind(buffers, trainable)
+        return to_device(batch, self.store.recipe.team.device)
 
     def run(
         self, batch: Any, examples: int, buffers: Tree, trainable: Tree | None = None
     ) -> Reading:
         recipe = self.store.recipe
-        *guests, main = self._loans
-        for loan in guests:
-            loan.bind(loan.store.buffers)
-        main.bind(buffers, trainable)
-        batch = to_device(batch, recipe.team.device)
+        arguments = recipe.slots.model, self.prepare(batch, buffers, trainable), *self.args
+        function = self.loss_fn
+        if self.parts and not recipe.blocks and not any(s.sheets for s in self.stores):
+            function = partial(self.parts.call, self, function)
         with autocast(recipe.precision, recipe.team.device):
-            result = self.loss_fn(recipe.slots.model, batch, *self.args, **self.kwargs)
-        return read(result, examples)
+            result = function(*arguments, **self.kwargs)
+        return settle(unpack(result), examples)
 
     def buffers(self) -> Tree:
         """The buffers as the microbatch left them. Call this before it ends."""

@@ -2,26 +2,26 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from funcshard.distributed.session import Session
 from funcshard.functional import autodiff
+from funcshard.functional.compiler import Compiler
 from funcshard.functional.messages import check_choice, check_count, listing
 from funcshard.functional.notes import Notes
+from funcshard.functional.parts import Parts
 from funcshard.functional.slots import Tree
+from funcshard.training.attempt import Attempt, WholeGraph
 from funcshard.training.batch import split
 from funcshard.training.call import Call, LossFn
-from funcshard.training.lend import Loan
-from funcshard.training.loss import Reading
 from funcshard.training.metrics import Metrics, Totals, total
 from funcshard.training.recipe import Recipe
 from funcshard.training.store import Store
-from funcshard.training.sums import GradientSum, gradient_sum
+from funcshard.training.sums import gradient_sum
 
 logger = logging.getLogger("funcshard")
 
@@ -44,10 +44,20 @@ class Differentiator:
             raise TypeError(f"The loss function must be callable, not a {type(loss_fn).__name__}.")
         check_count("microbatches", microbatches)
         check_choice("autodiff", engine, ("auto", *autodiff.ENGINES))
-        if compile:
-            raise NotImplementedError("compile=True is not available yet. Leave it out.")
+        if not isinstance(compile, bool):
+            raise TypeError(f"compile must be True or False, not {compile!r}.")
         self.loss_fn, self.microbatches, self.engine = loss_fn, microbatches, engine
         self._checked = False
+        self._compiler = Compiler() if compile else None
+        self._parts = Parts(self._compiler) if self._compiler else None
+
+    @cached_property
+    def _whole(self) -> WholeGraph | None:
+        if self._compiler is None:
+            return None
+        from funcshard.training import whole  # This loads Dynamo, which is slow.
+
+        return whole.WholeGraph(self._compiler)
 
     def __call__(
         self, store: Store, session: Session, batch: Any, args: tuple, kwargs: dict
@@ -55,15 +65,17 @@ class Differentiator:
         check_can_step(store)
         call = Call(self.loss_fn, store, args, kwargs)
         microbatches = split(batch, self.microbatches)
-        recipes = [each.recipe for each in (store, *call.guests)]
+        recipes = [each.recipe for each in call.stores]
         modules = [module for recipe in recipes for module in recipe.slots.modules]
 
         engine, reason = self._first_engine(session, recipes, modules), None
         while True:
+            call.parts = self._parts if engine == "autograd" else None
             with call.open() as loan:
-                attempt = _Attempt(call, loan, gradient_sum(store, session), engine, modules)
+                sums = gradient_sum(store, session)
+                attempt = Attempt(call, loan, sums, engine, modules, self._whole)
                 refusal = attempt.run(microbatches, check=not self._checked)
-            squares = attempt.sums.finish()
+            squares = sums.finish()
             if refusal is None:
                 break
             engine, reason = "autograd", refusal
@@ -77,12 +89,13 @@ class Differentiator:
             )
         if reason is not None:
             self._settle(store.recipe, reason)
+        if attempt.readings and not self._checked and self._compiler and not self._compiler.graphs:
+            logger.warning("compile=True found nothing in this step that Dynamo could trace.")
         self._checked |= bool(attempt.readings)
 
         scale = store.progress.loss_scale or 1.0
         factor = 1 / (totals.weight * scale) if totals.weight else 0.0
-        engine = "func" if engine == "auto" else engine
-        return summarize(store, totals, factor, attempt.buffers, attempt.notes, engine)
+        return summarize(store, totals, factor, attempt.buffers, attempt.notes, attempt.engine)
 
     def _first_engine(self, session: Session, recipes: list[Recipe], modules: list[Any]) -> str:
         """Does not try `torch.func` where it is certain to refuse."""
@@ -102,58 +115,9 @@ class Differentiator:
     def _settle(self, recipe: Recipe, reason: str) -> None:
         self.engine = "autograd"
         if recipe.team.world.rank == 0:
-            logger.warning("This step uses autograd in place of torch.func: %s", reason)
-
-
-class _Attempt:
-    """One pass over this rank's microbatches with one engine."""
-
-    def __init__(
-        self, call: Call, loan: Loan, sums: GradientSum, engine: str, modules: Sequence[Any]
-    ) -> None:
-        self.call, self.loan, self.sums, self.modules = call, loan, sums, modules
-        self.may_refuse = engine == "auto"
-        self.differentiate = autodiff.ENGINES["func" if self.may_refuse else engine]
-        self.buffers, self.notes = call.store.buffers, call.store.progress.notes
-        self.readings: list[Reading] = []
-
-    def run(self, microbatches: list[tuple[Any, int]], check: bool) -> str | None:
-        """Returns why `torch.func` refused on some rank, or `None`."""
-        session, refusal = self.sums.session, None
-        with session.serving("reduce", self.sums.reduce):
-            try:
-                for number, (batch, examples) in enumerate(microbatches):
-                    with self.call.microbatch(number, self.notes) as notes:
-                        self._forward_and_backward(batch, examples, check)
-                    self.notes = notes
-                    self.sums.flush()
-            except RuntimeError as error:
-                if not (self.may_refuse and session.intact) or _out_of_memory(error):
-                    raise
-                refusal = f"{type(error).__name__}: {error}"[:1000]
-            return next(filter(None, session.share(refusal)), None)
-
-    def _forward_and_backward(self, batch: Any, examples: int, check: bool) -> None:
-        store = self.call.store
-
-        def forward(weights: Tree) -> tuple[Tensor, float | None]:
-            reading = self.call.run(batch, examples, self.buffers, weights)
-            self.readings.append(reading)
-            weightless = isinstance(reading.weight, float) and reading.weight == 0
-            return reading.loss, None if weightless else store.progress.loss_scale or 1.0
-
-        def sink(name: str, grad: Tensor) -> None:
-            reading = self.readings[-1]
-            if not reading.used:
-                self.sums.begin(reading.weight)
-            reading.used.add(name)
-            self.sums.add(name, grad.detach().to_dense())
-
-        loss = self.differentiate(forward, self.loan.trainable, sink, self.modules)
-        self.readings[-1].loss = loss.detach()
-        self.buffers = self.call.buffers()
-        if check:
-            _check_no_bypass(store, loss)
+            change = "is compiled in parts" if self._compiler else "uses autograd"
+            instead = "one torch.func graph" if self._compiler else "torch.func"
+            logger.warning("This step %s in place of %s: %s", change, instead, reason)
 
 
 def summarize(
@@ -209,20 +173,3 @@ def _buffers_of(source: int, store: Store, buffers: Tree, notes: Notes) -> tuple
         }
     ordered = {name: buffers[name] for name in store.buffers}
     return {name: buffer.clone() for name, buffer in team.broadcast(ordered, source)}, notes
-
-
-def _check_no_bypass(store: Store, loss: Tensor) -> None:
-    """A reference to a parameter that was taken before the step still has the initial weights."""
-    originals = store.recipe.slots.originals()
-    trainable = {name: originals[name] for name in store.names if name in originals}
-    if stale := autodiff.reached_by(loss, trainable):
-        raise ValueError(
-            f"The loss uses the module's own copy of {listing(stale)}, which does not train. "
-            "Something holds the parameter from before the step, such as a list or a closure. "
-            "Read it from the `model` that the loss function is given, as in `model.layer.weight`."
-        )
-
-
-def _out_of_memory(error: RuntimeError) -> bool:
-    """The CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -13,6 +13,7 @@ from funcshard.distributed.transport import TRANSPORTS, choose_transport
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
 from funcshard.functional.blocks import ModuleSelector, assign_units
 from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.parts import blocks_to_compile
 from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute
 from funcshard.functional.select import Selector
@@ -141,6 +142,7 @@ def init(
             unit_of=unit_of,
             keep_gathered=keep_gathered,
             remat=blocks_to_recompute(model, remat),
+            blocks=blocks_to_compile(model, units, sharded=shard == "params"),
         )
         store = Store(recipe, names, Progress(loss_scale=first_loss_scale(precision)))
         fill(store, weights)

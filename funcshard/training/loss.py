@@ -1,4 +1,4 @@
-"""What a loss function returns, and the random numbers that it sees."""
+"""What a loss function returns."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -36,11 +36,19 @@ class Reading:
     aux: dict[Path, Scalar]
     used: set[str] = field(default_factory=set)
 
+    @property
+    def weightless(self) -> bool:
+        """Whether it is known to count for nothing. A weight on a GPU is not known yet."""
+        return isinstance(self.weight, float) and self.weight == 0
 
-def read(result: Any, examples: int) -> Reading:
-    """Check and take apart what a loss function returned."""
+
+def unpack(result: Any) -> dict[str | Path, Any]:
+    """Check what a loss function returned, and flatten it to `"loss"`, `"weight"` and aux paths."""
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    loss, weight = (loss.mean, loss.weight) if isinstance(loss, Weighted) else (loss, examples)
+    scalars: dict[str | Path, Any] = dict(_flatten(aux, ()))
+    if isinstance(loss, Weighted):
+        scalars["weight"] = loss.weight
+        loss = loss.mean
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
         found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
         hint = " Return its `.loss`." if hasattr(loss, "loss") else ""
@@ -52,11 +60,22 @@ def read(result: Any, examples: int) -> Reading:
         raise ValueError(
             f"The loss must be a scalar, but it has shape {tuple(loss.shape)}. Return its .mean()."
         )
-    weight = _scalar(weight, "The weight of fs.Weighted")
+    wide = torch.promote_types(loss.dtype, torch.float32)  # The loss scale does not fit in fp16.
+    scalars["loss"] = loss.reshape(()).to(wide)
+    return scalars
+
+
+def settle(scalars: dict[str | Path, Any], examples: int) -> Reading:
+    """Turn what `unpack` found into numbers."""
+    weight = _scalar(scalars.get("weight", examples), "The weight of fs.Weighted")
     if not isinstance(weight, Tensor):
         check_weight(weight)
-    wide = torch.promote_types(loss.dtype, torch.float32)  # The loss scale does not fit in fp16.
-    return Reading(loss.reshape(()).to(wide), weight, dict(_flatten(aux, ())))
+    aux = {
+        path: _scalar(value, "aux" + "".join(f"[{key!r}]" for key in path))
+        for path, value in scalars.items()
+        if isinstance(path, tuple)
+    }
+    return Reading(scalars["loss"], weight, aux)
 
 
 def check_weight(weight: float) -> None:
@@ -74,7 +93,7 @@ def _scalar(value: Any, what: str) -> Scalar:
     raise ValueError(f"{what} must be a number or a scalar tensor, but it {found}.")
 
 
-def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Scalar]]:
+def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(aux, Mapping):
         for key, value in aux.items():
             yield from _flatten(value, (*path, str(key)))
@@ -82,11 +101,11 @@ def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Scalar]]:
         for index, value in enumerate(aux):
             yield from _flatten(value, (*path, index))
     elif aux is not None:
-        yield path, _scalar(aux, "aux" + "".join(f"[{key!r}]" for key in path))
+        yield path, aux
 
 
 def unflatten(values: dict[Path, float]) -> Any:
-    """Scalars in the structure that `read` found them in, with tuples for sequences."""
+    """Scalars in the structure that `unpack` found them in, with tuples for sequences."""
     if () in values:
         return values[()]
     groups: dict[str | int, dict[Path, float]] = {}

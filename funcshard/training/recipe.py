@@ -34,6 +34,8 @@ class Recipe:
     unit_of: dict[str, int]
     keep_gathered: bool
     remat: list[nn.Module]
+    blocks: list[nn.Module]
+    """What is compiled when a step cannot be compiled whole."""
 
     @property
     def shards_weights(self) -> bool:

@@ -60,7 +60,8 @@ def train_step(
         donate: Reuse the memory of `state`, which is then stale. Otherwise step a clone.
         autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
             first, and if that refuses, repeats the step with the second and stays with it.
-        compile: Reserved for a compiled step. `True` raises.
+        compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
+            engine, block by block. Element-wise rules become one loop.
 
     >>> import torch, funcshard as fs
     >>> state = fs.init(torch.nn.Linear(2, 1), fs.optim.sgd(0.1))
@@ -83,7 +84,7 @@ def train_step(
             if not donate:
                 store = store_of(state.clone())
             gradients = differentiate(store, session, batch, args, kwargs)
-            return commit(store, session, gradients, clip_norm), gradients.metrics
+            return commit(store, session, gradients, clip_norm, compile), gradients.metrics
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
     return step

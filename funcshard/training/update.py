@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from funcshard.functional.messages import listing
 from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule
 from funcshard.optim.schedules import value_at
-from funcshard.training import unfused
+from funcshard.training import looped, unfused
 from funcshard.training.gradients import Gradients
 from funcshard.training.pack import Pack
 from funcshard.training.state import State
@@ -29,7 +31,13 @@ def check_clip_norm(clip_norm: float | None) -> None:
         raise ValueError(f"clip_norm must be a positive number, or None, not {clip_norm!r}.")
 
 
-def commit(store: Store, session: Session, gradients: Gradients, clip_norm: float | None) -> State:
+def commit(
+    store: Store,
+    session: Session,
+    gradients: Gradients,
+    clip_norm: float | None,
+    compile: bool = False,
+) -> State:
     """Apply the gradient that the packs hold, or skip it. Returns the successor state."""
     recipe, progress, metrics = store.recipe, store.progress, gradients.metrics
     if metrics.skipped:
@@ -45,24 +53,26 @@ def commit(store: Store, session: Session, gradients: Gradients, clip_norm: floa
     for name in metrics.unused:
         pack = store.pack_of[name]
         used[pack][pack.numbers[name]] = False
+    counts = {pack: (pack.counts + 1) * used[pack] for pack in store.packs}
+    loops = {}
+    if compile:
+        with _plain_arithmetic(store):
+            loops = {p: looped.prepare(p, counts[p], factor, lrs, decay) for p in store.packs}
 
     errors: list[Exception] = []
-    with (
-        session.lockstep(),
-        torch.no_grad(),
-        torch.autocast(recipe.team.device.type, enabled=False),
-    ):
+    with session.lockstep(), _plain_arithmetic(store):
         store.version += 1  # The commit point. Up to here, an error has consumed nothing.
         store.progress = progress.after_update(recipe.precision.growth_interval, gradients.notes)
         store.buffers, store.latest_notes = gradients.buffers, gradients.notes
         for pack in store.packs:
             pack.fetch_gradient()
             pack.counts += used[pack]
-            counts = pack.counts * used[pack]
-            if pack.kind.rule is None:
-                pack.store(_adamw(pack, counts, factor, lrs), decay)
+            if loop := loops.get(pack):
+                loop()
+            elif pack.kind.rule is None:
+                pack.store(_adamw(pack, counts[pack], factor, lrs), decay)
             else:
-                errors += unfused.update(pack, counts, factor, lrs[pack.kind.rule])
+                errors += unfused.update(pack, counts[pack], factor, lrs[pack.kind.rule])
                 pack.store(None, decay)
         store.publish()
     if errors:
@@ -71,6 +81,12 @@ def commit(store: Store, session: Session, gradients: Gradients, clip_norm: floa
             "were. The rest of the step was applied, and `state.latest()` has the result."
         ) from errors[0]
     return State(store)
+
+
+@contextmanager
+def _plain_arithmetic(store: Store) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(store.recipe.team.device.type, enabled=False):
+        yield
 
 
 def _adamw(pack: Pack, counts: np.ndarray, factor: float, lrs: dict[Rule, float]) -> ops.AdamW:

@@ -1,0 +1,100 @@
+"""One pass over a rank's microbatches, forward and backward, with one engine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.functional import autodiff
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Tree
+from funcshard.training.call import Call
+from funcshard.training.lend import Loan
+from funcshard.training.loss import Reading
+from funcshard.training.store import Store
+from funcshard.training.sums import GradientSum
+
+WholeGraph = Callable[[Call, Any, int, Tree], tuple[Reading, Tree]]
+
+
+class Attempt:
+    """With `whole`, that takes the place of the `torch.func` engine."""
+
+    def __init__(
+        self,
+        call: Call,
+        loan: Loan,
+        sums: GradientSum,
+        engine: str,
+        modules: Sequence[nn.Module],
+        whole: WholeGraph | None,
+    ) -> None:
+        self.call, self.loan, self.sums, self.modules = call, loan, sums, modules
+        self.may_refuse = engine == "auto"
+        self.engine = "func" if self.may_refuse else engine
+        self.whole = whole if self.engine == "func" else None
+        self.buffers, self.notes = call.store.buffers, call.store.progress.notes
+        self.readings: list[Reading] = []
+
+    def run(self, microbatches: list[tuple[Any, int]], check: bool) -> str | None:
+        """Returns why `torch.func` refused on some rank, or `None`."""
+        session, refusal = self.sums.session, None
+        with session.serving("reduce", self.sums.reduce):
+            try:
+                for number, (batch, examples) in enumerate(microbatches):
+                    with self.call.microbatch(number, self.notes) as notes:
+                        loss = self._differentiate(batch, examples)
+                        self.readings[-1].loss = loss.detach()
+                        self.buffers = self.call.buffers()
+                    self.notes = notes
+                    if check:
+                        _check_no_bypass(self.call.store, loss)
+                    del loss
+                    self.sums.flush()
+            except RuntimeError as error:
+                if not (self.may_refuse and session.intact) or _out_of_memory(error):
+                    raise
+                refusal = f"{type(error).__name__}: {error}"[:1000]
+            return next(filter(None, session.share(refusal)), None)
+
+    def _differentiate(self, batch: Any, examples: int) -> Tensor:
+        if self.whole:
+            reading, grads = self.whole(self.call, batch, examples, self.buffers)
+            autodiff.release_cached_tensors(self.modules)
+            self.readings.append(reading)
+            while grads and not reading.weightless:
+                self._sink(*grads.popitem())
+            return reading.loss
+
+        def forward(weights: Tree) -> tuple[Tensor, float | None]:
+            reading = self.call.run(batch, examples, self.buffers, weights)
+            self.readings.append(reading)
+            scale = self.call.store.progress.loss_scale or 1.0
+            return reading.loss, None if reading.weightless else scale
+
+        return autodiff.ENGINES[self.engine](forward, self.loan.trainable, self._sink, self.modules)
+
+    def _sink(self, name: str, grad: Tensor) -> None:
+        reading = self.readings[-1]
+        if not reading.used:
+            self.sums.begin(reading.weight)
+        reading.used.add(name)
+        self.sums.add(name, grad.detach().to_dense())
+
+
+def _check_no_bypass(store: Store, loss: Tensor) -> None:
+    """A reference to a parameter that was taken before the step still has the initial weights."""
+    originals = store.recipe.slots.originals()
+    trainable = {name: originals[name] for name in store.names if name in originals}
+    if stale := autodiff.reached_by(loss, trainable):
+        raise ValueError(
+            f"The loss uses the module's own copy of {listing(stale)}, which does not train. "
+            "Something holds the parameter from before the step, such as a list or a closure. "
+            "Read it from the `model` that the loss function is given, as in `model.layer.weight`."
+        )
+
+
+def _out_of_memory(error: RuntimeError) -> bool:
+    """The CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,0 +1,71 @@
+"""Forward and backward as one compiled graph: `torch.compile` of `torch.func.grad_and_value`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcshard.functional.autodiff import upstream
+from funcshard.functional.compiler import Compiler
+from funcshard.functional.precision import autocast
+from funcshard.functional.slots import Tree
+from funcshard.training.call import Call
+from funcshard.training.loss import Reading, settle, unpack
+
+
+class WholeGraph:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiled = compiler.compile(_grad_and_value, fullgraph=True)
+
+    def __call__(
+        self, call: Call, batch: Any, examples: int, buffers: Tree
+    ) -> tuple[Reading, Tree]:
+        """What `call.run` returns, and the scaled gradients of the leaves that it used."""
+        store, slots = call.store, call.store.recipe.slots
+        batch = call.prepare(batch, buffers)
+        weights = {name: slots.read(name) for name in store.names}
+        scale = torch.full((), store.progress.loss_scale or 1.0, device=store.recipe.team.device)
+        with torch.enable_grad():
+            grads, used, scalars, buffers, replaced = self._compiled(call, weights, batch, scale)
+        slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
+        slots.assign({name: buffers[name] for name in replaced})
+        grads = {name: grads[name] for name, flag in zip(grads, used.tolist(), strict=True) if flag}
+        return settle(scalars, examples), grads
+
+
+def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tuple:
+    """Dynamo traces this. Whatever is bound inside the transform is unbound there too."""
+    recipe = call.store.recipe
+    everyone = [store.recipe.slots for store in call.stores]
+    numbers, replaced = {}, []
+
+    def forward(tracers: Tree) -> tuple[Tensor, tuple]:
+        before = [slots.buffers() for slots in everyone]
+        for slots, buffers in zip(everyone, before, strict=True):
+            slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
+        recipe.slots.assign(tracers)
+        copies = recipe.slots.buffers()
+        with autocast(recipe.precision, recipe.team.device):
+            scalars = unpack(call.loss_fn(recipe.slots.model, batch, *call.args, **call.kwargs))
+        after = recipe.slots.buffers()
+        replaced.extend([name for name in after if after[name] is not copies[name]])
+        recipe.slots.assign(weights)
+        for slots, buffers in zip(everyone, before, strict=True):
+            slots.assign(buffers)
+
+        # Only tensors may leave a transform as its results.
+        numbers.update({key: v for key, v in scalars.items() if not isinstance(v, Tensor)})
+        tensors = {key: v for key, v in scalars.items() if isinstance(v, Tensor)}
+        used = _reached(scalars["loss"], list(tracers.values()))
+        return scalars["loss"] * scale, (used, tensors, after)
+
+    grads, (_, (used, tensors, after)) = torch.func.grad_and_value(forward, has_aux=True)(weights)
+    return grads, used, {**numbers, **tensors}, after, replaced
+
+
+@torch.compiler.allow_in_graph
+def _reached(loss: Tensor, leaves: list[Tensor]) -> Tensor:
+    """`torch.func` gives an unused leaf zeros. This runs while the graph is traced, and leaves a
+    constant in it that tells them apart."""
+    found = {id(getattr(node, "variable", None)) for node, _ in upstream(loss.grad_fn)}
+    return torch.tensor([id(leaf) in found for leaf in leaves], device="cpu")

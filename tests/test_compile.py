@@ -1,0 +1,296 @@
+"""`compile=True` gives what plain PyTorch gives, and compiles what it says it does.
+
+Inductor takes seconds a graph, so most tests trace and differentiate with it turned off.
+"""
+
+import functools
+import logging
+import math
+import weakref
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import funcshard as fs
+from funcshard.distributed.gatherer import Gatherer
+from funcshard.functional import compiler, loops
+from tests.models import mlp, mse, regression
+from tests.plain import Plain, adamw_pair, sgd_pair, snapshot
+from tests.scenario import Block, Routed, Scenario, play, routed_loss
+
+both_engines = pytest.mark.parametrize("autodiff", ["func", "autograd"])
+
+
+@contextmanager
+def compilations(inductor=False):
+    """Yields the graphs of the model, and those of the update, as they are compiled."""
+    graphs, updates, real = [], [], compiler.compile_graph
+
+    def compile_model(graph, inputs):
+        graphs.append(graph)
+        return (real if inductor else torch._dynamo.lookup_backend("aot_eager"))(graph, inputs)
+
+    def compile_update(graph, inputs):
+        updates.append(graph)
+        return real(graph, inputs) if inductor else graph
+
+    with (
+        mock.patch.object(compiler, "compile_graph", compile_model),
+        mock.patch.object(loops, "compile_graph", compile_update),
+    ):
+        yield graphs, updates
+
+
+def train_both(model, loss_fn, *, steps=3, autodiff="auto", microbatches=1, **options):
+    rule, make_optimizer = adamw_pair()
+    plain = Plain(model, make_optimizer, ema=0.5)
+    state = fs.init(model, rule, ema=fs.EMA(0.5), **options)
+    step = fs.train_step(loss_fn, autodiff=autodiff, microbatches=microbatches, compile=True)
+    for seed in range(steps):
+        batch = regression(seed=seed)
+        with compilations():
+            state, metrics = step(state, fs.shard_batch(batch))
+        plain.step(loss_fn(plain.model, batch))
+        assert metrics.unused == plain.unused
+    plain.check(state, buffers=True)
+    return metrics
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("shard", "engine"), [("grads", "func"), ("params", "autograd")])
+def test_with_inductor_new_rates_and_counts_compile_nothing(shard, engine):
+    torch.manual_seed(0)
+    model = Routed(8, (16, 16, 16))
+    schedule, decay = fs.optim.cosine(0.05, 5), lambda updates: updates / 6
+    plain = Plain(model, adamw_pair()[1], ema=decay)
+    state = fs.init(model, adamw_pair(lr=schedule)[0], ema=fs.EMA(decay), shard=shard)
+    step = fs.train_step(routed_loss, clip_norm=0.1, compile=True)
+    for number in range(5):
+        batch = {"tokens": torch.randint(7, (6,)), "labels": torch.randint(7, (6,))}
+        with compilations(inductor=True) as (graphs, updates):
+            state, metrics = step(state, fs.shard_batch(batch), [0, 2])
+        assert (len(graphs), bool(updates)) == ((1, True) if number == 0 else (0, False))
+        plain.optimizer.param_groups[0]["lr"] = schedule(number)
+        plain.step(routed_loss(plain.model, batch, [0, 2]), 0.1)
+        assert (metrics.engine, metrics.unused) == (engine, plain.unused)
+    plain.check(state)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("autodiff", "options"),
+    [
+        ("func", {"shard": "optimizer", "offload": True}),
+        ("func", {"shard": "grads", "transport": "collective", "bucket_size": 64}),
+        ("autograd", {"shard": "grads", "remat": True}),
+        ("auto", {"shard": "params", "transport": "collective", "bucket_size": 64}),
+        ("auto", {"shard": "params", "remat": True, "keep_gathered": True}),
+    ],
+)
+def test_ranks_on_different_routes(autodiff, options):
+    steps = [[(2, [0, 1, 1]), (4, [1])], [(0, []), (4, [1])], [(2, [0, 1, 1]), (4, [1])]]
+    scenario = Scenario(steps, hiddens=(4, 4, 4), frozen=frozenset({2}), rule="sgd")
+    scenario.autodiff, scenario.options, scenario.compile = autodiff, options, True
+    scenario.microbatches = 2
+    with compilations() as (_, updates):
+        play(scenario)
+    assert updates
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.zero = nn.Parameter(torch.ones(6))
+
+    def forward(self, x, other):
+        side = self.side(other)
+        return (self.main(x) + 0 * self.zero + side.detach()).t().t(), side
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(
+    ("autodiff", "shard"), [("func", "grads"), ("autograd", "grads"), ("auto", "params")]
+)
+def test_a_leaf_behind_an_ignored_output_is_unused_and_a_zero_gradient_is_not(autodiff, shard):
+    def loss_fn(model, batch):
+        x = other = batch["x"]
+        for block in model:
+            x, other = block(x, other)
+        return x.square().mean()
+
+    torch.manual_seed(0)
+    model = nn.ModuleList(TwoHeads() for _ in range(2))
+    metrics = train_both(model, loss_fn, autodiff=autodiff, shard=shard)
+    assert metrics.unused == ("0.side.weight", "0.side.bias", "1.side.weight", "1.side.bias")
+
+
+@pytest.mark.parametrize("kind", ["changes its input", "checkpoints", "view changed later"])
+def test_no_gradient_is_dropped_where_a_block_hides_its_paths(kind):
+    class Tricky(TwoHeads):
+        def forward(self, x):
+            if kind == "changes its input":
+                x.add_(self.zero)
+            if kind == "checkpoints":
+                return checkpoint(self.main, x, use_reentrant=False), self.side(x) + self.main.bias
+            return self.main(x)[:, :], self.side(x)
+
+    def loss_fn(model, batch):
+        total, x = 0, batch["x"] * model[0].zero
+        for block in model:
+            out, side = block(x := x * 2)
+            total = total + (x if kind == "changes its input" else out.mul_(2)).square().mean()
+            total = total + side.mean() * (kind == "checkpoints")
+        return total
+
+    torch.manual_seed(0)
+    train_both(nn.ModuleList([Tricky(), Tricky()]), loss_fn, autodiff="autograd")
+
+
+@both_engines
+def test_buffers_advance_once_a_step(autodiff):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return self.inner(x) * self.calls
+
+    torch.manual_seed(0)
+    model = Counting()
+    train_both(model, mse, autodiff=autodiff)
+    assert model.calls == 0
+
+
+@both_engines
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_weights_aux_guests_and_dropout_equal_the_eager_step(autodiff, precision):
+    def loss_fn(model, batch, teacher, *, strength):
+        output = nn.functional.dropout(model(batch["x"]), 0.5)
+        loss = (output - teacher(batch["x"])).square().mean() * strength
+        return fs.Weighted(loss, (batch["y"] > 0).sum()), {"size": output.abs().mean(), "one": [1]}
+
+    def run(compile):
+        state = fs.init(mlp(), sgd_pair()[0], precision=precision)
+        teacher = fs.init(nn.Sequential(mlp(1), nn.BatchNorm1d(3)), trainable=[])
+        step = fs.train_step(loss_fn, microbatches=2, autodiff=autodiff, compile=compile)
+        for seed in range(2):
+            state, metrics = step(state, regression(seed=seed), teacher, strength=0.25)
+        assert not metrics.skipped
+        return snapshot(state), snapshot(teacher)["buffers"], metrics.aux, metrics.weight
+
+    with compilations():
+        (found, *rest), (expected, *expected_rest) = run(True), run(False)
+    assert_close([found["trainable"], rest], [expected["trainable"], expected_rest])
+
+
+@pytest.mark.parametrize("has_blocks", [True, False])
+def test_a_graph_break_leaves_the_parts_compiled(has_blocks, caplog):
+    def loss_fn(model, batch):
+        loss = mse(model, batch)
+        torch._dynamo.graph_break()
+        return loss
+
+    step = fs.train_step(loss_fn, compile=True)
+    with compilations() as (graphs, _):
+        _, metrics = step(fs.init(mlp() if has_blocks else nn.Linear(6, 3)), regression())
+    assert metrics.engine == "autograd"
+    assert sum("linear" in graph.code for graph in graphs) == (3 if has_blocks else 1)
+    assert "is compiled in parts" in caplog.text
+
+
+def test_a_step_in_which_nothing_compiles_says_so(caplog):
+    step = fs.train_step(torch.compiler.disable(mse), autodiff="autograd", compile=True)
+    with compilations():
+        step(fs.init(nn.Linear(6, 3)), regression())
+    assert "found nothing" in caplog.text
+
+
+def test_a_gradient_penalty_is_refused_and_consumes_nothing():
+    def loss_fn(model, batch):
+        x = batch["x"].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    state = fs.init(mlp())
+    with compilations(), pytest.raises(RuntimeError, match="compile=False"):
+        fs.train_step(loss_fn, autodiff="autograd", compile=True)(state, regression())
+    assert state.step == 0
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_unit_drops_its_weights_until_backward():
+    gathered, real = [], Gatherer.leaf
+
+    def leaf(self, name):
+        whole = real(self, name)
+        gathered.append(weakref.ref(whole.untyped_storage()))
+        return whole
+
+    def loss_fn(model, x):
+        loss = model(x).sum()
+        assert len(gathered) >= 6
+        assert not any(reference() for reference in gathered)
+        return loss
+
+    state = fs.init(nn.Sequential(Block(4, 8), Block(4, 8)), shard="params")
+    with compilations() as (graphs, _), mock.patch.object(Gatherer, "leaf", leaf):
+        fs.train_step(loss_fn, compile=True)(state, torch.ones(2, 4))
+    assert graphs
+    assert len(gathered) > 6
+
+
+def lion(param, grad, state, step):
+    direction = state["mean"].lerp(grad, 0.1).sign()
+    warm = step.lr * (1 - math.exp(-step.count))
+    new = param.mul(1 - warm).sub_(direction.clamp(-warm, warm), alpha=2)
+    return new, {"mean": 0.99 * state["mean"] + grad / step.count, "previous": param}
+
+
+def with_state(update, **options):
+    def init(param):
+        return {"mean": torch.zeros_like(param), "previous": torch.zeros_like(param)}
+
+    return fs.optim.Rule(init, update, lr=fs.optim.linear(0.1, 30), elementwise=True, **options)
+
+
+def train_rule(rule, compile, steps=4):
+    state = fs.init(mlp(), rule, ema=fs.EMA(0.5), precision="bf16")
+    step = fs.train_step(mse, compile=compile, autodiff="autograd")
+    with mock.patch("funcshard.functional.parts.Parts.call", lambda _, __, f, *a: f(*a)):
+        for seed in range(steps):
+            state, _ = step(state, regression(seed=seed))
+    with fs.bind(state) as model:
+        return snapshot(state), [param.clone() for param in model.parameters()]
+
+
+def test_a_users_rule_becomes_one_loop_for_each_pack():
+    with compilations(inductor=True) as (_, updates):
+        assert_close(train_rule(with_state(lion), True), train_rule(with_state(lion), False))
+    assert len(updates) == 2  # The bf16 matrices, and the fp32 biases.
+
+
+@pytest.mark.parametrize(
+    ("scale", "reason"),
+    [
+        (lambda grad, step: float(grad.abs().max() >= 0), "reads the values"),
+        (lambda grad, step: torch.ones(grad.shape), "depends on the shape"),
+        (lambda grad, step: torch.ones_like(grad) ** (2.5 + step.count), "other operators"),
+    ],
+)
+def test_a_rule_that_cannot_be_a_loop_says_why_and_runs_eagerly(scale, reason, caplog):
+    def update(scale, param, grad, state, step):
+        return param - step.lr * grad * scale(grad, step), state
+
+    rule = with_state(functools.partial(update, scale))
+    with compilations(), caplog.at_level(logging.WARNING):
+        assert_close(train_rule(rule, True, steps=10), train_rule(rule, False, steps=10))
+    assert caplog.text.count(reason) == 1
