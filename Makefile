@@ -12,11 +12,12 @@ test: .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-gpu: .venv/demo.installed
+gpu: .venv/test.installed
 	$(BIN)/python tests/gpu/run.py
 
-bench: .venv/test.installed
+bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --nprocs 1 --workloads small --rounds 100 --contenders plain funcshard-autograd funcshard
 	$(BIN)/python -m benchmarks.memory
 
 $(BIN)/python:

@@ -1,5 +1,8 @@
 """Each trainer, doing the same work: AdamW, clipping and an EMA of the trainable weights."""
 
+import importlib.util
+import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,10 +33,15 @@ def floor(workload: Workload, device: torch.device) -> Step:
     return step
 
 
-def ddp(workload: Workload, device: torch.device) -> Step:
+def plain(workload: Workload, device: torch.device, *, compile: bool = False) -> Step:
+    """For one process."""
+    return _torch_loop(workload, workload.build().to(device), compile=compile)
+
+
+def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return _torch_loop(workload, wrapped, lambda param: param.detach())
+    return _torch_loop(workload, wrapped, **options)
 
 
 def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
@@ -45,35 +53,87 @@ def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
         if type(module).__name__ in workload.blocks:
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
-    return _torch_loop(workload, model, lambda param: param.detach().to_local())
+    return _torch_loop(workload, model)
 
 
-def _torch_loop(workload: Workload, model: nn.Module, local: Callable[[Any], Tensor]) -> Step:
+def _torch_loop(
+    workload: Workload, model: nn.Module, *, zero: bool = False, compile: bool = False
+) -> Step:
     params = [param for param in model.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(params, LR, fused=True)
-    weights = [local(param) for param in params]
-    averages = [weight.clone() for weight in weights]
-    update_ema = torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY)
+    if zero:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer: Any = ZeroRedundancyOptimizer(
+            params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
+        )
+        update_ema = ema_of(optimizer.optim.param_groups[0]["params"])
+    else:
+        optimizer, update_ema = torch.optim.AdamW(params, LR, fused=True), ema_of(params)
+    forward = torch.compile(model) if compile else model
 
     def step(batch: Batch) -> float:
-        loss = workload.loss(model, batch)
+        loss = workload.loss(forward, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        update_ema(averages, weights, None)
+        update_ema()
+        return loss.item()
+
+    return step
+
+
+def ema_of(params: list[Tensor]) -> Callable[[], None]:
+    """Each rank averages only the weights that it updates."""
+    weights = [p.detach().to_local() if hasattr(p, "to_local") else p.detach() for p in params]
+    averages = [weight.clone() for weight in weights]
+    return partial(torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY), averages, weights, None)
+
+
+def deepspeed(
+    workload: Workload, device: torch.device, *, stage: int, bucket: int = 1 << 22
+) -> Step:
+    os.environ["DS_ACCELERATOR"] = device.type
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It serves inference alone.
+    model = workload.build().to(device)
+    params = [param for param in model.parameters() if param.requires_grad]
+    sizes = {"reduce_bucket_size": bucket}  # The default, 500M elements, dwarfs these models.
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_clipping": CLIP,
+        "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **sizes},
+    }
+    optimizer = torch.optim.AdamW(params, LR, fused=True)
+    engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    update_ema = ema_of(
+        zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
+    )
+
+    def step(batch: Batch) -> float:
+        loss = workload.loss(engine, batch)
+        engine.backward(loss)
+        engine.step()
+        update_ema()
         return loss.item()
 
     return step
 
 
 def funcshard(
-    workload: Workload, device: torch.device, *, autodiff: str = "auto", **options: Any
+    workload: Workload,
+    device: torch.device,
+    *,
+    autodiff: str = "auto",
+    compile: bool = False,
+    **options: Any,
 ) -> Step:
-    state = fs.init(
-        workload.build(), fs.optim.adamw(LR), ema=fs.EMA(DECAY), device=device, **options
-    )
-    train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff)
+    model = workload.build()
+    state = fs.init(model, fs.optim.adamw(LR), ema=fs.EMA(DECAY), device=device, **options)
+    model.to("meta")
+    train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
 
     def step(batch: Batch) -> float:
         nonlocal state
@@ -85,13 +145,34 @@ def funcshard(
 
 CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
     "floor": floor,
+    "plain": plain,
+    "ddp": ddp,
+    "funcshard-optimizer": partial(funcshard, shard="optimizer"),
+    "ddp-zero": partial(ddp, zero=True),
     "funcshard": funcshard,
     "funcshard-autograd": partial(funcshard, autodiff="autograd"),
     "funcshard-collective": partial(funcshard, transport="collective"),
-    "funcshard-optimizer": partial(funcshard, shard="optimizer"),
-    "ddp": ddp,
+    "funcshard-peer": partial(funcshard, transport="peer"),
     "fsdp2": partial(fsdp2, reshard=False),
+    "deepspeed-2": partial(deepspeed, stage=2),
     "funcshard-params": partial(funcshard, shard="params"),
     "funcshard-params-collective": partial(funcshard, shard="params", transport="collective"),
+    "funcshard-params-peer": partial(funcshard, shard="params", transport="peer"),
     "fsdp2-reshard": partial(fsdp2, reshard=True),
+    "deepspeed-3": partial(deepspeed, stage=3),
+    "funcshard-compiled": partial(funcshard, compile=True),
+    "ddp-compiled": partial(ddp, compile=True),
 }
+
+
+def usual_contenders(device: torch.device) -> list[str]:
+    """Those for several ranks. On GPUs the default transport is the collective one."""
+    left_out = {"plain"}
+    if device.type == "cuda":
+        left_out |= {"funcshard-collective", "funcshard-params-collective"}
+    else:
+        left_out |= {"funcshard-peer", "funcshard-params-peer"}
+    if importlib.util.find_spec("deepspeed") is None:
+        print("DeepSpeed is left out. Install the `bench` extra to include it.")
+        left_out |= {"deepspeed-2", "deepspeed-3"}
+    return [name for name in CONTENDERS if name not in left_out]

@@ -40,8 +40,7 @@ def measure(shard: str, transport: str, layers: int) -> tuple[int, int]:
 
 
 def peak_of(shard: str, transport: str, nprocs: int, layers: int, trim: bool) -> tuple[int, int]:
-    """With `trim`, glibc hands freed tensors back at once, so that only live ones count."""
-    with mock.patch.dict(os.environ, {"MALLOC_MMAP_THRESHOLD_": "65536"} if trim else {}):
+    with mock.patch.dict(os.environ, resident.LIVE_ONLY if trim else {}):
         return max(fs.launch(measure, shard, transport, layers, nprocs=nprocs))
 
 

@@ -4,6 +4,9 @@ import ctypes
 import gc
 from pathlib import Path
 
+LIVE_ONLY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+"""In this environment glibc hands freed tensors back at once, so that only live ones count."""
+
 
 def _read(file: str) -> dict[str, int]:
     rows = (line.split() for line in Path("/proc/self", file).read_text().splitlines())

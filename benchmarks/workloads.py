@@ -78,8 +78,27 @@ def denoising_loss(model: Any, batch: Batch) -> Tensor:
     return nn.functional.mse_loss(predicted, batch["noise"])
 
 
+def small_leaves() -> nn.Module:
+    """1,000 leaves with so little arithmetic that a step shows what the library itself costs."""
+    torch.manual_seed(0)
+    return _Residual(nn.Linear(16, 16) for _ in range(500))
+
+
+class _Residual(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = x.add(layer(x), alpha=0.01)
+        return x
+
+
 WORKLOADS = {
     "gpt2": Workload(gpt2, text, next_token_loss, ("GPT2Block",)),
     "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
     "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
+    "small": Workload(
+        small_leaves,
+        lambda generator: {"x": torch.randn(8, 16, generator=generator)},
+        lambda model, batch: model(batch["x"]).square().mean(),
+        (),
+    ),
 }

@@ -1,12 +1,15 @@
 """All CUDA tests, on whatever cards there are. Needs only a Python with torch and triton."""
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TOTAL_LIMIT = 450
+TOTAL_LIMIT = 330
+BENCHMARK_LIMIT = 140
 
 
 def main(options):
@@ -26,6 +29,10 @@ def main(options):
     device = options.device
     tally = run_groups(groups(device), device, options.only, options.case_limit, TOTAL_LIMIT)
     print(", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped")))
+    if device == "cuda" and not options.only:
+        benchmark = [sys.executable, "-m", "benchmarks.kernels"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run(benchmark, env=environment, timeout=BENCHMARK_LIMIT, check=True)
     return int(tally["failed"] > 0 or not tally["passed"])
 
 
