@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from funcshard.distributed.ending import finishing
 from funcshard.distributed.world import rank, wait_for_others
 
 
@@ -29,7 +30,8 @@ def _outcome(job: bytes) -> bytes:
     """`(result, None)`, or `(exception, traceback)`."""
     try:
         fn, args = cloudpickle.loads(job)
-        return cloudpickle.dumps((fn(*args), None))
+        with finishing():
+            return cloudpickle.dumps((fn(*args), None))
     except BaseException as error:
         trace = traceback.format_exc()
         try:
