@@ -21,3 +21,8 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
 def check_count(option: str, value: object, least: int = 1) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{option} must be an integer of at least {least}, not {value!r}.")
+
+
+def check_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{option} must be True or False, not {value!r}.")

@@ -52,7 +52,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     """
     store = store_of(state)
     recipe = store.recipe
-    _check_weights(store, weights)
+    check_weights(store, weights)
     with ExitStack() as stack:
         if weights == "ema" or store.sheets or store.edited():
             stack.enter_context(store.together(f"bind of {weights}"))
@@ -83,7 +83,7 @@ def eval_step(
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
         with opened(state, f"an evaluation of {weights}") as (store, session):
-            _check_weights(store, weights)
+            check_weights(store, weights)
             call = Call(loss_fn, store, args, kwargs)
             readings = []
             with call.open(weights), store.recipe.slots.evaluating():
@@ -96,7 +96,7 @@ def eval_step(
     return evaluate
 
 
-def _check_weights(store: Store, weights: str) -> None:
+def check_weights(store: Store, weights: str) -> None:
     check_choice("weights", weights, WEIGHTS)
     if weights == "ema" and store.recipe.ema is None:
         raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")

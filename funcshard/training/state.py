@@ -145,8 +145,8 @@ class State:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "A State belongs to its ranks and cannot be pickled. Take its tensors with "
-            "fs.gather(state.trainable)."
+            "A State belongs to its ranks and cannot be pickled. Write it with "
+            "fs.save(state, path), or take its tensors with fs.gather(state.trainable)."
         )
 
     def _valid(self) -> Store | _Loose:
