@@ -1,6 +1,10 @@
 """Functional sharded training for PyTorch."""
 
 from funcshard import optim
+from funcshard.checkpoint.export import export, to_module
+from funcshard.checkpoint.load import load, read_metadata
+from funcshard.checkpoint.run import RunFolder
+from funcshard.checkpoint.save import save
 from funcshard.distributed.launch import launch
 from funcshard.distributed.world import rank, world_size
 from funcshard.functional.precision import Precision
@@ -21,20 +25,26 @@ __all__ = [
     "BatchSampler",
     "Metrics",
     "Precision",
+    "RunFolder",
     "State",
     "Weighted",
     "apply_gradients",
     "bind",
     "ema_update",
     "eval_step",
+    "export",
     "functionalize",
     "gather",
     "init",
     "launch",
+    "load",
     "optim",
     "rank",
+    "read_metadata",
+    "save",
     "set_trainable",
     "shard_batch",
+    "to_module",
     "train_step",
     "value_and_grad",
     "world_size",

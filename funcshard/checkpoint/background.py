@@ -1,0 +1,121 @@
+"""A save that goes on in a thread. The thread knows nothing of the other ranks but their files."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from funcshard.checkpoint.folder import Abandoned, Draft
+from funcshard.distributed.ending import loose_ends
+from funcshard.training.recipe import Recipe
+
+logger = logging.getLogger("funcshard")
+
+_POLL = 0.02
+_AFTER_A_LOSS = 10.0
+"""Once a rank is known to be lost, how many seconds a shard may take to grow."""
+
+_unheard: list["Saving"] = []
+"""The save whose outcome the user has yet to hear. There is one at most."""
+
+
+class Saving:
+    """What `fs.save` returns. Unless that was given `background=True`, the save is over."""
+
+    def __init__(self, recipe: Recipe, draft: Draft) -> None:
+        self._team, self._timeout, self._draft = recipe.team, recipe.timeout, draft
+        self._error: BaseException | None = None
+        self._written, self._all_written, self._ended = (threading.Event() for _ in range(3))
+
+    def wait(self) -> None:
+        """Return once the checkpoint is on the disk, or raise. All ranks must call this."""
+        if self not in _unheard:
+            return self._raise()
+        world = self._team.world
+        try:
+            with world.together("the wait for a save", self._timeout) as session:
+                self._written.wait()
+                session.share()
+                self._all_written.set()
+                self._ended.wait()
+                if not isinstance(self._error, Abandoned):  # The rank that knows why goes first.
+                    self._raise()
+                session.share()
+                self._raise()
+        except Exception as error:
+            self._all_written.set()
+            self._error = error
+            _unheard.clear()
+            raise
+        _unheard.clear()
+
+    def _start(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(write, commit), name="funcshard save").start()
+        _unheard.append(self)
+
+    def _run(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
+        self._attempt(write)
+        self._written.set()
+        if self._team.world.rank == 0:
+            self._attempt(self._await_shards)
+            if self._error is None:
+                self._attempt(commit)
+            self._draft.discard()
+        self._ended.set()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            logger.error("The save to %s failed: %s", self._draft.folder, error)
+            traceback.clear_frames(error.__traceback__)  # They hold the copy of the state.
+            self._error = self._error or error
+
+    def _await_shards(self) -> None:
+        """Rank 0 commits as soon as it can, so a crash before the next `wait` loses nothing."""
+        channel = self._team.world.channel
+        sizes, grew = self._draft.unfinished(range(self._draft.manifest.shards)), time.monotonic()
+        while sizes and not self._all_written.wait(_POLL * len(sizes) ** 0.5):
+            before, sizes = sizes, self._draft.unfinished(sizes)
+            if sizes != before:
+                grew = time.monotonic()
+            patience = _AFTER_A_LOSS if channel and channel.lost else self._timeout
+            if time.monotonic() - grew > patience:
+                return
+
+    def _raise(self) -> None:
+        if self._error is not None:
+            self._error.add_note(f"This is from the background save to {self._draft.folder}.")
+            raise self._error
+
+
+def wait_for_save() -> None:
+    """All ranks must call this."""
+    for saving in list(_unheard):
+        saving.wait()
+
+
+def _finish_alone() -> None:
+    """At the end of this rank's work, when the others can no longer be asked."""
+    while _unheard:
+        _unheard[0]._ended.wait()
+        _unheard.pop()._raise()
+
+
+def _finish_at_exit() -> None:
+    try:
+        _finish_alone()
+    except BaseException:
+        traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # Nothing else that an exit handler does changes the exit status.
+
+
+loose_ends.append(_finish_alone)
+atexit.register(_finish_at_exit)  # On import, so that the program's own handlers run before it.
+os.register_at_fork(after_in_child=_unheard.clear)

@@ -1,0 +1,208 @@
+"""`fs.export` and `fs.to_module`: whole weights, for use outside funcshard."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.checkpoint.libraries import Plain, conventions
+from funcshard.functional.messages import check_count, listing
+from funcshard.functional.select import Selector, select
+from funcshard.functional.slots import Slots, Tree, as_parameters
+from funcshard.training.evaluate import check_weights
+from funcshard.training.pack import take_whole
+from funcshard.training.state import State, opened
+from funcshard.training.store import Store
+from funcshard.weights.disk import as_path, synced
+from funcshard.weights.files import PathLike
+from funcshard.weights.publish import SUFFIX, divide, staged, write_index
+from funcshard.weights.stream import CODES, Form, as_bytes, chunks, header
+
+logger = logging.getLogger("funcshard")
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def export(
+    state: State,
+    path: PathLike,
+    *,
+    weights: str = "params",
+    only: Selector | None = None,
+    module: str = "",
+    dtype: torch.dtype | None = None,
+    max_file_size: int = 5_000_000_000,
+) -> None:
+    """Write ordinary safetensors under the model's `state_dict` names. All ranks must call this.
+
+    Rank 0 writes, and holds one whole leaf at a time.
+
+    Args:
+        path: A file that ends in `.safetensors`, or else a folder. For a model of transformers,
+            diffusers or peft, the folder is one that its `from_pretrained` reads.
+        weights: `"params"` or `"ema"`. Frozen leaves and buffers are the same in both.
+        only: A selector of the parameters and buffers to write, by their names in the state.
+        module: The name of a submodule, such as `"unet"`, to export as if it were the model.
+        dtype: What to convert floating-point tensors to. By default each keeps the dtype that the
+            state holds it in, which for a trainable leaf is fp32.
+        max_file_size: In a folder, weights of more bytes than this are split, with an index.
+    """
+    with opened(state, f"an export of {weights}") as (store, session):
+        target, leaves = as_path(path), _leaves(store, weights)
+        check_count("max_file_size", max_file_size)
+        if dtype is not None and dtype not in _FLOATS:
+            raise ValueError(f"dtype must be one of {listing(_FLOATS)} or None, not {dtype!r}.")
+        model = store.recipe.slots.model.get_submodule(module)
+        model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+        one_file = target.name.endswith(SUFFIX)
+        if one_file and target.is_dir():
+            raise FileExistsError(f"{target} is a folder, where a file is needed.")
+        library = Plain(model) if one_file else conventions(model)
+        folder = target.parent if one_file else target
+        stem = target.name.removesuffix(SUFFIX) if one_file else library.stem
+        limit = max_file_size if library.splits and not one_file else math.inf
+
+        writes = store.recipe.team.world.rank == 0
+        names, extras = _choose(store, leaves, library, only) if writes else ({}, {})
+        sources = {key: leaves[name] for key, name in names.items()} | extras
+        forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
+        files = divide(forms, stem, limit)
+        order = session.share([names.get(key) for keys in files.values() for key in keys])[0]
+        if not writes:
+            for leaf in order:
+                _whole(store, leaves[leaf] if leaf else torch.empty(0))
+            return
+        with staged(folder, stem) as stage:
+            parameters = (forms[key] for key, name in names.items() if name in store.recipe.specs)
+            library.write_config(stage, _widest_float(parameters))
+            for name, contents in files.items():
+                _write(stage / name, contents, sources, store)
+            if len(files) > 1:
+                write_index(stage, stem, files)
+
+
+def to_module(state: State, *, weights: str = "params") -> nn.Module:
+    """Put the state's `"params"` or `"ema"` weights and its buffers into its module, for good.
+
+    Returns that module. All ranks must call this, and the state stays valid. Each tensor keeps its
+    dtype and device, or goes to the CPU if it was on the meta device. Tied weights stay tied.
+    """
+    with opened(state, f"to_module of {weights}") as (store, _):
+        if store.bound:
+            raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
+        slots = store.recipe.slots
+        for name, leaf in _leaves(store, weights).items():
+            own, value = slots.read(name), _whole(store, leaf)
+            if name not in store.frozen or not _holds(own, value):
+                own = _with_value(own, value)
+            for holder, key in slots.places[name]:
+                holder[key] = own
+        for path, notes in store.progress.notes.items():
+            vars(slots.buffer_owners[path]).update(notes)
+    return slots.model
+
+
+def _leaves(store: Store, weights: str) -> Tree:
+    check_weights(store, weights)
+    trained = store.masters if weights == "params" else store.ema or {}
+    return store.frozen | trained | store.buffers
+
+
+def _whole(store: Store, leaf: Tensor) -> Tensor:
+    """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
+    store.recipe.team.world.session.share()
+    return take_whole(store.recipe.team, leaf)
+
+
+def _holds(own: Tensor, value: Tensor) -> bool:
+    """Whether a frozen leaf came from `own`, which may be the more precise of the two."""
+    if own.is_meta:
+        return False
+    return torch.equal(as_bytes(own.to(value.dtype)), as_bytes(value).to(own.device))
+
+
+def _with_value(own: Tensor, value: Tensor) -> Tensor:
+    """Never writes into `own`, whose memory some state may have borrowed."""
+    copy = value.to("cpu" if own.is_meta else own.device, own.dtype, copy=True)
+    if not isinstance(own, nn.Parameter):
+        return copy
+    if own.is_meta:
+        return nn.Parameter(copy, own.requires_grad)
+    own.data = copy
+    return own
+
+
+def _choose(
+    store: Store, leaves: Tree, library: Plain, only: Selector | None
+) -> tuple[dict[str, str], Tree]:
+    """The leaf to write under each key, and the tensors that modules add to their `state_dict`.
+
+    The keys come from the model's own `state_dict`, with a meta tensor standing in for each leaf.
+    """
+    slots = store.recipe.slots
+    blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in leaves.items()}
+    entries = _state_dict(slots, blanks, library)
+    owners = {blank.untyped_storage(): name for name, blank in blanks.items()}
+    names, extras = {}, {}
+    for key, tensor in entries.items():
+        name = owners.get(tensor.untyped_storage())
+        if name and (tensor.shape, tensor.stride()) == (blanks[name].shape, blanks[name].stride()):
+            names[key] = name
+        elif not tensor.is_meta:
+            extras[key] = tensor
+        else:
+            raise ValueError(
+                f"The model computes {key} when it is saved, which fs.export cannot follow. "
+                "Use `fs.to_module(state)`, and save that module in its own way."
+            )
+    if only is not None:
+        chosen = set(select(only, blanks, slots.aliases))
+        names, extras = {key: name for key, name in names.items() if name in chosen}, {}
+    elif library.partial:
+        _check_nothing_lost(store, library.model, set(names.values()))
+    if not names:
+        raise ValueError("There is nothing to export. Check `only` and `module`.")
+    return names, extras
+
+
+def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
+    as_parameters({name: blanks[name] for name in slots.parameter_names})
+    with slots.borrowed():
+        slots.put(blanks)
+        everything = library.model.state_dict(keep_vars=True)
+        tensors = {key: value for key, value in everything.items() if isinstance(value, Tensor)}
+        if others := [key for key in everything if key not in tensors]:
+            logger.warning("These are not tensors, so they are not exported: %s", listing(others))
+        return library.entries(tensors)
+
+
+def _check_nothing_lost(store: Store, model: nn.Module, exported: set[str]) -> None:
+    inside = {id(tensor) for tensor in model.parameters()}
+    slots = store.recipe.slots
+    if lost := [n for n in store.names if n not in exported and id(slots.read(n)) in inside]:
+        raise ValueError(
+            f"These leaves train, but peft does not count them to the adapter: {listing(lost)}. "
+            "Export to a `.safetensors` file to keep everything, or pass only='*' to drop them."
+        )
+
+
+def _form(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Form:
+    if tensor.dtype not in CODES:
+        raise ValueError(f"{key} is {tensor.dtype}, which fs.export cannot write. Use `only`.")
+    return dtype if dtype and tensor.dtype in _FLOATS else tensor.dtype, tensor.shape
+
+
+def _widest_float(forms: Iterable[Form]) -> torch.dtype | None:
+    floats = {dtype for dtype, _ in forms if dtype in _FLOATS}
+    return reduce(torch.promote_types, floats) if floats else None
+
+
+def _write(path: Path, forms: Mapping[str, Form], sources: Tree, store: Store) -> None:
+    with synced(path) as file:
+        file.write(header(forms, {"format": "pt"}))
+        for key, (dtype, _) in forms.items():
+            file.writelines(chunk.data for chunk in chunks(_whole(store, sources[key]).to(dtype)))

@@ -1,0 +1,133 @@
+"""A checkpoint's folder, and the order of file operations that keeps it whole.
+
+Each save has a random id that is in the names of its files, so it never touches those of the
+checkpoint that it replaces. It has one commit point: the rename of its manifest, once all shards
+are on the disk. Only files with such names are ever deleted.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, encode, read
+from funcshard.checkpoint.shards import shard_name, write_shard
+from funcshard.functional.messages import listing
+from funcshard.weights.disk import make_folder, sync, synced
+
+_OURS = re.compile(r"funcshard-[0-9a-f]{16}(-\d{5}\.safetensors(\.partial)?|\.json\.partial)")
+
+
+class Abandoned(OSError):
+    """Rank 0 could not commit, because of a failure that another rank knows more about."""
+
+
+class Draft:
+    """A checkpoint in the making. Rank 0 alone calls `begin`, `commit` and `discard`."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._pending = folder / f"funcshard-{manifest.id}.json.partial"
+        self._replaced: list[Path] = []
+        self._made_folder = False
+
+    def begin(self) -> None:
+        text = encode(self.manifest)
+        self._made_folder = not self.folder.exists()
+        make_folder(self.folder)
+        if os.path.lexists(self.folder / NAME) and not is_checkpoint(self.folder):
+            raise FileExistsError(
+                f"{self.folder / NAME} is not a checkpoint's manifest, and saving would replace "
+                "it. Move it away, or choose another path."
+            )
+        self._replaced = _our_files(self.folder)
+        with suppress(ValueError):  # Then there is no telling which files the manifest needs.
+            current = read(self.folder).id if is_checkpoint(self.folder) else "none"
+            _remove(file for file in self._replaced if current not in file.name)  # Killed saves.
+        with synced(self._pending) as file:
+            file.write(text)
+
+    def join(self, shard: int | None) -> None:
+        """Check that this rank sees what rank 0 began, and mark its shard as being written."""
+        if not self._pending.exists():
+            raise FileNotFoundError(
+                f"The files that rank 0 wrote are not in {self.folder}. All ranks must pass the "
+                "same folder, on a file system that they share."
+            )
+        if shard is not None:
+            self._partial(shard).touch()
+
+    def write(self, shard: int, tensors: Mapping[str, Tensor]) -> None:
+        partial = self._partial(shard)
+        try:
+            write_shard(partial, self.manifest, shard, tensors)
+            partial.rename(partial.with_suffix(""))
+        except BaseException:
+            _remove([partial])  # Which also tells rank 0 not to wait for it.
+            raise
+
+    def unfinished(self, shards: Iterable[int]) -> dict[int, int]:
+        """How many bytes each of `shards` has so far, if it is still being written."""
+        sizes = {}
+        for shard in shards:
+            with suppress(FileNotFoundError):
+                sizes[shard] = self._partial(shard).stat().st_size
+        return sizes
+
+    def commit(self) -> None:
+        names = (shard_name(self.manifest.id, shard) for shard in range(self.manifest.shards))
+        if absent := [name for name in names if not (self.folder / name).exists()]:
+            raise Abandoned(
+                f"Nothing was saved to {self.folder}: other ranks did not finish "
+                f"{listing(absent, 3)}. Their own output should say why."
+            )
+        sync(self.folder)
+        self._pending.replace(self.folder / NAME)
+        sync(self.folder)
+        _remove(self._replaced)
+
+    def discard(self) -> None:
+        """Give the space back. After the commit point this does nothing."""
+        with suppress(OSError):
+            if self._pending.exists():
+                _remove(file for file in _our_files(self.folder) if self.manifest.id in file.name)
+            if self._made_folder:
+                self.folder.rmdir()
+
+    def _partial(self, shard: int) -> Path:
+        return self.folder / f"{shard_name(self.manifest.id, shard)}.partial"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether a save to `folder` was committed. It may have been damaged since."""
+    if not (folder / NAME).is_file():
+        return False
+    with open(folder / NAME, "rb") as file:
+        return FORMAT.encode() in file.read(256) or bool(_our_files(folder))
+
+
+def delete(folder: Path) -> None:
+    """Remove a checkpoint or an unfinished one, and its folder unless other files are in it."""
+    files = _our_files(folder)
+    if is_checkpoint(folder):
+        (folder / NAME).unlink()  # First, so that what is left never passes for a checkpoint.
+        sync(folder)
+    elif not files:
+        return
+    _remove(files)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _our_files(folder: Path) -> list[Path]:
+    return [folder / name for name in os.listdir(folder) if _OURS.fullmatch(name)]
+
+
+def _remove(files: Iterable[Path]) -> None:
+    """A file that stays does no harm, and the next save to its folder tries again."""
+    for file in files:
+        with suppress(OSError):
+            file.unlink()

@@ -1,0 +1,181 @@
+"""`fs.load` and `fs.read_metadata`."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcshard.checkpoint.background import wait_for_save
+from funcshard.checkpoint.fit import check_base, check_model, check_rules
+from funcshard.checkpoint.manifest import Manifest, read
+from funcshard.checkpoint.parts import trained_parts, weight_part
+from funcshard.checkpoint.shards import Reader
+from funcshard.distributed.session import Session
+from funcshard.functional.messages import check_flag
+from funcshard.functional.precision import first_loss_scale
+from funcshard.functional.slots import Tree
+from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.state import State, opened
+from funcshard.training.store import Store
+from funcshard.weights.disk import as_path
+from funcshard.weights.files import PathLike
+
+logger = logging.getLogger("funcshard")
+
+
+def read_metadata(path: PathLike) -> dict[str, Any]:
+    """The `metadata` that a checkpoint was saved with. One rank alone may call this."""
+    return read(as_path(path)).metadata
+
+
+def load(path: PathLike, *, like: State, donate: bool = False) -> State:
+    """The state that was saved in the folder `path`, with its split, step and seed.
+
+    All ranks must call this. A checkpoint that is damaged or does not fit raises, and leaves
+    `like` as it was.
+
+    Args:
+        like: A state of the same model and kind of rule. It gives the world size, shard level,
+            device, precision and hyperparameters, and the frozen leaves that were left out.
+        donate: Reuse the memory of `like`, which is then stale, so that two states need not fit
+            at once. The files are then read twice: to check them, and to load them.
+    """
+    with opened(like, "load") as (old, session):
+        check_flag("donate", donate)
+        if donate and old.bound:
+            raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
+        wait_for_save()
+        reader = _open(as_path(path), old, session, donate)
+        manifest = reader.manifest
+        recipe = dataclasses.replace(old.recipe, seed=manifest.seed)
+        progress = _progress(manifest.progress, recipe)
+        names = [name for name in recipe.specs if name in manifest.trained]
+        reused = _reusable_frozen(reader, old, session)
+        buffers = {
+            name: reader.whole(f"buffers/{name}", recipe.team.device)
+            for name in recipe.slots.buffer_names
+        }
+        same_frozen = names == old.names and len(reused) == len(old.frozen)
+        if donate and same_frozen:
+            _overwrite(old, reader, session, recipe, progress, buffers)
+            return State(old)
+        store = Store(recipe, names, progress, old if same_frozen else None)
+        for name in () if same_frozen else store.frozen:
+            _freeze(store, name, reader, old, name in reused)
+        _fill(store, reader, buffers)
+        if donate:
+            with session.lockstep():
+                old.retire(store)
+    return State(store)
+
+
+def _open(folder: Path, old: Store, session: Session, donate: bool) -> Reader:
+    """Make every check that needs no memory and none of the tensors in the files."""
+    recipe, world = old.recipe, old.recipe.team.world
+    manifest = read(folder)
+    if any(other != [manifest.id, donate] for other in session.share([manifest.id, donate])):
+        raise ValueError(
+            f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
+            "pass the same folder, on a file system that they share."
+        )
+    check_model(folder, manifest, recipe)
+    check_rules(folder, manifest, recipe)
+    reader = Reader(folder, manifest)
+    reader.check_files(range(world.rank, manifest.shards, world.size))
+    session.share()
+    check_base(folder, manifest, old)
+    if world.rank == 0:
+        _report_ema(folder, manifest, recipe)
+    return reader
+
+
+def _report_ema(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
+    if manifest.tree("ema") and recipe.ema is None:
+        logger.warning("The EMA in %s is not loaded, since `like` keeps none.", folder)
+    elif manifest.trained and not manifest.tree("ema") and recipe.ema is not None:
+        logger.warning("%s has no EMA, so the average starts from its weights.", folder)
+
+
+def _progress(saved: Progress, recipe: Recipe) -> Progress:
+    """Whether the loss is scaled at all is for `like` to say."""
+    first = first_loss_scale(recipe.precision)
+    if (first is None) == (saved.loss_scale is None):
+        return saved
+    return dataclasses.replace(saved, loss_scale=first, streak=0)
+
+
+def _reusable_frozen(reader: Reader, old: Store, session: Session) -> set[str]:
+    """The frozen leaves that `old` has already. A base model need not be held twice."""
+    stored = reader.manifest.tree("frozen")
+    candidates = [name for name in old.frozen if name in stored]
+    parts = ((f"frozen/{name}", weight_part(old, name)) for name in candidates)
+    equal = [reader.equals(key, part.first_row, part.local) for key, part in parts]
+    verdicts = zip(candidates, *session.share(list(map(int, equal))), strict=True)
+    return {name for name, *flags in verdicts if all(flags)} | reader.manifest.omitted.keys()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """A leaf in a checkpoint, as `Rows`."""
+
+    reader: Reader
+    key: str
+    shape: torch.Size
+
+    def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
+        if isinstance(rows, EllipsisType):
+            return self.reader.whole(self.key, torch.device("cpu"))
+        shape = (rows.stop - rows.start, *self.shape[1:])
+        dtype = self.reader.manifest.tensors[self.key].dtype
+        return self.reader.read(self.key, rows.start, torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+def _freeze(store: Store, name: str, reader: Reader, old: Store, reuse: bool) -> None:
+    if reuse:
+        was_frozen = name in old.frozen
+        store.freeze(name, (old.frozen if was_frozen else old.masters)[name], borrow=was_frozen)
+        return
+    saved = _Saved(reader, f"frozen/{name}", store.recipe.specs[name].shape)
+    store.freeze(name, saved, borrow=False)
+    if name in old.frozen and name not in store.sheets:  # See `alias`.
+        vars(store.frozen[name]).update(vars(old.frozen[name]))
+
+
+def _fill(store: Store, reader: Reader, buffers: Tree) -> None:
+    """Read straight into the packs."""
+    parts = trained_parts(store)
+    for key, part in parts.items():
+        if key in reader.manifest.tensors:
+            reader.read(key, part.first_row, part.local)
+        else:
+            part.local.copy_(parts[key.replace("ema/", "trainable/", 1)].local)
+    for name, pack in store.pack_of.items():
+        pack.counts[pack.numbers[name]] = reader.manifest.trained[name].step
+    store.buffers = buffers
+    store.refresh()
+
+
+def _overwrite(
+    store: Store,
+    reader: Reader,
+    session: Session,
+    recipe: Recipe,
+    progress: Progress,
+    buffers: Tree,
+) -> None:
+    for key, part in trained_parts(store).items():
+        if key in reader.manifest.tensors:
+            reader.verify(key, part.first_row, part.local.numel())
+    with session.lockstep():
+        store.version += 1  # The commit point. Up to here, an error has consumed nothing.
+        store.recipe, store.progress, store.latest_notes = recipe, progress, progress.notes
+        store.transport.fence()  # A peer's card may still be reading its weights.
+        try:
+            _fill(store, reader, buffers)
+        except Exception as error:
+            error.add_note("The donated state is partly overwritten. Make a new one with fs.init.")
+            raise

@@ -1,0 +1,235 @@
+"""The manifest: the one file that says what a checkpoint holds. docs/checkpoints.md defines it.
+
+It names no file and does not grow with the number of ranks. Shards are found by `id` and number.
+"""
+
+import dataclasses
+import json
+import math
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from funcshard.training.recipe import Progress
+from funcshard.weights.stream import CODES
+
+NAME = "funcshard.json"
+FORMAT = "funcshard checkpoint"
+VERSION = 1
+
+MAX_BYTES = 64 << 20
+MAX_SHARDS = 100_000
+MAX_DIMENSIONS = 64
+MAX_ELEMENTS = 1 << 48
+
+_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+_SCALARS = (int, float, bool, type(None))
+
+
+class Entry(NamedTuple):
+    """A stored tensor. Shard 0 has its first `rows` rows, shard 1 the next, and so on."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    rows: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def piece(self, shard: int) -> tuple[torch.dtype, torch.Size]:
+        """The dtype and shape that a shard file gives its part, which may have no rows."""
+        length = self.shape[0] if self.shape else 1
+        rows = max(min(self.rows, length - shard * self.rows), 0)
+        shape = [rows, *self.shape[1:]] if self.shape or not rows else []
+        if self.dtype in CODES:
+            return self.dtype, torch.Size(shape)
+        return torch.uint8, torch.Size([*shape, self.dtype.itemsize])
+
+
+class Omitted(NamedTuple):
+    """A frozen leaf that was left out."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    crc32: int
+
+
+class Trained(NamedTuple):
+    """A trainable leaf: its kind of rule, the names in that rule's state, and its step count."""
+
+    rule: str
+    state: list[str]
+    step: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    id: str
+    shards: int
+    seed: int
+    progress: Progress
+    metadata: dict[str, Any]
+    trained: dict[str, Trained]
+    omitted: dict[str, Omitted]
+    tensors: dict[str, Entry]
+
+    def tree(self, field: str) -> dict[str, Entry]:
+        """The entries of `"trainable"`, `"frozen"`, `"buffers"` or `"ema"`, by leaf."""
+        pairs = ((key.partition("/"), entry) for key, entry in self.tensors.items())
+        return {name: entry for (tree, _, name), entry in pairs if tree == field}
+
+
+def encode(manifest: Manifest) -> bytes:
+    def forms(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: row._asdict() | {"dtype": str(row.dtype).removeprefix("torch.")}
+            for key, row in table.items()
+        }
+
+    progress = manifest.progress
+    fields = {"format": FORMAT, "version": VERSION, "id": manifest.id, "shards": manifest.shards}
+    fields |= {"seed": manifest.seed, "step": progress.step, "updates": progress.updates}
+    fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
+    fields |= {"failures": progress.failures, "notes": progress.notes}
+    fields |= {"metadata": manifest.metadata}
+    fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
+    fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
+    fields["crc32"] = checksum(fields)
+    text = ("{\n" + ",\n".join(map(_lines, fields.items())) + "\n}\n").encode()
+    if len(text) > MAX_BYTES:
+        raise ValueError(
+            f"The manifest would take {len(text):,} bytes, and the limit is {MAX_BYTES:,}. "
+            "Keep large data out of `metadata`."
+        )
+    return text
+
+
+def _lines(field: tuple[str, Any]) -> str:
+    """One line a leaf, so that the file can be read and searched."""
+    name, value = field
+    if not isinstance(value, dict) or not value:
+        return f' "{name}": {json.dumps(value)}'
+    rows = (f"  {json.dumps(key)}: {json.dumps(row)}" for key, row in value.items())
+    return f' "{name}": {{\n' + ",\n".join(rows) + "\n }"
+
+
+def checksum(fields: dict[str, Any]) -> int:
+    """Of the content and not the text, which Git or an editor may give other line ends."""
+    content = {name: value for name, value in fields.items() if name != "crc32"}
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def read(folder: Path) -> Manifest:
+    file = folder / NAME
+    if not file.is_file():
+        raise FileNotFoundError(f"{folder} is not a checkpoint: {_why_not(folder)}")
+    if file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{file} is not a manifest, which has at most {MAX_BYTES:,} bytes.")
+    try:
+        fields = json.loads(file.read_bytes())
+        _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
+        version = _integer(fields, "version", 1)
+        if version == VERSION:
+            if fields["crc32"] != checksum(fields):
+                raise ValueError("its checksum does not match")
+            return _decode(fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{file} is damaged or was edited ({cause}). Copy it again, or load another checkpoint."
+        ) from error
+    raise ValueError(
+        f"{file} has format version {version}, and this funcshard reads up to {VERSION}. "
+        "Upgrade funcshard."
+    )
+
+
+def _why_not(folder: Path) -> str:
+    if not folder.exists():
+        return "there is no such folder."
+    if not folder.is_dir():
+        return "it is a file. Name a checkpoint's folder, or give weights to fs.init(weights=...)."
+    if any(folder.glob(f"*/{NAME}")):
+        return "the folders in it are. Name one of them, or use fs.RunFolder(path).resume(state)."
+    return (
+        f"it has no {NAME}. If fs.save made it, that save did not finish. "
+        "Exported or pretrained weights go to fs.init(weights=...)."
+    )
+
+
+def _decode(fields: dict[str, Any]) -> Manifest:
+    _require(re.fullmatch("[0-9a-f]{16}", fields["id"]), "id")
+    shards = _integer(fields, "shards", 1, MAX_SHARDS)
+    scale, notes = fields["loss_scale"], fields["notes"]
+    _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
+    _require(all(type(v) in _SCALARS for row in notes.values() for v in row.values()), "notes")
+    _require(isinstance(fields["metadata"], dict), "metadata")
+    counts = {name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")}
+    tensors = {
+        key: Entry(*_form(key, row), _integer(row, "rows"))
+        for key, row in fields["tensors"].items()
+    }
+    for key, entry in tensors.items():
+        _require(entry.rows * shards >= (entry.shape[0] if entry.shape else 1), f"rows of {key}")
+    manifest = Manifest(
+        id=fields["id"],
+        shards=shards,
+        seed=_integer(fields, "seed", 0, math.inf),
+        progress=Progress(loss_scale=scale, notes=notes, **counts),
+        metadata=fields["metadata"],
+        trained={
+            name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))
+            for name, row in fields["trained"].items()
+        },
+        omitted={
+            name: Omitted(*_form(name, row), _integer(row, "crc32"))
+            for name, row in fields["omitted"].items()
+        },
+        tensors=tensors,
+    )
+    _check_complete(manifest)
+    return manifest
+
+
+def _check_complete(manifest: Manifest) -> None:
+    trainable, frozen, ema = map(manifest.tree, ("trainable", "frozen", "ema"))
+    _require(trainable.keys() == manifest.trained.keys(), "trained")
+    leaves = [*trainable, *frozen, *manifest.omitted]
+    _require(len(set(leaves)) == len(leaves), "omitted")
+    _require(not ema or ema.keys() == trainable.keys(), "ema")
+    for name, trained in manifest.trained.items():
+        _require(not ema or ema[name].shape == trainable[name].shape, f"shape of ema/{name}")
+        for key in trained.state:
+            _require(moment_key(name, key) in manifest.tensors, f"state of {name}")
+
+
+def moment_key(name: str, key: str) -> str:
+    """Nothing lies below a parameter's name, so the dot cannot make two keys alike."""
+    return f"opt_state/{name}.{key}"
+
+
+def _form(key: str, row: dict[str, Any]) -> tuple[torch.dtype, torch.Size]:
+    shape = row["shape"]
+    _require(row["dtype"] in _DTYPES, f"dtype of {key}")
+    _require(
+        isinstance(shape, list)
+        and len(shape) <= MAX_DIMENSIONS
+        and all(type(size) is int and size >= 0 for size in shape)
+        and math.prod(filter(None, shape)) <= MAX_ELEMENTS,
+        f"shape of {key}",
+    )
+    return _DTYPES[row["dtype"]], torch.Size(shape)
+
+
+def _integer(fields: dict[str, Any], name: str, least: int = 0, most: float = 2**63 - 1) -> int:
+    _require(type(fields[name]) is int and least <= fields[name] <= most, name)
+    return fields[name]
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(f"bad {what}")

@@ -1,0 +1,106 @@
+"""`fs.RunFolder`: the checkpoints of one run, by step."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from funcshard.checkpoint.background import Saving, wait_for_save
+from funcshard.checkpoint.folder import delete, is_checkpoint
+from funcshard.checkpoint.load import load
+from funcshard.checkpoint.save import save_to
+from funcshard.distributed.world import rank
+from funcshard.functional.messages import check_count, check_flag
+from funcshard.functional.select import Selector
+from funcshard.training.state import State, opened
+from funcshard.weights.disk import as_path
+from funcshard.weights.files import PathLike
+
+logger = logging.getLogger("funcshard")
+
+_STEP = re.compile(r"step-([0-9]+)")
+
+
+class RunFolder:
+    """A folder of checkpoints named `step-00000100` and so on, of which the newest are kept.
+
+    Args:
+        keep: How many to keep, or `None` for all. One is deleted only after a newer one is whole.
+        frozen: As in `fs.save`.
+        background: As in `fs.save`.
+
+    >>> import tempfile, torch, funcshard as fs
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     run = fs.RunFolder(path, keep=2)
+    ...     _ = run.save(fs.init(torch.nn.Linear(2, 1)).replace(step=100))
+    ...     run.resume(fs.init(torch.nn.Linear(2, 1))).step
+    100
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        keep: int | None = 3,
+        frozen: bool | Selector = True,
+        background: bool = False,
+    ) -> None:
+        if keep is not None:
+            check_count("keep", keep)
+        check_flag("background", background)
+        self._path, self._keep = as_path(path), keep
+        self._frozen, self._background = frozen, background
+
+    def latest(self) -> Path | None:
+        """The finished checkpoint with the highest step. One rank alone may call this."""
+        return next(filter(is_checkpoint, self._folders()), None)
+
+    def resume(self, state: State) -> State:
+        """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
+        with opened(state, "resume") as (_, session):
+            wait_for_save()
+            if is_checkpoint(self._path):
+                raise ValueError(
+                    f"{self._path} is one checkpoint. Give it to fs.load, or give fs.RunFolder the "
+                    "folder that holds a run's checkpoints."
+                )
+            latest = self.latest() if rank() == 0 else None
+            name = session.share(latest and latest.name)[0]
+        return state if name is None else load(self._path / name, like=state, donate=True)
+
+    def save(self, state: State, *, metadata: Mapping[str, Any] | None = None) -> Saving:
+        """`fs.save` under the state's step, and then delete the oldest checkpoints."""
+
+        def choose_folder() -> Path:
+            latest = self.latest() if rank() == 0 else None
+            if latest and _step(latest) > state.step:
+                raise FileExistsError(
+                    f"{latest} is later than this state's step, {state.step}, so a restart would "
+                    "resume from there. Call `resume` first, move the later checkpoints away, or "
+                    "use another folder."
+                )
+            return self._path / f"step-{state.step:08}"
+
+        return save_to(state, choose_folder, metadata, self._frozen, self._background, self._prune)
+
+    def _folders(self) -> list[Path]:
+        """Newest first."""
+        found = self._path.iterdir() if self._path.exists() else ()
+        folders = (path for path in found if _STEP.fullmatch(path.name) and path.is_dir())
+        return sorted(folders, key=lambda path: (_step(path), len(path.name)), reverse=True)
+
+    def _prune(self, saved: Path) -> None:
+        """Delete what is too old, and what killed saves left. A link leads to someone else's."""
+        try:
+            older = [f for f in self._folders() if _step(f) < _step(saved) and not f.is_symlink()]
+            kept = set([f for f in older if is_checkpoint(f)][: self._keep and self._keep - 1])
+            for folder in older:
+                if folder not in kept:
+                    delete(folder)
+        except OSError as error:  # The save itself is done, so training should go on.
+            logger.warning("Could not delete an old checkpoint: %s", error)
+
+
+def _step(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))

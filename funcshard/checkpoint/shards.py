@@ -1,0 +1,180 @@
+"""Shard files: safetensors whose header holds a CRC-32 for each block of each tensor.
+
+A shard vouches for itself, so a rank checks just the blocks that it reads, at any world size.
+Files are read and not mapped: a mapped file that is cut short or unreachable ends the process.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcshard.checkpoint.manifest import Manifest
+from funcshard.functional.messages import listing
+from funcshard.weights.disk import synced
+from funcshard.weights.stream import CHUNK, CODES, aligned, as_bytes, chunks, header, size_of
+
+BLOCK = 256 << 10
+MAX_HEADER = 100_000_000  # The limit of safetensors itself.
+
+
+def shard_name(identity: str, shard: int) -> str:
+    return f"funcshard-{identity}-{shard:05}.safetensors"
+
+
+def write_shard(path: Path, manifest: Manifest, shard: int, tensors: Mapping[str, Tensor]) -> None:
+    forms = aligned({key: manifest.tensors[key].piece(shard) for key in tensors})
+    # The checksums have a fixed width, so the header's room is known before they are.
+    metadata = {"id": manifest.id, "shard": str(shard)}
+    metadata |= {key: "0" * 8 * -(-size_of(form) // BLOCK) for key, form in forms.items()}
+    with synced(path) as file:
+        file.seek(len(header(forms, metadata)))
+        for key in forms:
+            sums = []
+            for chunk in chunks(tensors[key]):
+                file.write(chunk.data)
+                sums += _sums(chunk)
+            metadata[key] = "".join(sums)
+        file.seek(0)
+        file.write(header(forms, metadata))
+
+
+def _sums(data: np.ndarray) -> list[str]:
+    return [f"{zlib.crc32(data[at : at + BLOCK].data):08x}" for at in range(0, len(data), BLOCK)]
+
+
+class _Piece(NamedTuple):
+    at: int
+    size: int
+    sums: str
+
+
+class Reader:
+    """Reads rows of a checkpoint's tensors, from whichever shards hold them."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._pieces: dict[int, dict[str, _Piece]] = {}
+        self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
+
+    def check_files(self, shards: range) -> None:
+        """Find what is missing, cut or foreign, from the headers alone."""
+        if absent := [file.name for file in map(self._file, shards) if not file.is_file()]:
+            raise FileNotFoundError(
+                f"{self.folder} lacks {listing(absent, 3)}. Copy the whole folder, to a file "
+                "system that all ranks share."
+            )
+        for shard in shards:
+            self._contents(shard)
+
+    def read(self, key: str, first_row: int, out: Tensor) -> Tensor:
+        """Fill `out` with rows from `first_row` on."""
+        entry = self.manifest.tensors[key]
+        if out.dtype != entry.dtype or not out.is_contiguous():
+            stored = torch.empty(out.shape, dtype=entry.dtype, device="cpu")
+            return out.copy_(self.read(key, first_row, stored))
+        self._scan(key, first_row * entry.row_bytes, out.nbytes, as_bytes(out))
+        return out
+
+    def whole(self, key: str, device: torch.device) -> Tensor:
+        dtype, shape, _ = self.manifest.tensors[key]
+        return self.read(key, 0, torch.empty(shape, dtype=dtype, device=device))
+
+    def verify(self, key: str, first_row: int, count: int) -> None:
+        """Check `count` elements from `first_row` on, and keep nothing."""
+        entry = self.manifest.tensors[key]
+        self._scan(key, first_row * entry.row_bytes, count * entry.dtype.itemsize, None)
+
+    def equals(self, key: str, first_row: int, tensor: Tensor) -> bool:
+        """Whether the rows from `first_row` on have the dtype and bits of `tensor`."""
+        entry = self.manifest.tensors[key]
+        if tensor.dtype != entry.dtype:
+            return False
+        at = first_row * entry.row_bytes
+        for chunk in chunks(tensor):
+            stored = torch.empty(len(chunk), dtype=torch.uint8, device="cpu")
+            self._scan(key, at, len(chunk), stored)
+            if not np.array_equal(stored.numpy(), chunk):
+                return False
+            at += len(chunk)
+        return True
+
+    def _scan(self, key: str, start: int, size: int, out: Tensor | None) -> None:
+        """Check `size` bytes of a tensor from byte `start` on, and put them in `out`."""
+        entry = self.manifest.tensors[key]
+        done = 0
+        while done < size:
+            shard, low = divmod(start + done, entry.rows * entry.row_bytes)
+            piece = self._contents(shard)[key]
+            high = min(piece.size, low + size - done)
+            with open(self._file(shard), "rb", buffering=0) as file:
+                while low < high:
+                    count = self._step(file, key, piece, low, high, out, done)
+                    low, done = low + count, done + count
+
+    def _step(
+        self, file: Any, key: str, piece: _Piece, low: int, high: int, out: Tensor | None, at: int
+    ) -> int:
+        """Move some of a piece's bytes `low` to `high` to `out[at:]`. Returns how many."""
+        begin = low - low % BLOCK
+        end = min(begin + CHUNK, high + -high % BLOCK, piece.size)
+        count = min(high, end) - low
+        direct = out is not None and out.is_cpu and count == end - begin
+        space = out[at : at + count] if out is not None and direct else self._scratch[: end - begin]
+        data = space.numpy()
+        filled = os.preadv(file.fileno(), [data.data], piece.at + begin)
+        sums = "".join(_sums(data))
+        if filled < len(data) or not piece.sums.startswith(sums, begin // BLOCK * 8):
+            raise _damaged(file.name, f"the checksum of {key} does not match")
+        if out is not None and not direct:
+            out[at : at + count].copy_(space[low - begin :][:count])
+        return count
+
+    def _file(self, shard: int) -> Path:
+        return self.folder / shard_name(self.manifest.id, shard)
+
+    def _contents(self, shard: int) -> dict[str, _Piece]:
+        if shard not in self._pieces:
+            with open(self._file(shard), "rb") as file:
+                try:
+                    self._pieces[shard] = _parse(file, self.manifest, shard)
+                except (ValueError, LookupError, TypeError, RecursionError) as error:
+                    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                    raise _damaged(file.name, cause) from error
+        return self._pieces[shard]
+
+
+def _parse(file: BinaryIO, manifest: Manifest, shard: int) -> dict[str, _Piece]:
+    """Where each tensor is in a shard, which must hold just what the manifest says."""
+    size = os.fstat(file.fileno()).st_size
+    start = 8 + int.from_bytes(file.read(8), "little")
+    if start > min(size, MAX_HEADER):
+        raise ValueError("it was cut short, or is no safetensors file")
+    table = json.loads(file.read(start - 8))
+    metadata = table["__metadata__"]
+    if (metadata["id"], metadata["shard"]) != (manifest.id, str(shard)):
+        raise ValueError("it is another shard, or one of another checkpoint")
+    pieces = {}
+    for key, entry in manifest.tensors.items():
+        dtype, shape = entry.piece(shard)
+        if count := size_of((dtype, shape)):
+            row = table[key]
+            low, high = map(int, row["data_offsets"])
+            if (row["dtype"], row["shape"], high - low) != (CODES[dtype], list(shape), count):
+                raise ValueError(f"{key} is not as the manifest describes it")
+            pieces[key] = _Piece(start + low, count, str(metadata[key]))
+    if size != (expected := start + sum(piece.size for piece in pieces.values())):
+        raise ValueError(f"it has {size:,} bytes, where {expected:,} were written")
+    if not all(start <= piece.at <= size - piece.size for piece in pieces.values()):
+        raise ValueError("its header points outside it")
+    return pieces
+
+
+def _damaged(file: object, cause: object) -> ValueError:
+    return ValueError(f"{file} is damaged ({cause}). Copy it again, or load another checkpoint.")
