@@ -1,0 +1,83 @@
+"""The stored format. `checkpoints/version-1` was saved on three ranks, and must never change."""
+
+import json
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+
+import funcshard as fs
+from funcshard.checkpoint.shards import BLOCK
+from tests.plain import assert_identical
+from tests.saving import assert_same, shards
+
+VERSION_1 = Path(__file__).parent / "checkpoints" / "version-1"
+
+WEIGHT = torch.arange(10.0).view(5, 2)
+TENSORS = {
+    "trainable": {"weight": WEIGHT, "gain": torch.tensor(1.5)},
+    "frozen": {"codes": torch.tensor([3, -4], dtype=torch.int8), "base": torch.ones(4).bfloat16()},
+    "buffers": {"table": torch.tensor([1j, 2, 3], dtype=torch.complex128)},
+    "opt_state": {
+        "weight": {"step": torch.tensor(6), "exp_avg": WEIGHT / 4, "exp_avg_sq": WEIGHT * 2},
+        "gain": {"step": torch.tensor(4), "momentum_buffer": torch.tensor(-0.25)},
+    },
+    "ema": {"weight": -WEIGHT, "gain": torch.tensor(1.25)},
+}
+PROGRESS = {"step": 9, "updates": 6, "loss_scale": 0.5, "streak": 0, "failures": 1}
+PROGRESS |= {"notes": {"": {"length": 3}}}
+
+
+def like(**options):
+    model = nn.Module()
+    model.weight, model.gain = nn.Parameter(torch.zeros(5, 2)), nn.Parameter(torch.zeros(()))
+    model.codes = nn.Parameter(torch.zeros(2, dtype=torch.int8), False)
+    model.base = nn.Parameter(torch.ones(4).bfloat16(), False)
+    model.register_buffer("table", torch.zeros(1, dtype=torch.complex128))
+    model.length = 1
+    rules = fs.optim.partition({"gain": fs.optim.sgd(momentum=0.9), "*": fs.optim.adamw()})
+    return fs.init(model, rules, ema=fs.EMA(0.9), precision="fp16", **options)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+def test_version_1_loads(shard):
+    state = fs.load(VERSION_1, like=like(shard=shard))
+    assert_same(state, (TENSORS, PROGRESS | {"seed": 7}))
+    assert fs.read_metadata(VERSION_1) == {"note": "café"}
+
+
+@pytest.mark.ranks(3)
+def test_a_save_of_the_same_state_still_gives_the_files_of_version_1(tmp_path):
+    def described(folder):
+        fields = json.loads((folder / "funcshard.json").read_text())
+        files = [file.read_bytes().replace(fields["id"].encode(), b"") for file in shards(folder)]
+        return fields | {"id": None, "crc32": None}, files
+
+    state = fs.load(VERSION_1, like=like())
+    fs.save(state, tmp_path, frozen="codes", metadata={"note": "café"})
+    assert described(tmp_path) == described(VERSION_1)
+
+
+def test_the_checksums_are_those_that_the_manual_defines(tmp_path):
+    fs.save(fs.init(nn.Linear(300, 300), fs.optim.sgd()), tmp_path)
+    fields = json.loads((tmp_path / "funcshard.json").read_text())
+    stated = fields.pop("crc32")
+    assert stated == zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+    with safe_open(tmp_path / f"funcshard-{fields['id']}-00000.safetensors", "np") as file:
+        data = file.get_tensor("trainable/weight").tobytes()
+        sums = file.metadata()["trainable/weight"]
+    assert BLOCK == 262_144
+    assert sums == f"{zlib.crc32(data[:BLOCK]):08x}{zlib.crc32(data[BLOCK:]):08x}"
+
+
+def test_safetensors_alone_puts_a_tensor_together():
+    parts = []
+    for path in shards(VERSION_1):
+        with safe_open(path, "pt") as file:
+            parts.append(file.get_tensor("opt_state/weight.exp_avg"))
+    assert [len(part) for part in parts] == [2, 2, 1]
+    assert_identical(torch.cat(parts), WEIGHT / 4)
