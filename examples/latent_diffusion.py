@@ -4,11 +4,12 @@ Both frozen networks run under `no_grad` inside the trained module. The job uses
 fp16, warm-up and a hand-written checkpoint function. The networks are tiny and start from random
 weights. The data is synthetic but learnable: a bar whose colour and place the caption gives.
 
-    python examples/latent_diffusion.py [--nprocs 2]
+    python examples/latent_diffusion.py [--nprocs 2] [--out FOLDER]
     torchrun --nproc-per-node 2 examples/latent_diffusion.py
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,10 +111,14 @@ def loss_fn(model: LatentDiffusion, batch: Batch) -> Tensor:
     return model(**batch)
 
 
-def train(steps: int, precision: str) -> None:
+def train(steps: int, out: Path, precision: str) -> None:
     torch.manual_seed(0)
     optimizer = fs.optim.adamw(fs.optim.warmup(3e-3, 10))
     state = fs.init(LatentDiffusion(), optimizer, trainable=TRAINABLE, precision=precision)
+    run = fs.RunFolder(out)
+    state = run.resume(state)
+    if fs.rank() == 0 and state.step:
+        print(f"resumed from {run.latest()}")
     step = fs.train_step(loss_fn)
 
     bars = CaptionedBars()
@@ -122,15 +127,18 @@ def train(steps: int, precision: str) -> None:
         state, metrics = step(state, batch)
         if fs.rank() == 0 and (state.step % 10 == 0 or state.step in (1, steps)):
             print(f"step {state.step:4}  loss {metrics.loss:.4f}  lr {metrics.lr:.1e}")
+        if state.step % 50 == 0 or state.step == steps:
+            run.save(state)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a text-guided latent diffusion model.")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--precision", choices=["fp16", "bf16", "fp32"], default="fp16")
+    parser.add_argument("--out", type=Path, default=Path("out/latent"), help="the run folder")
     parser.add_argument("--nprocs", type=int, default=1, help="local ranks to start")
     args = parser.parse_args()
     if args.nprocs == 1:
-        train(args.steps, args.precision)
+        train(args.steps, args.out, args.precision)
     else:
-        fs.launch(train, args.steps, args.precision, nprocs=args.nprocs)
+        fs.launch(train, args.steps, args.out, args.precision, nprocs=args.nprocs)

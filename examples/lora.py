@@ -1,9 +1,10 @@
 """Fine-tune a pretrained language model on a text file, with LoRA adapters from peft.
 
 By default 0.09% of distilgpt2 learns from the language reference that ships with Python. The
-script prints held-out perplexity and a sample, before and after.
+script prints held-out perplexity and a sample, before and after, and exports the adapter for
+`PeftModel.from_pretrained`. Run again with the same `--out`, it goes on from its last checkpoint.
 
-    python examples/lora.py [--model NAME] [--data FILE] [--nprocs 3]
+    python examples/lora.py [--model NAME] [--data FILE] [--out FOLDER] [--nprocs 3]
     torchrun --nproc-per-node 3 examples/lora.py
 """
 
@@ -110,22 +111,30 @@ def train(args: argparse.Namespace) -> None:
 
     torch.manual_seed(0)
     model = with_adapters(AutoModelForCausalLM.from_pretrained(args.model))
-    state = fs.init(model, make_optimizer(args.lr))
+    run = fs.RunFolder(args.out, frozen=False)  # Without the base model, a checkpoint is small.
+    state = run.resume(fs.init(model, make_optimizer(args.lr)))
     step = fs.train_step(loss_fn, microbatches=8, clip_norm=1.0)
 
-    report("before", state, held_out, tokenizer, args.prompt)
+    start = f"resumed at step {state.step}" if state.step else "before"
+    report(start, state, held_out, tokenizer, args.prompt)
     sampler = fs.BatchSampler(examples, args.batch_size, start=state.step, stop=args.steps)
     for batch in DataLoader(examples, batch_sampler=sampler, collate_fn=sampler.collate(pad)):
         state, metrics = step(state, batch)
         if fs.rank() == 0 and (state.step % 10 == 0 or state.step in (1, args.steps)):
             print(f"step {state.step:4}  loss {metrics.loss:.4f}  tokens {metrics.weight:.0f}")
+        if state.step % 10 == 0 or state.step == args.steps:
+            run.save(state)
     report("after", state, held_out, tokenizer, args.prompt)
+    fs.export(state, args.out / "adapter")
+    if fs.rank() == 0:
+        print(f"Wrote {args.out / 'adapter'}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Fine-tune a language model with LoRA.")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text to train on")
+    parser.add_argument("--out", type=Path, default=Path("out/lora"), help="the run folder")
     parser.add_argument("--prompt", default="The return statement", help="how the sample starts")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=24, help="over all ranks")

@@ -4,6 +4,7 @@ The appearance encoder is a whole UNet of which only the way down runs, so well 
 parameters are never used. The job uses clipping, fp16 with a chosen loss scale, a sharded EMA and
 periodic saves, and casts nothing by hand. The networks are tiny. The data is synthetic but
 learnable: the subject is a coloured blob, and its pose is a heat map of where it is.
+Run it again with more steps, or after a kill, and it goes on from its last checkpoint.
 
     python examples/pose_diffusion.py [--nprocs 2] [--out FOLDER]
     torchrun --nproc-per-node 2 examples/pose_diffusion.py
@@ -16,7 +17,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers import DDPMScheduler, UNet2DConditionModel, UNet2DModel
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -84,20 +84,11 @@ def ema_after(warmup: int) -> fs.EMA:
     return fs.EMA(lambda updates: 0.0 if updates < warmup else 0.9999)
 
 
-def save(state: fs.State, folder: Path) -> None:
-    """Write the model, its EMA and the optimizer's state. All ranks must call this."""
-    moments = {f"{n}.{key}": t for n, leaf in state.opt_state.items() for key, t in leaf.items()}
-    trees = fs.gather({"model": state.trainable, "ema": state.ema or {}, "optimizer": moments})
-    if fs.rank() == 0:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, tree in trees.items():
-            save_file(tree, folder / f"{name}.safetensors")
-
-
 def train(steps: int, out: Path, save_every: int) -> None:
     torch.manual_seed(0)
     optimizer = fs.optim.adamw(fs.optim.warmup(3e-3, 10))
-    state = fs.init(PoseDiffusion(), optimizer, ema=ema_after(10), precision=PRECISION)
+    run = fs.RunFolder(out, keep=2)
+    state = run.resume(fs.init(PoseDiffusion(), optimizer, ema=ema_after(10), precision=PRECISION))
     step = fs.train_step(loss_fn, clip_norm=1.0)
 
     poses = Poses()
@@ -107,13 +98,16 @@ def train(steps: int, out: Path, save_every: int) -> None:
         if fs.rank() == 0 and (state.step % 10 == 0 or state.step in (1, steps)):
             print(f"step {state.step:4}  loss {metrics.loss:.4f}  unused {len(metrics.unused)}")
         if state.step % save_every == 0 or state.step == steps:
-            save(state, out / f"step-{state.step}")
+            run.save(state)
+    fs.export(state, out / "unet", module="unet", weights="ema")
+    if fs.rank() == 0:
+        print(f"Wrote the averaged UNet of step {state.step} to {out / 'unet'}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a pose-guided diffusion model.")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--out", type=Path, default=Path("out/pose"), help="where saves go")
+    parser.add_argument("--out", type=Path, default=Path("out/pose"), help="the run folder")
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
     parser.add_argument("--nprocs", type=int, default=1, help="local ranks to start")
     args = parser.parse_args()

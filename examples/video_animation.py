@@ -4,12 +4,13 @@ A frozen reference network fills feature banks through patched `forward` methods
 it at random, and activation checkpointing is on. The networks are tiny and start from random
 weights. The data is synthetic but learnable: clips of a coloured blob that drifts.
 
-    python examples/video_animation.py [--nprocs 2]
+    python examples/video_animation.py [--nprocs 2] [--out FOLDER]
     torchrun --nproc-per-node 2 examples/video_animation.py
 """
 
 import argparse
 import random
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -102,9 +103,13 @@ def loss_fn(model: Animator, batch: Batch, use_reference: bool) -> Tensor:
     return F.mse_loss(model(noisy, time, video[:, :, 0], use_reference), noise)
 
 
-def train(steps: int) -> None:
+def train(steps: int, out: Path) -> None:
     torch.manual_seed(0)
     state = fs.init(Animator(), fs.optim.adamw(5e-3), trainable=TRAINABLE)
+    run = fs.RunFolder(out)
+    state = run.resume(state)
+    if fs.rank() == 0 and state.step:
+        print(f"resumed from {run.latest()}")
     step = fs.train_step(loss_fn, clip_norm=1.0)
 
     clips = Clips()
@@ -114,14 +119,17 @@ def train(steps: int) -> None:
         state, metrics = step(state, batch, use_reference)
         if fs.rank() == 0 and (state.step % 10 == 0 or state.step in (1, steps)):
             print(f"step {state.step:4}  loss {metrics.loss:.4f}")
+        if state.step % 50 == 0 or state.step == steps:
+            run.save(state)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train the temporal modules of a video UNet.")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--out", type=Path, default=Path("out/video"), help="the run folder")
     parser.add_argument("--nprocs", type=int, default=1, help="local ranks to start")
     args = parser.parse_args()
     if args.nprocs == 1:
-        train(args.steps)
+        train(args.steps, args.out)
     else:
-        fs.launch(train, args.steps, nprocs=args.nprocs)
+        fs.launch(train, args.steps, args.out, nprocs=args.nprocs)

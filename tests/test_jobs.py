@@ -3,14 +3,13 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.testing import assert_close
 from torch.utils.data import default_collate
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import funcshard as fs
 from examples import latent_diffusion, lora, pose_diffusion, video_animation
 from tests.mixed import update_error
-from tests.plain import LEVELS, Plain, adamw_pair, sgd_pair
+from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair
 
 
 def batches(dataset, count, rows=5):
@@ -68,7 +67,7 @@ def test_latent_diffusion(shard):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("shard", LEVELS)
-def test_pose_diffusion(shard, tmp_path):
+def test_pose_diffusion(shard):
     job, (rule, make_optimizer) = pose_diffusion, adamw_pair(0.003)
     model = seeded(job.PoseDiffusion)
     plain = Plain(model, make_optimizer, ema=lambda updates: [0.0, 0.0, 0.9999][updates])
@@ -84,14 +83,13 @@ def test_pose_diffusion(shard, tmp_path):
     assert max(norms) > 1 and len(plain.unused) > 120
     plain.check(state)
 
-    job.save(state, tmp_path)
-    if fs.rank() == 0:
-        saved = {path.stem: load_file(path) for path in tmp_path.iterdir()}
-        assert_close(saved["model"], plain.model.state_dict(), rtol=1e-4, atol=1e-5)
-        assert_close(saved["ema"], plain.ema, rtol=1e-4, atol=1e-5)
-        for name, param in plain.params.items():
-            for key, expected in plain.optimizer.state[param].items():
-                assert_close(saved["optimizer"][f"{name}.{key}"], expected, check_dtype=False)
+
+def test_pose_diffusion_goes_on_from_its_run_folder_and_exports_the_average(tmp_path):
+    for folder, steps in [("unbroken", 2), ("broken", 1), ("broken", 2)]:
+        pose_diffusion.train(steps, tmp_path / folder, save_every=5)
+    assert (tmp_path / "broken" / "step-00000001" / "funcshard.json").exists()
+    file = "unet/diffusion_pytorch_model.safetensors"
+    assert_identical(load_file(tmp_path / "broken" / file), load_file(tmp_path / "unbroken" / file))
 
 
 def check_fp16(model, loss_fn, data, *, precision, scale, trainable=None, clip_norm=None):
