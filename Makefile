@@ -18,6 +18,7 @@ gpu: .venv/demo.installed
 bench: .venv/test.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.checkpoint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
