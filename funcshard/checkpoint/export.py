@@ -170,6 +170,8 @@ def _choose(
 
 
 def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
+    for name in slots.parameter_names:  # A quantiser saves the scales that it keeps there.
+        vars(blanks[name]).update(vars(slots.read(name)))
     as_parameters({name: blanks[name] for name in slots.parameter_names})
     with slots.borrowed():
         slots.put(blanks)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tests.gpu import checks
+from tests.gpu.checkpoints import checkpoint
 from tests.interpreter import INTERPRET
 from tests.kernel_checks import DTYPES
 from tests.plain import LEVELS
@@ -65,6 +66,9 @@ def _one_process(no_cuda=None):
     cases = [Case(c, (d,)) for c in (checks.reduce_kernel, checks.update_kernel) for d in DTYPES]
     cases += [Case(checks.casts, (dtype,)) for dtype in PRECISIONS[1:]]
     cases += [Case(checks.random_draws, (engine,)) for engine in ENGINES]
+    cases += [
+        Case(checkpoint, (options,)) for options in ({"precision": "bf16"}, {"offload": True})
+    ]
     for shard in LEVELS:
         options = {"shard": shard}
         for engine, rule in product(_engines(shard), ["adamw", "sgd"]):
@@ -76,7 +80,7 @@ def _one_process(no_cuda=None):
 
 
 def _several_ranks(backend, no_peer=None):
-    cases = [Case(checks.backend, (backend,))]
+    cases = [Case(checks.backend, (backend,)), Case(checkpoint, ({"offload": True},))]
     for transport, shard in product(["collective", "peer"], LEVELS):
         options = {"shard": shard, "transport": transport}
         skip = no_peer if transport == "peer" else None
@@ -84,6 +88,8 @@ def _several_ranks(backend, no_peer=None):
         cases.append(Case(checks.routes, ("auto", "sgd", options), skip))
         cases += [Case(checks.weighted, (dtype, "auto", options), skip) for dtype in PRECISIONS]
         cases.append(Case(checks.late_stream, (options,), skip))
+        if shard != "optimizer":
+            cases.append(Case(checkpoint, (options,), skip))
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
     return cases
