@@ -11,6 +11,7 @@ script prints held-out perplexity and a sample, before and after, and exports th
 import argparse
 import math
 import re
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -112,6 +113,9 @@ def train(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model = with_adapters(AutoModelForCausalLM.from_pretrained(args.model))
     run = fs.RunFolder(args.out, frozen=False)  # Without the base model, a checkpoint is small.
+    metadata = {"text": zlib.crc32(text.encode())}
+    if (latest := run.latest()) and fs.read_metadata(latest) != metadata:
+        raise DataError(f"{args.out} holds a run on another text. Choose a new folder with --out.")
     state = run.resume(fs.init(model, make_optimizer(args.lr)))
     step = fs.train_step(loss_fn, microbatches=8, clip_norm=1.0)
 
@@ -123,7 +127,7 @@ def train(args: argparse.Namespace) -> None:
         if fs.rank() == 0 and (state.step % 10 == 0 or state.step in (1, args.steps)):
             print(f"step {state.step:4}  loss {metrics.loss:.4f}  tokens {metrics.weight:.0f}")
         if state.step % 10 == 0 or state.step == args.steps:
-            run.save(state)
+            run.save(state, metadata=metadata)
     report("after", state, held_out, tokenizer, args.prompt)
     fs.export(state, args.out / "adapter")
     if fs.rank() == 0:
