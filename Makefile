@@ -19,6 +19,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.speed --nprocs 1 --workloads small --rounds 100 --contenders plain funcshard-autograd funcshard
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.checkpoint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
