@@ -45,15 +45,8 @@ class Ranks:
                 "This process is already one of several ranks, so it cannot launch more. "
                 "Call the function directly, or start the script with plain `python`."
             )
-        listener = socket.create_server(("127.0.0.1", 0))  # By itself a store listens everywhere.
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        self._store = host_store()
+        port = self._store.port
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         self._idle = False
@@ -63,7 +56,7 @@ class Ranks:
                 start = f"from funcshard.distributed.worker import main; main({theirs.fileno()})"
                 process = subprocess.Popen(
                     [sys.executable, "-u", "-c", start],
-                    env=_environment(rank, nprocs, port),
+                    env=environment(rank, nprocs, port),
                     stdin=subprocess.PIPE,  # Never written: the rank ends when it closes.
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C comes here alone, and then ends the ranks.
@@ -122,7 +115,19 @@ class Ranks:
         self.close()
 
 
-def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
+def host_store() -> dist.TCPStore:
+    """Where local ranks meet. Keep it for as long as they run."""
+    listener = socket.create_server(("127.0.0.1", 0))  # By itself a store listens everywhere.
+    return dist.TCPStore(
+        "127.0.0.1",
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": max(torch.get_num_threads() // nprocs, 1),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

@@ -92,12 +92,12 @@ def connect(timeout: float = TIMEOUT) -> World:
     return _world
 
 
-def wait_for_others() -> None:
+def wait_for_others(where: str = "the end of its function") -> None:
     """End this rank's work. A rank that still calls funcshard gets an error, and does not wait."""
     world = _world
     while world is not None and world.channel is not None and not world.channel.lost:
         try:
-            with world.together("the end of its function", _LONGEST_WAIT):
+            with world.together(where, _LONGEST_WAIT):
                 return
         except Exception:  # The rank that is at fault reports it.
             continue
