@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu bench
+.PHONY: demo test gpu bench lab
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -18,6 +18,9 @@ gpu: .venv/demo.installed
 bench: .venv/test.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
+
+lab: .venv/lab.installed
+	$(BIN)/jupyter lab notebooks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

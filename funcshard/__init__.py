@@ -1,5 +1,7 @@
 """Functional sharded training for PyTorch."""
 
+from typing import TYPE_CHECKING
+
 from funcshard import optim
 from funcshard.distributed.launch import launch
 from funcshard.distributed.world import rank, world_size
@@ -35,7 +37,23 @@ __all__ = [
     "rank",
     "set_trainable",
     "shard_batch",
+    "start_ranks",
     "train_step",
     "value_and_grad",
     "world_size",
 ]
+
+if TYPE_CHECKING:
+    from funcshard.notebook.live import start_ranks
+else:
+
+    def __getattr__(name):
+        """A script never loads notebook code."""
+        if name != "start_ranks":
+            raise AttributeError(f"module 'funcshard' has no attribute {name!r}")
+        from funcshard.notebook.live import start_ranks
+
+        return start_ranks
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

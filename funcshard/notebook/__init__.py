@@ -1,0 +1,1 @@
+"""Displays, and ranks that live between the cells of a notebook."""

@@ -1,0 +1,80 @@
+"""A real Jupyter kernel, driven as a front end drives it."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from textwrap import dedent
+
+from jupyter_client import KernelManager
+
+ROOT = Path(__file__).parents[1]
+TIMEOUT = 120
+
+
+def kernel_environment(folder):
+    """Keeps IPython's and temporary files in `folder`."""
+    (folder / "tmp").mkdir(exist_ok=True)
+    places = {"PYTHONPATH": ROOT, "IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
+    inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+    return inherited | {name: str(path) for name, path in places.items()}
+
+
+@dataclass
+class Cell:
+    printed: str = ""
+    displays: list = field(default_factory=list)
+    error: str | None = None
+
+
+class Kernel:
+    def __init__(self, folder):
+        self.folder = folder
+        self.manager = KernelManager()
+        self.manager.start_kernel(env=kernel_environment(folder), cwd=folder)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(TIMEOUT)
+        self.pid = self.manager.provisioner.pid
+
+    def attempt(self, code, interrupt_at=()):
+        """Run a cell, and interrupt it as it prints each text of `interrupt_at`."""
+        cell, cues = Cell(), list(interrupt_at)
+
+        def collect(message):
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                cell.printed += content["text"]
+                if cues and cues[0] in cell.printed:
+                    cues.pop(0)
+                    self.manager.interrupt_kernel()
+            elif kind in ("display_data", "execute_result"):
+                cell.displays.append(content["data"])
+            elif kind == "error":
+                cell.error = "\n".join(content["traceback"])
+
+        reply = self.client.execute_interactive(
+            dedent(code).strip(), output_hook=collect, timeout=TIMEOUT, stop_on_error=False
+        )
+        if reply["content"]["status"] != "ok" and cell.error is None:
+            cell.error = cell.printed
+        return cell
+
+    def run(self, code):
+        cell = self.attempt(code)
+        assert cell.error is None, cell.error
+        return cell
+
+    def value(self, expression):
+        return eval(self.run(f"print(repr({expression}))").printed)
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
