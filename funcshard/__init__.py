@@ -12,6 +12,7 @@ from funcshard.training.halves import apply_gradients, value_and_grad
 from funcshard.training.init import init
 from funcshard.training.loss import Weighted
 from funcshard.training.metrics import Metrics
+from funcshard.training.plan import Plan, plan
 from funcshard.training.sampler import BatchSampler
 from funcshard.training.state import State, set_trainable
 from funcshard.training.step import train_step
@@ -20,6 +21,7 @@ __all__ = [
     "EMA",
     "BatchSampler",
     "Metrics",
+    "Plan",
     "Precision",
     "State",
     "Weighted",
@@ -32,6 +34,7 @@ __all__ = [
     "init",
     "launch",
     "optim",
+    "plan",
     "rank",
     "set_trainable",
     "shard_batch",

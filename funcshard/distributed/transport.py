@@ -43,6 +43,8 @@ class Transport(ABC):
     def __init__(self, team: Team, row_bytes: int) -> None:
         self.team = team
         self._capacity = team.size * (_HEADER + row_bytes)
+        self.nbytes = 2 * self._capacity if team.size > 1 else 0
+        """The size of the two boxes that buckets pass through."""
 
     def outbox(self, width: int, dtype: torch.dtype, weight: float | Tensor) -> Tensor:
         """The rows to fill for the next `send`, one for each member."""

@@ -86,8 +86,7 @@ def init(
         check_choice("shard", shard, SHARD_LEVELS)
         check_choice("transport", transport, TRANSPORTS)
         check_count("seed", seed, least=0)
-        if ema is not None and not isinstance(ema, EMA):
-            raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
+        check_options(ema, offload, keep_gathered)
         precision = as_precision(precision)
         slots = Slots(model)
         leaves = slots.parameters()
@@ -99,9 +98,6 @@ def init(
         )
         if mesh is not None:
             check_mesh(mesh, world, device)
-        for option, flag in {"offload": offload, "keep_gathered": keep_gathered}.items():
-            if not isinstance(flag, bool):
-                raise TypeError(f"{option} must be True or False, not {flag!r}.")
         if bucket_size is None:
             bucket_size = BUCKET_SIZES[device.type]
         check_count("bucket_size", bucket_size)
@@ -146,6 +142,14 @@ def init(
         fill(store, weights)
         rehearse(store)
     return State(store)
+
+
+def check_options(ema: object, offload: object, keep_gathered: object) -> None:
+    if ema is not None and not isinstance(ema, EMA):
+        raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
+    for option, flag in {"offload": offload, "keep_gathered": keep_gathered}.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{option} must be True or False, not {flag!r}.")
 
 
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:

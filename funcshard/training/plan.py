@@ -1,0 +1,175 @@
+"""`fs.plan`: what a state would cost, found by building its store on the meta device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.distributed.team import Team
+from funcshard.distributed.transport import Collective
+from funcshard.functional.messages import check_count
+from funcshard.functional.precision import Precision, as_precision, leaf_specs
+from funcshard.functional.select import Selector
+from funcshard.functional.slots import Slots
+from funcshard.functional.split import trainable_names
+from funcshard.optim import adamw
+from funcshard.optim.ema import EMA
+from funcshard.optim.groups import Optimizer, checked
+from funcshard.training.init import BUCKET_SIZES, SHARD_LEVELS, check_options
+from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """One rank's bytes at one shard level. Activations and gathered weights come on top."""
+
+    parts: dict[str, int]
+    """`weights`, `frozen`, `gradients`, `masters`, `moments`, `ema`, `buffers` and `transport`,
+    wherever they are. `masters` is 0 where the weights are their own masters."""
+    device: int
+    """How much of the parts is on the rank's device."""
+    host: int
+    """How much of them `offload` keeps in host memory."""
+    traffic: int
+    """What the rank sends to others in a step. It receives as much."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    world_size: int
+    replicas: int
+    trainable: int
+    """The number of trainable elements."""
+    frozen: int
+    """The number of frozen elements."""
+    levels: dict[str, Cost]
+    """By the value of `shard=`."""
+
+
+def plan(
+    model: nn.Module,
+    optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    *,
+    world_size: int,
+    trainable: Selector | None = None,
+    ema: EMA | None = None,
+    precision: str | Precision = "fp32",
+    offload: bool = False,
+    replicas: int = 1,
+    microbatches: int = 1,
+    keep_gathered: bool = False,
+    bucket_size: int = BUCKET_SIZES["cuda"],
+) -> Plan:
+    """Predict a rank's memory and traffic at each shard level, without allocating either.
+
+    `model` may be on the meta device, and no other rank is needed. Options mean what they mean to
+    `fs.init` and `fs.train_step`.
+
+    Args:
+        replicas: Plans for a mesh of shape `(replicas, world_size // replicas)`.
+        bucket_size: By default, that of a GPU.
+
+    >>> with torch.device("meta"):
+    ...     model = nn.Linear(1 << 16, 1 << 16, bias=False)
+    >>> costs = plan(model, world_size=8, precision="bf16").levels
+    >>> {level: round(cost.device / 2**30) for level, cost in costs.items()}
+    {'optimizer': 30, 'grads': 16, 'params': 9}
+    """
+    counts = {"world_size": world_size, "replicas": replicas, "microbatches": microbatches}
+    for option, count in (counts | {"bucket_size": bucket_size}).items():
+        check_count(option, count)
+    if world_size % replicas:
+        raise ValueError(f"replicas={replicas} must divide world_size={world_size}.")
+    check_options(ema, offload, keep_gathered)
+    slots, precision = Slots(model), as_precision(precision)
+    leaves = slots.parameters()
+    names = trainable_names(slots, leaves, trainable)
+    recipe = Recipe(
+        slots=slots,
+        specs=leaf_specs(precision, slots, leaves),
+        optimizer=checked(optimizer),
+        ema=ema,
+        shard=SHARD_LEVELS[0],
+        precision=precision,
+        seed=0,
+        team=_ImaginedTeam(world_size // replicas),
+        transport=Collective,
+        bucket_size=bucket_size,
+        timeout=0,
+        offload=offload,
+        unit_of=dict.fromkeys(leaves, 0),
+        keep_gathered=keep_gathered,
+        remat=[],
+    )
+    stores = {s: Store(replace(recipe, shard=s), names, Progress()) for s in SHARD_LEVELS}
+    trained = sum(leaves[name].numel() for name in names)
+    return Plan(
+        world_size=world_size,
+        replicas=replicas,
+        trainable=trained,
+        frozen=sum(leaf.numel() for leaf in leaves.values()) - trained,
+        levels={shard: _cost(store, replicas, microbatches) for shard, store in stores.items()},
+    )
+
+
+class _ImaginedTeam(Team):
+    """The first of `size` ranks that do not exist. No shard is larger than the first."""
+
+    def __init__(self, size: int) -> None:
+        self.index, self.size, self.device = 0, size, torch.device("meta")
+        self.world = cast(Any, SimpleNamespace(session=SimpleNamespace(serial=0)))
+        self.on_host = self
+
+
+def _cost(store: Store, replicas: int, microbatches: int) -> Cost:
+    recipe, packs = store.recipe, store.packs
+    whole = (recipe.specs[name] for name in store.frozen if name not in store.sheets)
+    sheets = {store.sheets[name] for name in store.frozen if name in store.sheets}
+    staged = _bytes(pack.home_grad for pack in packs if pack.offload)
+    parts = {
+        "weights": _bytes(pack.weights.mine for pack in packs),
+        "frozen": _bytes(sheet.shards.mine for sheet in sheets)
+        + sum(spec.shape.numel() * spec.frozen.itemsize for spec in whole),
+        "gradients": _bytes(pack.grad_rows for pack in packs) + staged,
+        "masters": _bytes(pack.master for pack in packs if not pack.own_master),
+        "moments": _bytes(
+            tensor
+            for pack in packs
+            for tensors in (pack.moments, *pack.extras.values())
+            for tensor in tensors.values()
+        ),
+        "ema": _bytes(pack.ema for pack in packs if pack.ema is not None),
+        "buffers": sum(
+            b.numel() * ((b.is_floating_point() and recipe.precision.buffers) or b.dtype).itemsize
+            for b in recipe.slots.buffers().values()
+        ),
+        "transport": store.transport.nbytes,
+    }
+    host = staged + parts["masters"] + parts["moments"] + parts["ema"] if recipe.offload else 0
+    traffic = _traffic(store, replicas, microbatches)
+    return Cost(parts=parts, device=sum(parts.values()) - host, host=host, traffic=traffic)
+
+
+def _traffic(store: Store, replicas: int, microbatches: int) -> int:
+    """Assumes that each microbatch reads every weight once in forward and once in backward."""
+    recipe = store.recipe
+    reductions = 1 if recipe.shard == "optimizer" else microbatches
+    gathers = 1 if recipe.keep_gathered else 2 * microbatches
+    to_each = gathers * _bytes(sheet.shards.mine for sheet in set(store.sheets.values()))
+    for pack in store.packs:
+        shard = pack.layout.shard_size * pack.kind.compute.itemsize
+        to_each += shard * (reductions + (pack.is_whole and not pack.layout.replicated))
+        if pack.kind.rule is not None and not pack.kind.rule.elementwise:
+            # Masters and moments visit the rank that updates the whole leaf. Gradients stay there.
+            visiting = 2 * _bytes([pack.grad, *pack.moments.values()]) + pack.grad.nbytes
+            to_each += visiting // recipe.team.size
+    all_reduce = 2 * (replicas - 1) * _bytes(pack.grad for pack in store.packs) // replicas
+    return (recipe.team.size - 1) * to_each + all_reduce
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

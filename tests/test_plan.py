@@ -1,0 +1,119 @@
+"""`fs.plan` against the bytes that real states hold and send."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import funcshard as fs
+from funcshard.distributed.team import Team
+from tests.models import mlp, mse, regression
+from tests.plain import LEVELS
+
+MUON = fs.optim.partition({"*.weight": fs.optim.muon(), "*": fs.optim.sgd()})
+SETTINGS = {
+    "fp32": {"ema": fs.EMA(0.9)},
+    "bf16": {"precision": "bf16", "ema": fs.EMA(0.9)},
+    "frozen": {"trainable": "[02].*", "precision": fs.Precision(frozen=torch.bfloat16)},
+    "muon": {"optimizer": MUON},
+    "offload": {"offload": True, "precision": "bf16", "ema": fs.EMA(0.9)},
+}
+
+
+def network():
+    return mlp(sizes=(6, 130, 121, 144, 127, 3)).append(nn.BatchNorm1d(3))
+
+
+def live_bytes():
+    """Every tensor of this process, whoever holds it."""
+    gc.collect()
+    tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu)
+    storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def held_by_init(**options):
+    model = network()
+    gc.freeze()  # Hides what exists already, which also keeps the search short.
+    try:
+        state = fs.init(model, transport="collective", bucket_size=4096, **options)
+        assert state.step == 0
+        return live_bytes()
+    finally:
+        gc.unfreeze()
+
+
+def planned(**options):
+    with torch.device("meta"):
+        model = network()
+    return fs.plan(model, world_size=fs.world_size(), bucket_size=4096, **options)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_memory_agrees_with_a_real_state(setting):
+    for shard, cost in planned(**SETTINGS[setting]).levels.items():
+        held = held_by_init(shard=shard, **SETTINGS[setting])
+        assert cost.device + cost.host == sum(cost.parts.values()) == pytest.approx(held, rel=0.05)
+
+
+@pytest.mark.ranks(4)
+def test_memory_agrees_on_a_mesh():
+    mesh = init_device_mesh("cpu", (2, 2))
+    for shard, cost in planned(replicas=2).levels.items():
+        assert cost.device == pytest.approx(held_by_init(shard=shard, mesh=mesh), rel=0.05)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("setting", ["bf16", "muon"])
+@pytest.mark.parametrize("shard", LEVELS)
+def test_traffic_agrees_with_what_a_step_sends(shard, setting):
+    options = {"keep_gathered": True, **SETTINGS[setting]}
+    state = fs.init(network(), shard=shard, transport="collective", bucket_size=4096, **options)
+    sent = []
+    pairwise, redeal = Team._start_pairwise, Team.redeal
+
+    def count_rows(team, out, rows):
+        sent.append(rows[1:].nbytes)
+        return pairwise(team, out, rows)
+
+    def count_parts(team, flat, sizes, received):
+        sent.append((sum(sizes) - sizes[team.index]) * flat.itemsize)
+        return redeal(team, flat, sizes, received)
+
+    with mock.patch.multiple(Team, _start_pairwise=count_rows, redeal=count_parts):
+        fs.train_step(mse, microbatches=2, autodiff="autograd")(state, regression())
+    total = torch.tensor(sum(sent))
+    torch.distributed.all_reduce(total)
+    expected = planned(microbatches=2, **options).levels[shard].traffic
+    assert total.item() / 3 == pytest.approx(expected, rel=0.05)
+
+
+def test_a_model_that_fits_nowhere_gets_the_textbook_figures():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1 << 16, 1 << 16, bias=False) for _ in range(3)))
+    options = {"trainable": "0.*", "precision": "bf16", "ema": fs.EMA(0.9), "microbatches": 4}
+    plan = fs.plan(model, world_size=64, replicas=8, offload=True, **options)
+    size = 1 << 32
+    assert (plan.trainable, plan.frozen) == (size, 2 * size)
+    cost = plan.levels["params"]
+    assert cost.device / size == pytest.approx((2 + 4 + 2 * 4) / 8, rel=0.02)
+    assert cost.host / size == (16 + 4) / 8
+    gathers, reductions, across = 8 * (2 + 2 * 4) * 7 / 8, 4 * 2 * 7 / 8, 2 * 4 / 8 * 7 / 8
+    assert cost.traffic / size == gathers + reductions + across
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"world_size": 0}, "world_size must be"),
+        ({"world_size": 6, "replicas": 4}, "must divide"),
+        ({"world_size": 2, "ema": 0.99}, "fs.EMA"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fs.plan(mlp(), **options)
