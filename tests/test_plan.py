@@ -13,7 +13,7 @@ from funcshard.distributed.team import Team
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
-MUON = fs.optim.partition({"*.weight": fs.optim.muon(), "*": fs.optim.sgd()})
+MUON = fs.optim.partition({lambda _, leaf: leaf.ndim == 2: fs.optim.muon(), "*": fs.optim.sgd()})
 SETTINGS = {
     "fp32": {"ema": fs.EMA(0.9)},
     "bf16": {"precision": "bf16", "ema": fs.EMA(0.9)},
