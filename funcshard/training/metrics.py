@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
 from funcshard.distributed.session import Session
 from funcshard.training.loss import Path, Reading, Scalar, check_weight, unflatten
+from funcshard.training.shown import Shown
 
 
 @dataclass(frozen=True)
-class Metrics:
+class Metrics(Shown):
     """What a step measured, as Python values that are the same on all ranks.
 
     A number that a call does not compute is NaN, as is the loss of a step without data.
@@ -37,6 +39,25 @@ class Metrics:
     lr: float = math.nan
     """This step's learning rate. In a partition, that of the first group that has leaves."""
     loss_scale: float = 1.0
+
+    def as_dict(self, *, prefix: str = "") -> dict[str, float]:
+        """The numbers that the call computed, in a flat dict for TensorBoard or Weights & Biases.
+
+        `skipped` is 0 or 1, and `unused` is a count.
+
+        >>> Metrics(loss=0.5, weight=8.0, aux={"top": (0.25, 0.75)}).as_dict(prefix="val/")
+        {'val/loss': 0.5, 'val/weight': 8.0, 'val/aux/top/0': 0.25, 'val/aux/top/1': 0.75}
+        """
+        numbers: dict[str, float] = {}
+        # A loss or a norm that came out as NaN is news, so other fields tell what was computed.
+        if not math.isnan(self.weight):
+            numbers |= {"loss": self.loss, "weight": self.weight}
+        if not math.isnan(self.lr):
+            numbers |= {"grad_norm": self.grad_norm, "lr": self.lr, "loss_scale": self.loss_scale}
+            numbers |= {"skipped": self.skipped, "unused": len(self.unused)}
+        paths, values, _ = optree.tree_flatten_with_path({"aux": self.aux})  # type: ignore[arg-type, var-annotated]
+        numbers |= {"/".join(map(str, p)): value for p, value in zip(paths, values, strict=True)}
+        return {prefix + name: float(value) for name, value in numbers.items()}
 
 
 class Totals(NamedTuple):

@@ -20,6 +20,7 @@ from funcshard.optim.ema import EMA
 from funcshard.optim.groups import Optimizer, checked
 from funcshard.training.init import BUCKET_SIZES, SHARD_LEVELS, check_options
 from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.shown import Shown
 from funcshard.training.store import Store
 
 
@@ -39,7 +40,7 @@ class Cost:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Shown):
     world_size: int
     replicas: int
     trainable: int
@@ -112,7 +113,7 @@ def plan(
         replicas=replicas,
         trainable=trained,
         frozen=sum(leaf.numel() for leaf in leaves.values()) - trained,
-        levels={shard: _cost(store, replicas, microbatches) for shard, store in stores.items()},
+        levels={shard: cost_of(store, replicas, microbatches) for shard, store in stores.items()},
     )
 
 
@@ -125,7 +126,7 @@ class _ImaginedTeam(Team):
         self.on_host = self
 
 
-def _cost(store: Store, replicas: int, microbatches: int) -> Cost:
+def cost_of(store: Store, replicas: int, microbatches: int) -> Cost:
     recipe, packs = store.recipe, store.packs
     whole = (recipe.specs[name] for name in store.frozen if name not in store.sheets)
     sheets = {store.sheets[name] for name in store.frozen if name in store.sheets}

@@ -20,6 +20,7 @@ from funcshard.functional.slots import Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim.rule import LeafState
 from funcshard.training.recipe import Progress, Recipe
+from funcshard.training.shown import Shown
 from funcshard.training.store import Store, Trees
 
 _DONATED = """This State was donated: a step, apply_gradients or set_trainable reused its memory.
@@ -54,7 +55,7 @@ class _Loose:
     has_views: bool
 
 
-class State:
+class State(Shown):
     """Weights, buffers, optimizer state and EMA. Get one from `fs.init`.
 
     It is an optree node. With several ranks, sharded leaves are `DTensor` views and replicated

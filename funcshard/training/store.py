@@ -50,6 +50,8 @@ class Store:
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Store | None = None
         self.bound = False
+        self.unused: tuple[str, ...] = ()
+        """The leaves that the last update had no gradient for. Only displays read it."""
         self._serial = recipe.team.world.session.serial
         self._edits_seen = 0
 

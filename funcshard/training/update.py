@@ -55,6 +55,7 @@ def commit(store: Store, session: Session, gradients: Gradients, clip_norm: floa
         store.version += 1  # The commit point. Up to here, an error has consumed nothing.
         store.progress = progress.after_update(recipe.precision.growth_interval, gradients.notes)
         store.buffers, store.latest_notes = gradients.buffers, gradients.notes
+        store.unused = metrics.unused
         for pack in store.packs:
             pack.fetch_gradient()
             pack.counts += used[pack]
