@@ -1,11 +1,13 @@
 """A real Jupyter kernel, driven as a front end drives it."""
 
+import ast
 import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import dedent
 
+import psutil
 from jupyter_client import KernelManager
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +19,7 @@ def kernel_environment(folder):
     (folder / "tmp").mkdir(exist_ok=True)
     places = {"PYTHONPATH": ROOT, "IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
     inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
-    return inherited | {name: str(path) for name, path in places.items()}
+    return inherited | {name: str(path) for name, path in places.items()} | {"OMP_NUM_THREADS": "1"}
 
 
 @dataclass
@@ -35,7 +37,14 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)
-        self.pid = self.manager.provisioner.pid
+
+    @property
+    def process(self):
+        return psutil.Process(self.manager.provisioner.pid)
+
+    def restart(self):
+        self.manager.restart_kernel()
+        self.client.wait_for_ready(TIMEOUT)
 
     def attempt(self, code, interrupt_at=()):
         """Run a cell, and interrupt it as it prints each text of `interrupt_at`."""
@@ -66,7 +75,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return eval(self.run(f"print(repr({expression}))").printed)
+        return ast.literal_eval(self.run(f"print(repr({expression}))").printed)
 
     def close(self):
         self.client.stop_channels()

@@ -7,23 +7,43 @@ from pathlib import Path
 
 import funcshard
 
-LAYERS = ["checkpoint", "training", "weights", "distributed", "optim", "functional", "ops"]
+LAYERS = [
+    {"notebook", "checkpoint"},
+    {"training"},
+    {"weights"},
+    {"distributed"},
+    {"optim"},
+    {"functional"},
+    {"ops"},
+]
+DEPTH = {folder: depth for depth, folders in enumerate(LAYERS) for folder in folders}
 
 
-def test_no_folder_imports_from_one_above_it():
+def imports():
+    """Each import of funcshard: the file, the folder imported, and whether it is in a function."""
     root = Path(funcshard.__file__).parent
-    edges = set()
     for file in root.glob("*/*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
+        tree = ast.parse(file.read_text())
+        functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+        lazy = {node for function in functions for node in ast.walk(function)}
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for parts in (f"{prefix}{name.name}".split(".") for name in node.names):
                     if parts[0] == "funcshard":
-                        edges.add((file.parent.name, parts[1]))
-    assert ("training", "ops") in edges
-    assert [edge for edge in edges if LAYERS.index(edge[0]) > LAYERS.index(edge[1])] == []
+                        yield file.relative_to(root), parts[1], node in lazy
 
 
-def test_importing_funcshard_loads_neither_triton_nor_dtensor():
-    code = "import funcshard, sys; print({'triton', 'torch.distributed.tensor'} & {*sys.modules})"
+def test_no_folder_imports_from_one_above_or_beside_it_but_for_the_display_hook():
+    against = [
+        (file.as_posix(), folder, lazy)
+        for file, folder, lazy in imports()
+        if folder != file.parent.name and DEPTH[folder] <= DEPTH[file.parent.name]
+    ]
+    assert against == [("training/shown.py", "notebook", True)]
+
+
+def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():
+    heavy = {"triton", "torch.distributed.tensor", "funcshard.notebook", "ipyparallel", "IPython"}
+    code = f"import funcshard, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60).strip() == b"set()"

@@ -12,9 +12,9 @@ from typing import Any
 import cloudpickle
 import optree
 import torch
+from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
 from IPython.display import publish_display_data
-from ipyparallel.engine.app import IPEngine
 
 from funcshard.distributed.world import connect, local_gpu, rank, wait_for_others
 from funcshard.notebook import tracebacks

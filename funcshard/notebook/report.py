@@ -40,7 +40,9 @@ class Report:
     def html(self) -> str:
         """Text takes the page's colour and font, so it suits any theme."""
         facts = _markup(" · ".join(self.facts))
-        parts = [f'<div><b>{_markup(self.title)}</b> <span style="opacity:.75">{facts}</span></div>']
+        parts = [
+            f'<div><b>{_markup(self.title)}</b> <span style="opacity:.75">{facts}</span></div>'
+        ]
         parts += map(_html_table, self.tables)
         parts += [f'<div style="opacity:.75">{_markup(note)}</div>' for note in self.notes]
         # Or Jupyter would typeset what stands between two dollar signs in a name.

@@ -9,9 +9,9 @@ class Shown:
     def __str__(self) -> str:
         return self._report().text()
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        # Inside a list or a tuple, such as what a step returns, a table would be in the way.
-        printer.text(str(self) if len(printer.stack) == 1 else repr(self))
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        """Inside a list or a tuple, IPython keeps to the one line of `repr`."""
+        return {"text/plain": str(self)}
 
     def _repr_html_(self) -> str:
         return self._report().html()

@@ -1,0 +1,274 @@
+"""Live ranks, and one process, in a real kernel. The tests share it, and the last ones end it."""
+
+import ipaddress
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import funcshard as fs
+from tests.kernel import Kernel, wait_until
+
+SETUP = """
+import os, time, torch
+import funcshard as fs
+from tests.models import mlp, mse, regression
+from tests.plain import Plain, adamw_pair
+
+rule, make_optimizer = adamw_pair()
+model = mlp()
+
+def batch_at(step):
+    return regression(seed=step)
+
+@fs.train_step
+def step(model, batch, hook=None):
+    if hook:
+        hook()
+    return mse(model, batch)
+
+def check(state):
+    plain = Plain(mlp(), make_optimizer, ema=0.9)
+    for number in range(state.step):
+        plain.step(mse(plain.model, batch_at(number)))
+    plain.check(state, atol=1e-4)
+"""
+INIT = "state = fs.init(model, rule, ema=fs.EMA(0.9))"
+TRAIN = """
+state = state.latest()
+for _ in range(3):
+    state, metrics = step(state, fs.shard_batch(batch_at(state.step)))
+"""
+TRAIN_UNTIL_INTERRUPTED = """
+state = state.latest()
+for number in range(100):
+    state, metrics = step(state, fs.shard_batch(batch_at(state.step)))
+    if number == 2:
+        print("under way", flush=True)
+time.sleep(600)
+"""
+
+
+def on_ranks(code):
+    return f"%%px\n{code.strip()}"
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    kernel.run(SETUP)
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def live(kernel):
+    """The kernel, with a fresh state on two ranks."""
+    kernel.run("import funcshard as fs; ranks = fs.start_ranks(2)")
+    kernel.run(on_ranks(SETUP + INIT))
+    return kernel
+
+
+def assert_trains_on(kernel, wrap=on_ranks):
+    kernel.run(wrap(TRAIN + "assert state.step >= 3; check(state)"))
+
+
+def test_cells_in_one_process_can_be_run_again_in_any_order(kernel):
+    for cell in (INIT, TRAIN, "state", TRAIN, SETUP, TRAIN, INIT, "state", TRAIN):
+        kernel.run(cell)
+    assert kernel.value("state.step") == 3
+    assert "donated" in kernel.run("_").displays[0]["text/html"]
+
+    kernel.run("step(state, batch_at(state.step))")  # Drops the result.
+    assert "state.latest()" in kernel.attempt("step(state, batch_at(state.step))").error
+    assert_trains_on(kernel, str)
+
+    assert "ZeroDivisionError" in kernel.attempt("step(state, batch_at(0), lambda: 1 / 0)").error
+    assert_trains_on(kernel, str)
+
+    assert "KeyboardInterrupt" in kernel.attempt(TRAIN_UNTIL_INTERRUPTED, ["under way"]).error
+    assert_trains_on(kernel, str)
+
+
+def test_running_init_again_frees_the_old_state_unless_out_holds_it(kernel):
+    watch = "import weakref; old = weakref.ref(state._content)"
+    for cell in (INIT, TRAIN, "display(state)", watch, INIT):
+        kernel.run(cell)
+    assert kernel.value("old() is None")
+    for cell in ("state", watch, INIT):
+        kernel.run(cell)
+    assert kernel.value("old() is not None")
+    kernel.run("%reset -f out")
+    assert kernel.value("old() is None")
+
+
+def test_ranks_train_between_cells_and_the_kernel_pulls_their_weights(live):
+    live.run(on_ranks(TRAIN))
+    live.run("assert fs.start_ranks(2) is ranks")
+    live.run(on_ranks(TRAIN))
+    live.run("""
+        plain = Plain(mlp(), make_optimizer, ema=0.9)
+        for number in range(6):
+            plain.step(mse(plain.model, batch_at(number)))
+        ema = ranks.pull("state.ema")
+        torch.testing.assert_close(ema, plain.ema)
+        assert {type(leaf) for leaf in ema.values()} == {torch.Tensor}
+    """)
+    assert "state.trainable" in live.attempt("ranks.pull('state')").error
+    assert "as a string" in live.attempt("ranks.pull(ema)").error
+
+
+def test_values_and_definitions_reach_the_ranks(live):
+    live.run("%%px --local\nclass Shared:\n    size = 3")
+    live.run("ranks.push(scale=torch.tensor(2), twice=lambda x: 2 * x)")
+    assert live.value("(ranks.pull('twice(scale * Shared.size)').item(), Shared.size)") == (12, 3)
+    assert "all ranks" in live.attempt("%%px --targets 0\n1").error
+    assert "without %%px" in live.attempt("%px fs.start_ranks(2)").error
+
+
+def test_ranks_have_the_environment_of_torchrun(live):
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"]
+    printed = live.run(f"%px print(*map(os.environ.get, {names}))").printed
+    assert sorted(printed.splitlines()) == ["0 0 2 127.0.0.1", "[rank 1] 1 1 2 127.0.0.1"]
+
+
+def test_output_is_labelled_and_equal_values_show_once(live):
+    cell = live.run(on_ranks("state"))
+    assert cell.printed == "" and ["2 ranks" in d["text/html"] for d in cell.displays] == [True]
+    cell = live.run("%px 10 + fs.rank()")
+    assert (cell.displays, cell.printed) == ([{"text/plain": "10"}], "[rank 1] 11\n")
+    bar = "if fs.rank():\n    for n in range(3): print(f'\\r{n}/2', end='', flush=True)"
+    assert live.run(on_ranks(bar)).printed == "[rank 1] 2/2\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "where"),
+    [
+        ("step(state, batch_at(0), lambda: 1 / 0)", "ranks 0, 1"),
+        ("step(state, batch_at(0), lambda: 1 / (1 - fs.rank()))", "rank 1"),
+        ("time.sleep(0.3 * fs.rank()); 1 / (1 - fs.rank()); step(state, batch_at(0))", "rank 1"),
+        ("1 / fs.rank(); fs.init(model)", "rank 0"),
+        ("1 / fs.rank()", "rank 0"),
+    ],
+)
+def test_an_error_shows_once_and_training_goes_on(live, code, where):
+    error = live.attempt(on_ranks(code)).error
+    assert error.startswith(f"On {where}:\n") and code in error and "line 2" in error
+    assert error.count("ZeroDivisionError") == 1 and len(error.splitlines()) < 15
+    assert_trains_on(live)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("if fs.rank(): step(state, batch_at(0))", "rank 0 is at the end of the cell"),
+        ("raise ValueError(fs.rank())", "ValueError: 0\nOn rank 1: ValueError: 1"),
+        ("x = (", "SyntaxError"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+    ],
+)
+def test_other_mistakes_are_named(live, code, message):
+    assert message in live.attempt(on_ranks(code)).error
+    assert_trains_on(live)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        TRAIN_UNTIL_INTERRUPTED,
+        "if fs.rank(): print('under way'); time.sleep(600)\nstep(state, batch_at(0))",
+        "if fs.rank(): print('under way'); time.sleep(600)",
+    ],
+    ids=["in the loop", "one waits in a step", "one has finished"],
+)
+def test_an_interrupt_stops_all_ranks_and_training_goes_on(live, code):
+    """The cue to interrupt is the cell's own output, so this also shows that it streams."""
+    assert "state.latest()" in live.attempt(on_ranks(code), ["under way"]).error
+    assert_trains_on(live)
+
+
+def test_a_second_interrupt_frees_the_kernel_from_a_rank_that_goes_on(live):
+    stubborn = """
+while not os.path.exists("release"):
+    try:
+        print("under way", flush=True)
+        while not os.path.exists("release"): time.sleep(0.01)
+    except KeyboardInterrupt:
+        print("ignored", flush=True)
+"""
+    assert "no longer" in live.attempt(on_ranks(stubborn), ["under way", "ignored"]).error
+    assert "still running" in live.attempt("%px 1").error
+    (live.folder / "release").touch()
+    wait_until(lambda: live.attempt("%px 1").error is None)
+    assert_trains_on(live)
+
+
+def listening_addresses(pid):
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            sockets.add(os.readlink(descriptor))
+    for table in Path("/proc/net").glob("tcp*"):
+        for fields in map(str.split, table.read_text().splitlines()[1:]):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in sockets:
+                raw = bytes.fromhex(fields[1].partition(":")[0])  # In little-endian words.
+                yield ipaddress.ip_address(
+                    b"".join(raw[at : at + 4][::-1] for at in range(0, len(raw), 4))
+                )
+
+
+def test_everything_listens_on_loopback(live):
+    live.run(on_ranks("state = fs.init(model, transport='collective')\n" + TRAIN))
+    processes = [live.process, *live.process.children(recursive=True)]
+    assert len(processes) >= 4
+    for process in processes:
+        addresses = list(listening_addresses(process.pid))
+        assert addresses and all(address.is_loopback for address in addresses), process
+
+
+def assert_all_end(kernel, ending):
+    processes = kernel.process.children(recursive=True)
+    folders = list(kernel.folder.glob("tmp/funcshard-*"))
+    assert len(processes) >= 2 and len(folders) == 1
+    ending()
+
+    def ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(lambda: all(map(ended, processes)))
+    assert not folders[0].exists()
+    files = {path.name for path in (kernel.folder / "ipython").rglob("*") if path.is_file()}
+    assert {name for name in files if not name.startswith("history.sqlite")} <= {"README"}
+
+
+def test_ranks_end_when_one_dies_and_with_the_kernel_and_can_start_again(live):
+    def kill_a_rank():
+        cell = on_ranks("if fs.rank(): os.kill(os.getpid(), 9)\nstep(state, batch_at(0))")
+        error = live.attempt(cell).error
+        assert "rank 1 died with signal 9" in error and "fs.start_ranks again" in error
+        assert "fs.start_ranks again" in live.attempt("%px 1").error
+
+    assert_all_end(live, kill_a_rank)
+
+    live.run("ranks = fs.start_ranks(1)")
+    assert live.run("%px print(6 * 7)").printed == "42\n"
+    assert_all_end(live, live.restart)
+
+    live.run("import funcshard as fs; fs.start_ranks(1)")
+    live.run("%px import subprocess; loader = subprocess.Popen(['sleep', '600'])")
+    assert_all_end(live, live.process.kill)
+
+
+def test_start_ranks_says_what_it_needs(monkeypatch):
+    with pytest.raises(ValueError, match="nprocs must be an integer"):
+        fs.start_ranks(0)
+    with pytest.raises(RuntimeError, match=r"use fs\.launch"):
+        fs.start_ranks(2)
+    monkeypatch.setitem(sys.modules, "ipyparallel", None)
+    with pytest.raises(ModuleNotFoundError, match="`notebook` extra"):
+        fs.start_ranks(2)
