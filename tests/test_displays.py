@@ -127,9 +127,7 @@ def test_metrics_stay_short():
     assert "4997 more" in str(metrics)
 
 
-@pytest.mark.parametrize(
-    "name", ["<img src=x onerror=f()>&amp;", "a\x1b[2J\r\n\u202eb", "x" * 999]
-)
+@pytest.mark.parametrize("name", ["<img src=x onerror=f()>&amp;", "a\x1b[2J\r\n\u202eb", "x" * 999])
 def test_names_stay_text(name):
     model = nn.ModuleDict({name: nn.Linear(6, 3), "used": nn.Linear(6, 3)})
     step = fs.train_step(lambda model, x: (model["used"](x).sum(), {name: 1.0}))

@@ -80,7 +80,7 @@ def test_cells_in_one_process_can_be_run_again_in_any_order(kernel):
     for cell in (INIT, TRAIN, "state", TRAIN, SETUP, TRAIN, INIT, "state", TRAIN):
         kernel.run(cell)
     assert kernel.value("state.step") == 3
-    assert "donated" in kernel.run("_").displays[0]["text/html"]
+    assert "donated" in kernel.run("Out[max(Out)]").displays[0]["text/html"]
 
     kernel.run("step(state, batch_at(state.step))")  # Drops the result.
     assert "state.latest()" in kernel.attempt("step(state, batch_at(state.step))").error

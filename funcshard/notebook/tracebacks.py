@@ -50,6 +50,8 @@ def describe(error: BaseException) -> Failure:
         frames += traceback.extract_tb(error.__traceback__)
     report = traceback.TracebackException.from_exception(error)
     kept = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _PLUMBING))]
+    if frames and frames[-1] not in kept and not (frames[-1].line or "").startswith("raise"):
+        kept.append(frames[-1])  # An error that nobody meant to raise needs its place.
     report.stack = traceback.StackSummary.from_list(kept)
     return Failure(f"{type(error).__name__}: {error}", "".join(report.format()), echo)
 
