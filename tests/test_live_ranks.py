@@ -192,17 +192,20 @@ def test_an_interrupt_stops_all_ranks_and_training_goes_on(live, code):
 
 def test_a_second_interrupt_frees_the_kernel_from_a_rank_that_goes_on(live):
     stubborn = """
-while not os.path.exists("release"):
-    try:
-        print("under way", flush=True)
-        while not os.path.exists("release"): time.sleep(0.01)
-    except KeyboardInterrupt:
-        print("ignored", flush=True)
+import signal
+heard = []
+signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+if fs.rank() == 0:
+    print("under way", flush=True)
+    while not heard: time.sleep(0.01)
+    print("ignored", flush=True)
+    while not os.path.exists("release"): time.sleep(0.01)
 """
     assert "no longer" in live.attempt(on_ranks(stubborn), ["under way", "ignored"]).error
     assert "still running" in live.attempt("%px 1").error
     (live.folder / "release").touch()
     wait_until(lambda: live.attempt("%px 1").error is None)
+    assert "state.latest()" in live.attempt(on_ranks(TRAIN_UNTIL_INTERRUPTED), ["under way"]).error
     assert_trains_on(live)
 
 

@@ -76,7 +76,7 @@ def _(metrics: Metrics) -> Report:
 def _(plan: Plan) -> Report:
     facts = [_ranks(plan.world_size), *[f"{plan.replicas} replicas"] * (plan.replicas > 1)]
     facts += [f"{_count(plan.trainable)} trainable", f"{_count(plan.frozen)} frozen"]
-    note = "Per rank. Activations and gathered weights come on top."
+    note = "Per rank and step. Activations and gathered weights come on top."
     return Report("Plan", facts, [_memory_table("shard", plan.levels, traffic=True)], [note])
 
 
@@ -110,7 +110,7 @@ def _memory_table(heading: str, costs: Mapping[str, Cost], traffic: bool) -> Tab
     offloaded = any(cost.host for cost in costs.values())
     totals = {"device": "on device", "host": "on host"} if offloaded else {"device": "total"}
     if traffic and any(cost.traffic for cost in costs.values()):
-        totals["traffic"] = "sent a step"
+        totals["traffic"] = "traffic"
     largest = max(cost.device + cost.host for cost in costs.values())
     rows = [
         Row(

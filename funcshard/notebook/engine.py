@@ -53,7 +53,6 @@ def prepare() -> None:
     shell = get_ipython()
     shell.kernel.pre_handler_hook = shell.kernel.post_handler_hook = lambda: None
     shell.showtraceback = shell.showsyntaxerror = lambda *args, **kwargs: None
-    signal.signal(signal.SIGINT, _interrupt)
 
 
 def _interrupt(*_: object) -> None:
@@ -65,6 +64,7 @@ def _interrupt(*_: object) -> None:
 def perform(job: bytes) -> bytes | None:
     """Run a pickled function, and wait for the other ranks. Rank 0 returns the pickled result."""
     global _interruptible
+    signal.signal(signal.SIGINT, _interrupt)  # As in a kernel, a user's handler lasts one cell.
     result = None
     try:
         try:

@@ -72,7 +72,7 @@ def _fold(siblings: list[Node]) -> list[Node]:
         return folded
     # Rare roles go first: one unused head among a hundred blocks is what the reader looks for.
     roles = Counter(frozenset(node.sizes) for node in folded)
-    ranked = sorted(folded, key=lambda node: roles[frozenset(node.sizes)])
+    ranked = sorted(folded, key=lambda node: (roles[frozenset(node.sizes)], -node.sizes.total()))
     kept, rest = ranked[: _MOST_CHILDREN - 1], ranked[_MOST_CHILDREN - 1 :]
     return [*filter(set(kept).__contains__, folded), _sum(f"({len(rest)} more)", rest)]
 

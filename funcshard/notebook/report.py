@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 _LONGEST_CELL = 48
-_BAR_PIXELS = 120
+_BAR_PIXELS = 80
 
 
 class Row(NamedTuple):
@@ -77,8 +77,8 @@ def _text_table(table: Table) -> list[str]:
 
 def _html_table(table: Table) -> str:
     def line(tag: str, contents: list[str], depth: int = 0) -> str:
-        styles = [f"text-align:left;padding:2px 8px 2px {8 + 16 * depth}px"]
-        styles += ["text-align:right;padding:2px 8px"] * (len(contents) - 1)
+        styles = [f"text-align:left;padding:2px 6px 2px {6 + 16 * depth}px"]
+        styles += ["text-align:right;padding:2px 6px"] * (len(contents) - 1)
         cells = (
             f'<{tag} style="{style};white-space:nowrap">{content}</{tag}>'
             for style, content in zip(styles, contents, strict=True)
@@ -95,7 +95,7 @@ def _html_table(table: Table) -> str:
         line("td", [*(escape(shorten(c)) for c in row.cells), *[_bar(row)] * has_bars], row.depth)
         for row in table.rows
     )
-    return f'<table style="margin:6px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
 def _bar(row: Row) -> str:
