@@ -76,8 +76,9 @@ def _(metrics: Metrics) -> Report:
 def _(plan: Plan) -> Report:
     facts = [_ranks(plan.world_size), *[f"{plan.replicas} replicas"] * (plan.replicas > 1)]
     facts += [f"{_count(plan.trainable)} trainable", f"{_count(plan.frozen)} frozen"]
-    note = "Per rank and step. Activations and gathered weights come on top."
-    return Report("Plan", facts, [_memory_table("shard", plan.levels, traffic=True)], [note])
+    notes = ["Per rank. Activations and gathered weights come on top."]
+    notes += ["Traffic is what a rank sends in a step."] * (plan.world_size > 1)
+    return Report("Plan", facts, [_memory_table("shard", plan.levels, traffic=True)], notes)
 
 
 def _module_table(recipe: Recipe, trainable: Collection[str], unused: Collection[str]) -> Table:
