@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu bench
+.PHONY: demo test gpu bench lab
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,9 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed --nprocs 1 --workloads small --rounds 100 --contenders plain funcshard-autograd funcshard
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.checkpoint
+
+lab: .venv/lab.installed
+	$(BIN)/jupyter lab notebooks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,7 @@
 """Functional sharded training for PyTorch."""
 
+from typing import TYPE_CHECKING
+
 from funcshard import optim
 from funcshard.checkpoint.export import export, to_module
 from funcshard.checkpoint.load import load, read_metadata
@@ -16,6 +18,7 @@ from funcshard.training.halves import apply_gradients, value_and_grad
 from funcshard.training.init import init
 from funcshard.training.loss import Weighted
 from funcshard.training.metrics import Metrics
+from funcshard.training.plan import Plan, plan
 from funcshard.training.sampler import BatchSampler
 from funcshard.training.state import State, set_trainable
 from funcshard.training.step import train_step
@@ -24,6 +27,7 @@ __all__ = [
     "EMA",
     "BatchSampler",
     "Metrics",
+    "Plan",
     "Precision",
     "RunFolder",
     "State",
@@ -39,13 +43,30 @@ __all__ = [
     "launch",
     "load",
     "optim",
+    "plan",
     "rank",
     "read_metadata",
     "save",
     "set_trainable",
     "shard_batch",
+    "start_ranks",
     "to_module",
     "train_step",
     "value_and_grad",
     "world_size",
 ]
+
+if TYPE_CHECKING:
+    from funcshard.notebook.live import start_ranks
+else:
+
+    def __getattr__(name):
+        """A script never loads notebook code."""
+        if name != "start_ranks":
+            raise AttributeError(f"module 'funcshard' has no attribute {name!r}")
+        from funcshard.notebook.live import start_ranks
+
+        return start_ranks
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
