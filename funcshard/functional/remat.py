@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
-from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.rewind import Rewind
 
 
 def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[nn.Module]:
@@ -18,6 +18,8 @@ def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[
     blocks = find_blocks(model) if remat is True else select_modules("remat", remat, model)
     if not blocks:
         raise ValueError("remat found no block to recompute. Name some, as in remat=MyBlock.")
+    if lists := [name for name, block in blocks.items() if isinstance(block, nn.ModuleList)]:
+        raise ValueError(f"{lists[0]} is a list, which is never called. Use remat='{lists[0]}.*'.")
     return list(dict.fromkeys(blocks.values()))
 
 
@@ -40,36 +42,16 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any]) -> Callable[...
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(
-            lambda *args: forward(*args, **kwargs),
-            *args,
+        # torch looks for the cards whose random state it must replay in positional arguments.
+        arguments, count, keys = [*args, *kwargs.values()], len(args), list(kwargs)
+        rewind = Rewind(block, arguments)
+        result = checkpoint(
+            lambda *flat: forward(*flat[:count], **dict(zip(keys, flat[count:], strict=True))),
+            *arguments,
             use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _Rewind(block)),
+            context_fn=lambda: (nullcontext(), rewind),
         )
+        rewind.check_tensors()
+        return result
 
     return run
-
-
-class _Rewind:
-    """Recompute with the buffers that forward saw, and drop what the recomputation writes.
-
-    Otherwise BatchNorm would count a batch twice, and spectral norm would get a wrong gradient.
-    Double backward enters it more than once.
-    """
-
-    def __init__(self, block: nn.Module) -> None:
-        self._slots = Slots(block) if any(True for _ in block.buffers()) else None
-        self._before = _copies(self._slots.buffers()) if self._slots else {}
-
-    def __enter__(self) -> None:
-        if self._slots:
-            self._after = self._slots.buffers()
-            self._slots.put(_copies(self._before))
-
-    def __exit__(self, *error: object) -> None:
-        if self._slots:
-            self._slots.put(self._after)
-
-
-def _copies(buffers: Tree) -> Tree:
-    return {name: buffer.clone() for name, buffer in buffers.items()}

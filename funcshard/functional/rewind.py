@@ -1,0 +1,98 @@
+"""Letting a block run a second time as if it were the first."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcshard.functional.slots import Slots, Tree
+
+Container = dict[Any, Any] | list[Any] | deque[Any]
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_INERT = frozenset({bool, int, float, str, type(None)})
+_DEPTH = 8  # Reaches the tensors in the key-value cache of an encoder-decoder.
+
+
+class Rewind:
+    """Inside, a block and its arguments are as they were when this was made. Changes are dropped.
+
+    Otherwise BatchNorm would count a batch twice, spectral norm would get a wrong gradient, and
+    attention would find its own keys in the cache. Double backward enters this more than once.
+    """
+
+    def __init__(self, block: nn.Module, arguments: list[object]) -> None:
+        self._block = block
+        self._slots = Slots(block) if any(True for _ in block.buffers()) else None
+        self._buffers = _copies(self._slots.buffers()) if self._slots else {}
+
+        seen: set[int] = set()
+        reached = [value for argument in arguments for value in _reach(argument, _DEPTH, seen)]
+        tensors = (t for t in reached if isinstance(t, Tensor) and not t.is_inference())
+        self._versions = [(tensor, tensor._version) for tensor in tensors]
+        for attributes in map(vars, block.modules()):
+            reached.append(attributes)
+            for key in attributes.keys() - _MODULE_INTERNALS:
+                reached += _reach(attributes[key], 2, seen)
+        self._containers = [value for value in reached if not isinstance(value, Tensor)]
+        self._before = self._contents()
+
+    def check_tensors(self) -> None:
+        """Call this after the first run. What that overwrote cannot be brought back."""
+        versions, self._versions = self._versions, []
+        if any(tensor._version != version for tensor, version in versions):
+            raise ValueError(
+                f"A {type(self._block).__name__} writes in place to a tensor that it is given, so "
+                "remat cannot run it again. Look for inplace=True or +=, pass use_cache=False to a "
+                "transformers model, or leave this block out of `remat`."
+            )
+
+    def __enter__(self) -> None:
+        self._after = self._contents()
+        self._restore(self._before)
+        if self._slots:
+            self._buffers_after = self._slots.buffers()
+            self._slots.put(_copies(self._buffers))
+
+    def __exit__(self, *error: object) -> None:
+        self._restore(self._after)
+        self._after = []
+        if self._slots:
+            self._slots.put(self._buffers_after)
+
+    def _contents(self) -> list[Any]:
+        return [_items(container) for container in self._containers]
+
+    def _restore(self, contents: list[Any]) -> None:
+        for container, items in zip(self._containers, contents, strict=True):
+            if list(map(id, _items(container))) == list(map(id, items)):
+                continue  # Most are untouched, and some refuse to be written to.
+            container.clear()
+            if isinstance(container, dict):
+                half = len(items) // 2
+                container.update(zip(items[:half], items[half:], strict=True))
+            else:
+                container.extend(items)
+
+
+def _items(container: Container) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Tensor | Container]:
+    """The tensors and mutable containers in `value`. An object's attributes count as a dict."""
+    if type(value) in _INERT or id(value) in seen or not depth or callable(value):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor | dict | list | deque):
+        yield value
+    if isinstance(value, dict | list | deque | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _reach(inner, depth - 1, seen)
+    elif not isinstance(value, Tensor) and hasattr(value, "__dict__"):
+        yield from _reach(vars(value), depth - 1, seen)
+
+
+def _copies(buffers: Tree) -> Tree:
+    return {name: buffer.clone() for name, buffer in buffers.items()}
