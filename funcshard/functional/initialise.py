@@ -25,6 +25,7 @@ def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[
     """A value for each of `names`. Raises at the end if no method set some of them."""
     if not names:
         return
+    _check_tied(slots, set(names))
     tensors = slots.parameters() | slots.buffers()
     # Initialisers also write to tensors that are not wanted. These take the writes.
     decoys = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
@@ -47,6 +48,36 @@ def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[
             f"{listing(unset)}. Load them with `weights=`, build them on the CPU, or set them in "
             "a `reset_parameters` method of their module."
         )
+
+
+def check_nothing_left(slots: Slots) -> None:
+    """A tensor that is a plain attribute belongs to no state, so nothing would replace it."""
+    left = [
+        f"{path}.{key}".lstrip(".")
+        for path, module in slots.model.named_modules()
+        for key, value in vars(module).items()
+        # Spectral norm, pruning and weight norm compute theirs before each call.
+        if isinstance(value, Tensor)
+        and value.is_meta
+        and not any(hasattr(module, key + suffix) for suffix in ("_orig", "_v"))
+    ]
+    if left:
+        raise ValueError(
+            f"These attributes are tensors on the meta device, but neither parameters nor buffers: "
+            f"{listing(left)}. Register them as buffers, or build them on a real device."
+        )
+
+
+def _check_tied(slots: Slots, blank: set[str]) -> None:
+    """`model.to("meta")` and accelerate's `init_empty_weights` untie what transformers tied."""
+    for path, module in slots.model.named_modules():
+        pairs = vars(module).get("all_tied_weights_keys") or {}
+        names = (f"{path}.{key}".lstrip(".") for key in pairs)
+        if untied := [name for name in names if name in blank and len(slots.aliases[name]) == 1]:
+            raise ValueError(
+                f"The model's config ties {listing(untied)} to another weight, but they are "
+                "apart on the meta device. Call model.tie_weights() before fs.init."
+            )
 
 
 def _batches(names: Sequence[str], tensors: Tree) -> Iterator[list[str]]:
@@ -88,11 +119,12 @@ def _methods(slots: Slots, names: list[str]) -> Iterator[Callable[[], object]]:
         for depth in range(len(parts))
     }
     methods: list[Callable[[], object]] = []
+    last: list[Callable[[], object]] = []  # A parent's method may reach into its adapters.
 
     def visit(path: str, module: Any, pretrained: Any, peft_config: Any) -> None:
         pretrained = module if hasattr(type(module), "_init_weights") else pretrained
         peft_config = vars(module).get("peft_config", peft_config)
-        is_adapter = hasattr(module, "adapter_layer_names")
+        is_adapter = hasattr(module, "adapter_layer_names") and hasattr(module, "base_layer")
         if is_adapter and not hasattr(module, "reset_lora_parameters"):
             return  # Its layers' own defaults would be wrong for an adapter, so leave them unset.
         for key, child in module.named_children():
@@ -104,10 +136,10 @@ def _methods(slots: Slots, names: list[str]) -> Iterator[Callable[[], object]]:
         if pretrained is not None and _takes(pretrained._init_weights, module):
             methods.append(partial(pretrained._init_weights, module))
         for adapter, config in (peft_config or {}).items() if is_adapter else ():
-            methods.append(partial(module.reset_lora_parameters, adapter, config.init_lora_weights))
+            last.append(partial(module.reset_lora_parameters, adapter, config.init_lora_weights))
 
     visit("", slots.model, None, None)
-    return iter(methods)
+    return iter(methods + last)
 
 
 def _takes(method: Callable[..., object], *args: object) -> bool:

@@ -23,11 +23,10 @@ from funcshard.optim.ema import EMA
 from funcshard.optim.groups import Optimizer, assign, checked
 from funcshard.optim.schedules import value_at
 from funcshard.training.recipe import Progress, Recipe
-from funcshard.training.sources import fill
+from funcshard.training.sources import Weights, fill
 from funcshard.training.state import State
 from funcshard.training.store import Store
 from funcshard.training.unfused import rehearse
-from funcshard.weights.files import PathLike
 
 SHARD_LEVELS = ("optimizer", "grads", "params")
 BUCKET_SIZES = {"cpu": 1 << 20, "cuda": 1 << 24}
@@ -44,7 +43,7 @@ def init(
     seed: int = 0,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
-    weights: PathLike | None = None,
+    weights: Weights | None = None,
     mesh: DeviceMesh | None = None,
     offload: bool = False,
     remat: bool | ModuleSelector = False,
@@ -68,7 +67,7 @@ def init(
         transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
             through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
         weights: A safetensors file or Hugging Face folder, of which each rank reads its slices.
-            With it, `model` may be on the meta device.
+            Of a list, such as a base and its adapter, the last wins. `model` may be on `meta`.
         mesh: A `DeviceMesh` of shape (shard,) or (replicate, shard).
         offload: Keeps master weights, moments and EMA in host memory, and updates them there.
         remat: Recomputes the model's repeated blocks in backward. Also takes what `units` takes.

@@ -1,22 +1,25 @@
 """Where a new state's values come from: a file, rank 0's module, or the module's initialisers."""
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from funcshard.functional.initialise import initialise
+from funcshard.functional.initialise import check_nothing_left, initialise
 from funcshard.functional.messages import listing
-from funcshard.functional.slots import alias
+from funcshard.functional.slots import Slots, alias
 from funcshard.training.store import Store
-from funcshard.weights.files import PathLike, Rows, open_weights
-from funcshard.weights.matching import match
+from funcshard.weights.files import PathLike, Rows, Stored, open_weights
+from funcshard.weights.matching import Match, loadable, match
 
 logger = logging.getLogger("funcshard")
 
+Weights = PathLike | Sequence[PathLike]
 
-def fill(store: Store, weights: PathLike | None) -> None:
+
+def fill(store: Store, weights: Weights | None) -> None:
     """Give every leaf and buffer of a new store its first value."""
     recipe = store.recipe
     own = recipe.slots.parameters()
@@ -37,10 +40,10 @@ def fill(store: Store, weights: PathLike | None) -> None:
     store.refresh()
 
 
-def _values(store: Store, weights: PathLike | None) -> Iterator[tuple[str, Rows]]:
+def _values(store: Store, weights: Weights | None) -> Iterator[tuple[str, Rows]]:
     team, slots = store.recipe.team, store.recipe.slots
     tensors = slots.parameters() | slots.buffers()
-    stored = {} if weights is None else match(slots, open_weights(weights))
+    stored, unused = ({}, []) if weights is None else _look_up(slots, weights)
     rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
     # Rank 0 decides, so that the others may build their copy on the meta device.
     mine = [list(stored), [name for name, tensor in rest.items() if tensor.is_meta]]
@@ -49,23 +52,41 @@ def _values(store: Store, weights: PathLike | None) -> Iterator[tuple[str, Rows]
         raise ValueError("The ranks found different tensors in `weights`. Give all the same files.")
     blank = everyone[0][1]
     if weights is not None:
-        _report_absent(store, weights, [n for n in rest if n in slots.parameter_set], set(blank))
+        absent = [name for name in loadable(slots) if name in rest]
+        _report_absent(store, absent, set(blank), unused)
 
     yield from stored.items()
     yield from initialise(slots, blank, store.recipe.seed)
+    check_nothing_left(slots)
     for name in blank:
         del rest[name]
     yield from team.broadcast(rest, 0) if team.world.size > 1 else rest.items()
 
 
-def _report_absent(store: Store, weights: PathLike, absent: list[str], blank: set[str]) -> None:
-    if lost := [name for name in absent if name in blank and name not in store.pack_of]:
+def _look_up(slots: Slots, weights: Weights) -> Match:
+    """Where several files hold a tensor, the last one wins."""
+    paths = weights if isinstance(weights, list | tuple) else [weights]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise TypeError(
+            "weights takes the path of a safetensors file or folder, or a list of paths. Load "
+            "tensors that are in memory with model.load_state_dict(tensors, assign=True)."
+        )
+    matches = [match(slots, open_weights(path)) for path in paths]
+    found = {name: entry for each in matches for name, entry in each.found.items()}
+    return Match(found, [entry for each in matches for entry in each.unused])
+
+
+def _report_absent(store: Store, absent: list[str], blank: set[str], unused: list[Stored]) -> None:
+    spare = f" It holds these, unused: {listing(entry.key for entry in unused)}." if unused else ""
+    # peft keeps a frozen original beside the copy of a new head that it trains.
+    frozen = (name for name in store.frozen if ".original_module." not in name)
+    if lost := sorted(blank.intersection(absent, frozen)):
         raise ValueError(
-            f"{weights} lacks these frozen leaves, which would stay random for good: "
-            f"{listing(lost)}. Check that it holds this model, or make them trainable."
+            f"`weights` lacks these frozen leaves, which would stay random for good: "
+            f"{listing(lost)}.{spare} Check that it holds this model, or make them trainable."
         )
     if absent and store.recipe.team.world.rank == 0:
-        logger.warning("%s lacks these leaves, so they start fresh: %s", weights, listing(absent))
+        logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(absent), spare)
 
 
 def _same_bits(mine: Tensor, other: Tensor) -> bool:

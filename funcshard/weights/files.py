@@ -2,10 +2,10 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import EllipsisType
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +18,8 @@ PathLike = str | os.PathLike[str]
 # What transformers and diffusers call their weights, in order of preference.
 _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _INDEX = ".index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_MAPPED_BYTES = 32 << 20
 
 
 class Rows(Protocol):
@@ -29,19 +31,40 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor: ...
 
 
+class Reader:
+    """Keeps files open between reads, since each opening parses a whole header again.
+
+    Pages that were read stay resident while their file is mapped, so it lets go now and then.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[Path, Any] = {}
+        self._bytes = 0
+
+    def read(self, path: Path, key: str, rows: slice | EllipsisType) -> Tensor:
+        """A view of the mapped file. Only the pages that are touched are read from disk."""
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        view = self._open[path].get_tensor(key)[rows]
+        self._bytes += view.nbytes
+        if self._bytes > _MAPPED_BYTES:
+            self._open, self._bytes = {}, 0
+        return view
+
+
 @dataclass(frozen=True)
 class Stored:
     file: Path
     key: str
     shape: torch.Size
     is_float: bool
+    """False for floats of one byte, which mean little without their scales."""
     dtype: torch.dtype | None = None
     """What to convert to on reading."""
+    reader: Reader = field(default_factory=Reader, compare=False, repr=False)
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
-        # Opened for each read, because pages that were read stay resident while a file is mapped.
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)[rows].to(dtype=self.dtype, copy=True)
+        return self.reader.read(self.file, self.key, rows).to(dtype=self.dtype, copy=True)
 
 
 def open_weights(path: PathLike) -> dict[str, Stored]:
@@ -55,7 +78,17 @@ def open_weights(path: PathLike) -> dict[str, Stored]:
             "that huggingface_hub.snapshot_download returns."
         )
     files = _indexed_files(path) if path.name.endswith(_INDEX) else [path]
-    return {key: stored for file in files for key, stored in _contents(file).items()}
+    reader = Reader()
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        contents = _contents(file, reader)
+        if twice := sorted(contents.keys() & tensors.keys()):
+            raise ValueError(
+                f"{file} and {tensors[twice[0]].file} both hold {listing(twice, 3)}, so they are "
+                "from different saves. Save or download the model again, into an empty folder."
+            )
+        tensors |= contents
+    return tensors
 
 
 def _main_file(folder: Path) -> Path:
@@ -81,6 +114,8 @@ def _indexed_files(index: Path) -> list[Path]:
         outside = [name for name in names if Path(name).name != name]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is not an index with a `weight_map`: {error!r}") from error
+    if not names:
+        raise ValueError(f"The `weight_map` of {index} is empty.")
     if outside:
         raise ValueError(f"{index} names files outside its folder: {listing(outside)}.")
     if absent := [name for name in names if not (index.parent / name).is_file()]:
@@ -88,12 +123,14 @@ def _indexed_files(index: Path) -> list[Path]:
     return [index.parent / name for name in names]
 
 
-def _contents(path: Path) -> dict[str, Stored]:
+def _contents(path: Path, reader: Reader) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return {
-                key: Stored(path, key, torch.Size(s.get_shape()), "F" in s.get_dtype())
+                key: Stored(
+                    path, key, torch.Size(s.get_shape()), s.get_dtype() in _FLOATS, None, reader
+                )
                 for key, s in slices.items()
             }
     except SafetensorError as error:
