@@ -10,9 +10,11 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.distributed.gatherer import Gatherer
+from funcshard.distributed.scratch import Scratch
 from funcshard.functional.blocks import assign_units, find_blocks
 from funcshard.functional.slots import Slots
 from tests.architectures import build
+from tests.models import mlp, mse, regression
 from tests.plain import Plain, sgd_pair
 from tests.scenario import Block, Routed, routed_loss
 
@@ -132,3 +134,28 @@ def test_weights_are_dropped_between_forward_and_backward_unless_kept(transport,
     gathers = events.count(("gather", 4))
     assert gathers == (0 if transport == "peer" else 1 if keep else 4)
     assert not alive()
+
+
+def test_scratch_memory_is_used_again_but_only_after_its_last_view():
+    scratch = Scratch(torch.device("cpu"))
+    first = scratch.empty([512, 512], torch.float32)
+    address, view = first.data_ptr(), first[3].detach()
+    del first
+    second = scratch.empty([512, 512], torch.float32)
+    assert second.data_ptr() != address
+    del view
+    assert scratch.empty([300, 500], torch.bfloat16).data_ptr() == address
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("transport", ["peer", "collective"])
+@pytest.mark.parametrize("bucket_size", [1 << 12, 1 << 20])
+def test_leaves_that_are_large_enough_for_scratch_memory(transport, bucket_size):
+    rule, optimizer = sgd_pair()
+    model = mlp(sizes=(6, 256, 200, 256, 208, 3))
+    plain = Plain(model, optimizer)
+    state = fs.init(model, rule, shard="params", transport=transport, bucket_size=bucket_size)
+    for _ in range(2):
+        state, _ = fs.train_step(mse)(state, fs.shard_batch(regression()))
+        plain.step(mse(plain.model, regression()))
+    plain.check(state)

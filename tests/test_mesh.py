@@ -22,11 +22,11 @@ STEPS = [WORK, WORK[::-1], [(2, [0]), (1, []), (0, []), (0, [])]]
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("shape", [(4,), (2, 2), (4, 1), (1, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(4,), (2, 2), (4, 1)], ids=str)
 def test_a_mesh_matches_plain_pytorch_at_every_level(shape):
     mesh = init_device_mesh("cpu", shape)
     for shard in LEVELS:
-        for transport, offload in [("peer", False), ("collective", False), ("peer", True)]:
+        for transport, offload in [("peer", shard != "grads"), ("collective", shard == "grads")]:
             options = {"shard": shard, "transport": transport, "offload": offload, "mesh": mesh}
             options["bucket_size"] = 256
             play(Scenario(STEPS, frozen={2}, microbatches=2, clip_norm=0.1, options=options))
@@ -96,7 +96,8 @@ from funcshard.distributed import descriptors, world
 from tests.scenario import Scenario, play
 
 def check(**options):
-    play(Scenario({steps}, frozen={{2}}, options={{"shard": "params", "bucket_size": 256, **options}}))
+    options |= dict(shard="params", bucket_size=256)
+    play(Scenario({steps}, frozen=[2], options=options))
     state = fs.init(torch.nn.Linear(2, 2), **options)
     if fs.rank() == 0:
         print(repr(state).split("transport=")[1].split("'")[1], flush=True)

@@ -1,4 +1,4 @@
-"""`shard="params"`: whatever ranks do with fully sharded weights, they get plain PyTorch's result."""
+"""`shard="params"`: whatever ranks do with sharded weights, they get plain PyTorch's result."""
 
 import contextlib
 
@@ -190,6 +190,9 @@ def test_weights_are_read_only_and_end_with_their_block(options):
     state = fs.init(mlp(), **options)
     with pytest.raises(ValueError, match=r"writes to 0\.weight in place"):
         fs.train_step(loss)(state, regression())
+    clipped = fs.init(nn.Embedding(4, 4, max_norm=0.1), **options)
+    with pytest.raises(ValueError, match="writes to weight in place"):
+        fs.train_step(lambda model, ids: model(ids).sum())(clipped, torch.arange(4))
     with fs.bind(state) as model:
         lazy, kept = model[0].weight, model[0].weight.clone()
     assert_identical(kept, mlp()[0].weight)

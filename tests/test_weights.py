@@ -110,7 +110,7 @@ def test_the_base_models_prefix_comes_and_goes(folder, tmp_path):
 
 
 def test_a_buffer_that_is_no_longer_saved_is_computed_and_not_read(tmp_path):
-    tensors = {n: p for n, p in llama().named_parameters()}
+    tensors = dict(llama().named_parameters())
     save_file(tensors | {"model.rotary_emb.inv_freq": torch.ones(4)}, tmp_path / "a.safetensors")
     assert_holds(fs.init(on_meta(llama), weights=tmp_path), llama())
 
@@ -156,7 +156,7 @@ def test_a_saved_adapter_loads_over_its_base_and_a_new_head_starts_fresh(folder,
         return with_lora(base, task_type="SEQ_CLS", init_lora_weights=False)
 
     fresh = fs.init(on_meta(classifier), weights=folder)
-    assert "start fresh" in caplog.text and "lora_A" in caplog.text
+    assert "start fresh: base_model.model.score" in caplog.text and "lora_A" not in caplog.text
     assert (
         0.01 < fresh.trainable["base_model.model.score.modules_to_save.default.weight"].std() < 0.03
     )
@@ -172,6 +172,17 @@ def test_a_saved_adapter_loads_over_its_base_and_a_new_head_starts_fresh(folder,
     trained.save_pretrained(tmp_path)
     state = fs.init(on_meta(classifier), weights=[folder, tmp_path])
     assert_close(logits(state, ids), trained(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"use_dora": True}, "lora_magnitude_vector"), ({"init_lora_weights": "pissa"}, "pissa")],
+)
+def test_adapters_that_are_computed_from_the_base_are_refused(options, message, folder):
+    model = with_lora(llama(), **options).to("meta")
+    model.tie_weights()
+    with pytest.raises(ValueError, match=message):
+        fs.init(model, weights=folder)
 
 
 @pytest.mark.ranks(2)

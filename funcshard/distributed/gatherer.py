@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcshard.distributed.layout import Bucket, Layout, Piece, padded
+from funcshard.distributed.scratch import Scratch
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Buffer
 
@@ -73,6 +74,7 @@ class Gatherer:
         self._cache: OrderedDict[int, _Gathered] = OrderedDict()
         self._wanted: list[int] = []
         self._recent = (-1, -1)
+        self._leaves, self._rows = Scratch(team.device), Scratch(team.device)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -85,6 +87,7 @@ class Gatherer:
                 session.share()
         finally:
             self._kind, self._sheets, self._kept = None, {}, {}
+            del self._leaves, self._rows  # A lazy weight that the user kept still holds `self`.
             with suppress(RuntimeError):  # If a rank was lost, the next round says which.
                 while self._cache:
                     self._team.wait(*self._cache.popitem()[1].works)
@@ -95,19 +98,25 @@ class Gatherer:
                 f"The sharded weight {name} was used after the step or `fs.bind` block that lent "
                 "it. Call .clone() on it there to keep its values."
             )
-        if name in self._kept:
-            return self._kept[name]
-        sheet = self._sheets[name]
-        leaf = sheet.layout.leaves[name]
-        whole = sheet.shards.mine.new_empty(leaf.shape)
-        if sheet.shards.peers:
-            torch.cat(sheet.parts(name), out=whole.view(-1))
-        elif leaf.width:
-            piece, rows = self._use(self._units.unit_of[name], self._kind).places[name]
-            for place, part in sheet.layout.pairs(piece, whole, rows):
-                place.copy_(part)
+        whole = self._kept[name] if name in self._kept else self._assemble(name, self._kind)
         if self._keep:
             self._kept[name] = whole
+        return whole
+
+    def _assemble(self, name: str, kind: str) -> Tensor:
+        sheet = self._sheets[name]
+        leaf, mine = sheet.layout.leaves[name], sheet.shards.mine
+        if not leaf.width:
+            return mine.new_empty(leaf.shape)
+        if sheet.shards.peers:
+            flat = self._leaves.empty([leaf.shape.numel()], mine.dtype)
+            return torch.cat(sheet.parts(name), out=flat).view(leaf.shape)
+        piece, rows = self._use(self._units.unit_of[name], kind).places[name]
+        if rows.shape[1] == leaf.width:  # It travelled alone, as embeddings do, and so is in order.
+            return rows.view(-1)[: leaf.shape.numel()].view(leaf.shape)
+        whole = self._leaves.empty(leaf.shape, mine.dtype)
+        for place, part in sheet.layout.pairs(piece, whole, rows):
+            place.copy_(part)
         return whole
 
     def _use(self, unit: int, kind: str) -> _Gathered:
@@ -133,7 +142,9 @@ class Gatherer:
         for span, pieces in self._units.runs[unit]:
             shards = self._sheets[next(iter(pieces))].shards
             if not shards.peers and span.stop > span.start:
-                rows = shards.mine.new_empty(self._team.size, span.stop - span.start)
+                rows = self._rows.empty(
+                    [self._team.size, span.stop - span.start], shards.mine.dtype
+                )
                 gathered.works.extend(self._team.start_all_gather(rows, shards.mine[span]))
                 gathered.places.update({name: (piece, rows) for name, piece in pieces.items()})
         if unit in self._wanted:

@@ -85,8 +85,10 @@ def _report_absent(store: Store, absent: list[str], blank: set[str], unused: lis
             f"`weights` lacks these frozen leaves, which would stay random for good: "
             f"{listing(lost)}.{spare} Check that it holds this model, or make them trainable."
         )
-    if absent and store.recipe.team.world.rank == 0:
-        logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(absent), spare)
+    # New adapters are expected. Their hundreds of names would hide one that is a mistake.
+    odd = [name for name in absent if ".lora_" not in name]
+    if odd and store.recipe.team.world.rank == 0:
+        logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(odd), spare)
 
 
 def _same_bits(mine: Tensor, other: Tensor) -> bool:

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from funcshard.distributed.scratch import Scratch
 from funcshard.functional.messages import listing
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +41,7 @@ class Reader:
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
         self._bytes = 0
+        self.scratch = Scratch(torch.device("cpu"))
 
     def read(self, path: Path, key: str, rows: slice | EllipsisType) -> Tensor:
         """A view of the mapped file. Only the pages that are touched are read from disk."""
@@ -64,7 +66,10 @@ class Stored:
     reader: Reader = field(default_factory=Reader, compare=False, repr=False)
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
-        return self.reader.read(self.file, self.key, rows).to(dtype=self.dtype, copy=True)
+        view = self.reader.read(self.file, self.key, rows)
+        if rows is ...:  # A whole leaf may be kept, while a slice is on its way into a shard.
+            return view.to(dtype=self.dtype, copy=True)
+        return self.reader.scratch.empty(view.shape, self.dtype or view.dtype).copy_(view)
 
 
 def open_weights(path: PathLike) -> dict[str, Stored]:
