@@ -13,6 +13,7 @@ from tests.kernel_checks import DTYPES
 from tests.plain import LEVELS
 
 ENGINES = ["func", "autograd"]
+_OFFLOAD = {"offload": True}
 PRECISIONS = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -22,7 +23,8 @@ class Case(NamedTuple):
     skip: str | None = None
 
     def __str__(self):
-        words = [w for a in self.args for w in (a.values() if isinstance(a, dict) else [a])]
+        items = [i for a in self.args for i in (a.items() if isinstance(a, dict) else [(a, a)])]
+        words = [key if value is True else value for key, value in items]
         return " ".join([self.check.__name__, *(str(w).removeprefix("torch.") for w in words)])
 
 
@@ -39,8 +41,8 @@ def groups(device):
         no_cuda = "it needs CUDA"
         return [
             Group("one process", 1, INTERPRET, _one_process(no_cuda)),
-            Group("one card", 2, INTERPRET, _several_ranks("gloo")),
-            Group("all cards", 3, INTERPRET, _several_ranks("gloo")),
+            Group("one card", 2, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
+            Group("all cards", 3, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
         ]
     cards = range(torch.cuda.device_count())
     linked = all(torch.cuda.can_device_access_peer(a, b) for a in cards for b in cards if a != b)
@@ -72,10 +74,11 @@ def _one_process(no_cuda=None):
             cases.append(Case(checks.host_syncs, (torch.bfloat16, engine, rule, options), no_cuda))
         for dtype, engine in product(PRECISIONS, _engines(shard)):
             cases.append(Case(checks.weighted, (dtype, engine, options)))
+        cases += _large_models(options, no_cuda=no_cuda)
     return cases
 
 
-def _several_ranks(backend, no_peer=None):
+def _several_ranks(backend, no_peer=None, no_cuda=None):
     cases = [Case(checks.backend, (backend,))]
     for transport, shard in product(["collective", "peer"], LEVELS):
         options = {"shard": shard, "transport": transport}
@@ -84,6 +87,18 @@ def _several_ranks(backend, no_peer=None):
         cases.append(Case(checks.routes, ("auto", "sgd", options), skip))
         cases += [Case(checks.weighted, (dtype, "auto", options), skip) for dtype in PRECISIONS]
         cases.append(Case(checks.late_stream, (options,), skip))
+        cases += _large_models(options, skip, no_cuda)
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
+    return cases
+
+
+def _large_models(options, skip=None, no_cuda=None):
+    cases = [Case(checks.routes, ("autograd", "adamw", options | _OFFLOAD), skip)]
+    if options.get("transport") != "peer":  # torch does not count symmetric memory as allocated.
+        cases.append(Case(checks.offload, (options,), no_cuda))
+    if options["shard"] == "params":
+        extras = {"keep_gathered": True, "remat": "blocks.*"}
+        cases.append(Case(checks.routes, ("auto", "sgd", options | extras | _OFFLOAD), skip))
+        cases += [Case(c, (options,), skip) for c in (checks.from_disk, checks.recomputed_dropout)]
     return cases

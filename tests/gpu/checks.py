@@ -1,17 +1,21 @@
 """What the CUDA cases assert. Each function runs on every rank, and takes the device type first."""
 
+import gc
+import tempfile
 import warnings
 
 import optree
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 
 import funcshard as fs
 from funcshard.ops.backend import block_size
 from tests.kernel_checks import Leaf, check_casts, check_reduce, check_update
 from tests.kernel_training import batch_for, masked_loss, network, train
-from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair
+from tests.models import mlp, mse, regression
+from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.scenario import Scenario, play
 
 
@@ -131,6 +135,51 @@ def host_syncs(device, dtype, autodiff, rule, options):
     syncs = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]
     assert not metrics.skipped
     assert len(syncs) == 1, syncs  # The metrics take one, so none would mean a blind check.
+
+
+def offload(device, options):
+    """What the update needs is in pinned host memory, and the card holds what `fs.plan` says."""
+    model = mlp(sizes=(6, 1024, 1024, 1024, 3))
+    shared = {"ema": fs.EMA(0.9), "precision": "bf16", "offload": True, "bucket_size": 1 << 16}
+    cost = fs.plan(model, world_size=fs.world_size(), **shared).levels[options["shard"]]
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    state = fs.init(model, device=device, **shared, **options)
+    held = torch.cuda.memory_allocated() - before
+    # The caching allocator may hand out up to 1 MiB more than a large buffer asks for.
+    assert cost.device <= held <= 1.05 * cost.device + (2 << 20), (held, cost.device)
+    moments = [leaf["exp_avg"] for leaf in state.opt_state.values()]
+    for leaf in [*state.trainable.values(), *state.ema.values(), *moments]:
+        assert (leaf.to_local() if fs.world_size() > 1 else leaf).is_pinned()
+
+
+def from_disk(device, options):
+    """A model on the meta device loads its slices, starts a missing leaf fresh, and trains."""
+    tensors, names = mlp().state_dict(), ["0.weight", "4.bias"]
+    del tensors["4.bias"]
+    rule, make_optimizer = adamw_pair()
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(tensors, f"{folder}/model.safetensors")
+        blank = mlp().to("meta")
+        state = fs.init(blank, rule, trainable=names, weights=folder, device=device, **options)
+    plain = Plain(mlp().to(device), make_optimizer, trainable=names)
+    plain.model[4].bias.data.copy_(fs.gather(state.trainable)["4.bias"])
+    batch = optree.tree_map(lambda tensor: tensor.to(device), regression())
+    for _ in range(2):
+        state, _ = fs.train_step(mse, autodiff="autograd")(state, fs.shard_batch(batch))
+        plain.step(mse(plain.model, batch))
+    plain.check(state)
+
+
+def recomputed_dropout(device, options):
+    def trained(remat):
+        torch.manual_seed(0)
+        blocks = [nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Tanh()) for _ in range(3)]
+        model = nn.Sequential(*blocks, nn.Linear(6, 3))
+        state = fs.init(model, remat=remat, device=device, bucket_size=64, **options)
+        return snapshot(fs.train_step(mse, autodiff="autograd")(state, regression())[0])
+
+    assert_identical(trained(True), trained(False))
 
 
 def _on_host(tree):
