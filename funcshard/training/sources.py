@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def _values(store: Store, weights: Weights | None) -> Iterator[tuple[str, Rows]]
 
 def _look_up(slots: Slots, weights: Weights) -> Match:
     """Where several files hold a tensor, the last one wins."""
-    paths = weights if isinstance(weights, list | tuple) else [weights]
+    paths: Sequence[Any] = weights if isinstance(weights, list | tuple) else [weights]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError(
             "weights takes the path of a safetensors file or folder, or a list of paths. Load "
