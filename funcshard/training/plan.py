@@ -105,6 +105,7 @@ def plan(
         unit_of=dict.fromkeys(leaves, 0),
         keep_gathered=keep_gathered,
         remat=[],
+        blocks=[],
     )
     stores = {s: Store(replace(recipe, shard=s), names, Progress()) for s in SHARD_LEVELS}
     trained = sum(leaves[name].numel() for name in names)
