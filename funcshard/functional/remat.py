@@ -1,7 +1,7 @@
 """Recomputing blocks in backward, for models that have no checkpointing switch of their own."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
 from funcshard.functional.rewind import Rewind
+from funcshard.functional.slots import patched_forward
 
 
 def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[nn.Module]:
@@ -23,19 +24,8 @@ def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[
     return list(dict.fromkeys(blocks.values()))
 
 
-@contextmanager
-def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Checkpoint each block's `forward`, which may be one that the user has patched in."""
-    patches = [vars(block).get("forward") for block in blocks]
-    try:
-        for block in blocks:
-            vars(block)["forward"] = _checkpointed(block, block.forward)
-        yield
-    finally:
-        for block, patch in zip(blocks, patches, strict=True):
-            vars(block).pop("forward", None)
-            if patch is not None:
-                vars(block)["forward"] = patch
+def recomputing(blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    return patched_forward(blocks, _checkpointed)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
