@@ -3,21 +3,26 @@
 import json
 import os
 import select
+import threading
 import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from funcshard.distributed import descriptors
+from funcshard.distributed.rollcall import RollCall, hang_up
 
 # A message travels as a frame of fixed size that starts with its length. Longer ones take a
 # second trip. A pipe takes 4096 bytes in one atomic write.
 _PIPE_FRAME = 4096
 _GLOO_FRAME = 256
 _FAN_OUT = 8
+_GLANCE = 0.1
+"""How many seconds apart a waiting rank looks whether it should leave."""
 
 
 class Channel:
@@ -26,7 +31,13 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.size = group.rank(), group.size()
         self.lost: str | None = None
+        """Why the ranks can no longer work together, once that is so."""
+        self.groups = {group}
+        """The process groups to hang up on then."""
+        self.roll_call = RollCall(group)
+        self._giving_up = threading.Lock()
         self._group = group
+        self._left_early = False
         self._readers: dict[int, int] = {}
         self._writers: list[int] = []
         self.neighbours = self._find_neighbours(timeout)
@@ -40,8 +51,8 @@ class Channel:
 
     def post(self, message: Any) -> bytes:
         """The half of an exchange that never waits. Give its result to `collect`."""
-        if self.lost:
-            raise RuntimeError(self.lost)
+        if self._giving_up.locked() or self.lost:
+            raise self.give_up([])
         text = json.dumps(message, separators=(",", ":")).encode()
         for writer in self._writers:
             with suppress(BrokenPipeError):  # Reading tells which rank is gone.
@@ -58,27 +69,72 @@ class Channel:
             texts = [frame[4 : 4 + longest] for frame in frames]
         return json.loads(b"[" + b",".join(texts) + b"]")
 
+    def meet(self, timeout: float, leaving: Callable[[], bool]) -> bool:
+        """Wait until all ranks are here, or return False because this one is `leaving()`.
+
+        A rank that has left might as well never have come, and the others wait for it to come
+        again. So there are two rounds: one to arrive, and one to say whether one has stayed.
+        """
+        while True:
+            if not self._left_early:
+                self.post(None)
+            if self._readers and not self._wait_for_pipes(timeout, leaving):
+                if not self._left_early:
+                    self.post(False)
+                self._left_early = True
+                return False
+            self.collect(b"null", timeout)
+            if self._left_early:  # These rounds belong to the meeting that this rank left.
+                self.collect(b"false", timeout)
+                self._left_early = False
+                continue
+            stayed = self.exchange(not leaving(), timeout)
+            if all(stayed) or not stayed[self.rank]:
+                return stayed[self.rank]
+
+    def ended(self) -> list[int]:
+        """The ranks that are known to have died or hung up. Only pipes tell that unasked."""
+        poller = select.poll()
+        for reader in self._readers:
+            poller.register(reader, select.POLLHUP)
+        return [self._readers[reader] for reader, _ in poller.poll(0)]
+
+    def give_up(self, suspects: Collection[int], stalled_for: float | None = None) -> RuntimeError:
+        """End all communication for good. Returns the error, which names the rank at fault."""
+        with self._giving_up:
+            self.lost = self.lost or self.roll_call.take(suspects, stalled_for, self._hang_up)
+        return RuntimeError(self.lost)
+
     def _frame(self, text: bytes) -> bytes:
         size = _PIPE_FRAME if self._readers else _GLOO_FRAME
         return (len(text).to_bytes(4) + text)[:size].ljust(size)
 
     def _through_pipes(self, frame: bytes, timeout: float) -> list[bytes]:
+        self._wait_for_pipes(timeout)
         frames = [frame] * self.size
+        for reader, rank in self._readers.items():
+            frames[rank] = os.read(reader, len(frame))
+        return frames
+
+    def _wait_for_pipes(self, timeout: float, leaving: Callable[[], bool] = bool) -> bool:
+        """Whether each pipe holds a frame. False if this rank is `leaving()` before that."""
         waiting = dict(self._readers)
         poller = select.poll()
         for reader in waiting:
             poller.register(reader, select.POLLIN)
         deadline = time.monotonic() + timeout
         while waiting:
-            ready = poller.poll(max(deadline - time.monotonic(), 0) * 1000)
-            if not ready:
-                self._give_up(sorted(waiting.values()), stalled_for=timeout)
-            for reader, _ in ready:
+            ready = poller.poll(_GLANCE * 1000)
+            for reader, events in ready:
+                if not events & select.POLLIN:
+                    raise self.give_up(self.ended())
                 poller.unregister(reader)
-                frames[waiting.pop(reader)] = os.read(reader, len(frame))
-            if dead := [rank for rank, received in enumerate(frames) if not received]:
-                self._give_up(dead)
-        return frames
+                del waiting[reader]
+            if not ready and leaving():
+                return False
+            if not ready and time.monotonic() >= deadline:
+                raise self.give_up(list(waiting.values()), stalled_for=timeout)
+        return True
 
     def _through_gloo(self, frame: bytes, timeout: float) -> list[bytes]:
         """Bruck's all-gather: one hop for 8 ranks, three for 512, where gloo's ring takes 511.
@@ -101,21 +157,14 @@ class Channel:
                 for peer, transfer in transfers:  # noqa: B007 (the handler names `peer`)
                     transfer.wait(timedelta(seconds=timeout))
                 known *= _FAN_OUT
-        except RuntimeError:
+        except RuntimeError as error:
             stalled = time.monotonic() - started >= timeout
-            self._give_up([peer], stalled_for=timeout if stalled else None)
+            raise self.give_up([peer], stalled_for=timeout if stalled else None) from error
         return [row.tobytes() for row in rows.roll(self.rank, 0).numpy()]
 
-    def _give_up(self, ranks: list[int], stalled_for: float | None = None) -> NoReturn:
-        names = " and ".join(f"rank {rank}" for rank in ranks)
-        if stalled_for is None:
-            self.lost = f"Lost {names}: its process ended. Its own output should say why."
-        else:
-            self.lost = (
-                f"No answer from {names} for {stalled_for:g} s. Every rank must make the same "
-                "funcshard calls. If it is only slow, raise `timeout` in fs.init."
-            )
-        raise RuntimeError(self.lost)
+    def _hang_up(self) -> None:
+        self._close_writers()
+        hang_up(self.groups)
 
     def _find_neighbours(self, timeout: float) -> set[int]:
         host = descriptors.host_identity()
@@ -139,9 +188,9 @@ class Channel:
             os.close(writer)
         self._readers = {reader: rank for rank, (reader, _) in pipes.items()}
         self._writers = writers
+        # A forked data loader that held these open would hide its rank's death.
         os.register_at_fork(after_in_child=self._close_writers)
 
     def _close_writers(self) -> None:
-        """A forked data loader that held these open would hide its rank's death."""
         while self._writers:
             os.close(self._writers.pop())

@@ -15,6 +15,8 @@ the same order whatever was prefetched, and the same seed gives the same bits.
 
 A rank may `post` a request and work on. That round ends when the rank next talks to the others,
 so it can be one round ahead of them, and their small delays do not add up.
+
+Ctrl-C is raised before a rank announces something, so it reaches the others like any failure.
 """
 
 import traceback
@@ -25,7 +27,7 @@ from typing import Any, NamedTuple
 import torch
 
 from funcshard.distributed.channel import Channel
-from funcshard.distributed.interrupts import uninterrupted
+from funcshard.distributed.interrupts import deliver, held
 
 Request = tuple[str, int]
 
@@ -115,17 +117,15 @@ class Session:
         """Like `request`, except that `needs` are served only at the next call."""
         self.settle()
         self._raise_verdict()
+        deliver()
         assert self._channel is not None
-        with uninterrupted():
-            self._posted = needs, self._channel.post(self._message({"need": needs}))
+        self._posted = needs, self._channel.post(self._message({"need": needs}))
 
     def settle(self) -> None:
         """Wait until what was posted has been served."""
         if self._posted is not None:
-            with uninterrupted():
-                (needs, sent), self._posted = self._posted, None
-                served = self._round({"need": needs}, sent).served
-            if not served.issuperset(needs):
+            (needs, sent), self._posted = self._posted, None
+            if not self._round({"need": needs}, sent).served.issuperset(needs):
                 self.request(needs)
 
     def share(self, value: Any = None) -> list[Any]:
@@ -139,8 +139,8 @@ class Session:
     @contextmanager
     def lockstep(self) -> Iterator[None]:
         """Wait until all ranks are here. The block may then call collectives directly."""
-        with uninterrupted():
-            self.share()
+        self.share()
+        with held():
             yield
 
     def fail(self, error: BaseException) -> None:
@@ -150,8 +150,7 @@ class Session:
         kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
         text = f"{type(error).__name__}: {error}"[:4000]
         trace = "".join(traceback.format_exception(error))[-8000:]
-        with uninterrupted():
-            messages = self._exchange({"failed": [kind, text, trace]})
+        messages = self._exchange({"failed": [kind, text, trace]})
         if not all("failed" in message for message in messages):
             raise self._relayed(messages)
 
@@ -161,9 +160,11 @@ class Session:
 
     def _round(self, body: dict[str, Any], sent: bytes | None = None) -> _Round:
         self._raise_verdict()
+        if sent is None:
+            deliver()
         if self._channel is None and "value" in body:
             return _Round([body], set())
-        with uninterrupted():
+        with held():
             intact, self.intact = self.intact, False
             messages = self._exchange(body, sent)
             if any("failed" in message for message in messages):

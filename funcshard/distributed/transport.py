@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from funcshard.distributed import memory
@@ -88,11 +87,10 @@ class Collective(Transport):
         super().__init__(team, row_bytes)
         size = self._capacity if team.size > 1 else 0
         self._outbox, self._inbox = torch.empty(2, size, dtype=torch.uint8, device=team.device)
-        self._works: list[dist.Work] = []
 
     def send(self, width: int, dtype: torch.dtype) -> Arrival:
         inbox, outbox = (self._rows(b, width * dtype.itemsize) for b in (self._inbox, self._outbox))
-        self._works = self.team.start_all_to_all(inbox, outbox)
+        self.team.world.in_flight += self.team.start_all_to_all(inbox, outbox)
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
             self._drain()
@@ -134,7 +132,8 @@ class Collective(Transport):
         return self._outbox
 
     def _drain(self) -> None:
-        works, self._works = self._works, []
+        world = self.team.world
+        works, world.in_flight = world.in_flight, []
         self.team.wait(*works)
 
 

@@ -2,18 +2,23 @@
 
 import atexit
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
 
 from funcshard.distributed.channel import Channel
+from funcshard.distributed.interrupts import deliver, guarded, is_due
 from funcshard.distributed.session import Session
+from funcshard.distributed.watchdog import Watchdog
 
 TIMEOUT = 600.0
-_LONGEST_WAIT = 2e6  # In seconds: as long as `poll` can wait, which is 23 days.
+_LONGEST_WAIT = 2e6  # In seconds. As milliseconds it still fits 32 bits.
+_NCCL_MARGIN = 60.0  # NCCL's own timeout kills the process and names no rank, so it comes later.
 
 
 def rank() -> int:
@@ -41,6 +46,8 @@ class World:
         self.timeout = timeout
         self.default_group = dist.group.WORLD
         self.channel = Channel(_new_gloo_group(), timeout) if self.size > 1 else None
+        self.in_flight: list[dist.Work] = []
+        """Transfers that nobody has waited for yet. They outlive a failed step and its store."""
         self._gloo_group: dist.ProcessGroup | None = None
         self._sessions = 0
         self._session: Session | None = None
@@ -58,16 +65,35 @@ class World:
                 yield self._session
             return
         wait = min(timeout or self.timeout, _LONGEST_WAIT)
-        session = Session(self.channel, self._sessions + 1, name, wait)
+        with guarded():
+            # A rank that Ctrl-C stopped between calls will not come, so the others can leave too.
+            while self.channel is not None and not self.channel.meet(wait, leaving=is_due):
+                deliver()
+            session = self._session = Session(self.channel, self._sessions + 1, name, wait)
+            try:
+                yield session
+                session.share()
+            except BaseException as error:
+                session.fail(error)
+                raise
+            finally:
+                self._session, self._sessions = None, session.serial
+
+    @contextmanager
+    def transferring(self) -> Iterator[None]:
+        """Name the rank at fault if the block's transfers fail, which gloo's errors do not."""
+        started, timeout = time.monotonic(), self.session.timeout
         try:
-            self._session = session
-            yield session
-            session.share()
-        except BaseException as error:
-            session.fail(error)
-            raise
-        finally:
-            self._session, self._sessions = None, session.serial
+            yield
+        except RuntimeError as error:
+            assert self.channel is not None
+            stalled_for = timeout if time.monotonic() - started >= timeout else None
+            raise self.channel.give_up(self.channel.ended(), stalled_for) from error
+
+    @cached_property
+    def watchdog(self) -> Watchdog:
+        assert self.channel is not None
+        return Watchdog(self.channel)
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup:
         """A process group of all ranks that can move tensors on `device`."""
@@ -86,7 +112,7 @@ def connect(timeout: float = TIMEOUT) -> World:
     """Use the process group that exists, or join the launcher's. One process needs none."""
     global _world
     if world_size() > 1 and not dist.is_initialized():
-        _join_launcher(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
+        _join_launcher(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN)
     if _world is None or _world.default_group is not dist.group.WORLD:
         _world = World(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
     return _world

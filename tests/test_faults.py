@@ -1,0 +1,199 @@
+"""A rank that dies or stalls in mid-step is named by all the others, and none of them hangs.
+
+These tests spoil their processes, so they fork new ones from a server that has imported torch.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import funcshard as fs
+from funcshard.distributed import channel, descriptors, rollcall, watchdog
+from funcshard.distributed.launch import environment, host_store
+from funcshard.distributed.team import Team
+from funcshard.distributed.transport import Peer
+from funcshard.distributed.world import connect
+from funcshard.training.pack import Pack
+from tests.models import mlp, mse, regression
+
+TIMEOUT = 2
+PLACES = ["forward", "backward", "transfer", "update"]
+LINKS = ["peer", "collective", "hosts"]
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload([__name__, "torch.distributed.tensor", "torch._dynamo"])
+
+
+def as_rank(settings, report, linger, function, *args):
+    os.environ.update(settings)
+    torch.set_num_threads(1)
+    try:
+        report.send(function(*args))
+    except Exception as error:
+        report.send(f"{type(error).__name__}: {error}")
+    time.sleep(300 * linger)
+    os._exit(0)
+
+
+def reports(function, *args, victim, ranks=3, linger=False):
+    """What the ranks but `victim` return or raise. They may exit then, or `linger` as in a cell."""
+    store = host_store()
+    pipes, processes = [forks.Pipe(duplex=False) for _ in range(ranks)], []
+    try:
+        for rank, (_, report) in enumerate(pipes):
+            settings = environment(rank, ranks, store.port)
+            arguments = settings, report, linger, function, *args
+            processes.append(forks.Process(target=as_rank, args=arguments))
+            processes[-1].start()
+        survivors = [pipe for rank, (pipe, _) in enumerate(pipes) if rank != victim]
+        return [pipe.recv() if pipe.poll(90) else "no report" for pipe in survivors]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def pretend_several_hosts():
+    descriptors.host_identity = lambda: f"host {fs.rank()}"
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def sleep():
+    time.sleep(300)
+
+
+def step_into(fault, victim, place, link, shard, fan_out=8):
+    """How long the step took to raise, and the error. The next call must raise the same."""
+    channel._FAN_OUT = fan_out
+    if link == "hosts":
+        pretend_several_hosts()
+    transport = "peer" if link == "peer" else "collective"
+    timeout = 600 if fault is die else TIMEOUT
+    state = fs.init(mlp(), shard=shard, transport=transport, bucket_size=48, timeout=timeout)
+
+    def strike(*_, at):
+        if place == at and fs.rank() == victim:
+            fault()
+
+    def before(owner, name, at):
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *args: strike(at=at) or method(*args))
+
+    def loss(model, batch):
+        hidden = model[:2](batch["x"])
+        strike(at="forward")
+        hidden.register_hook(lambda _: strike(at="backward"))
+        return (model[2:](hidden) - batch["y"]).square().mean()
+
+    before(*((Peer, "send") if link == "peer" else (Team, "_start_pairwise")), at="transfer")
+    before(Pack, "store", at="update")
+    dist.barrier()
+    started = time.monotonic()
+    with pytest.raises(RuntimeError) as raised:
+        fs.train_step(loss)(state, regression())
+    seconds = time.monotonic() - started
+    with pytest.raises(RuntimeError) as again:
+        fs.train_step(mse)(state.latest(), regression())
+    assert str(again.value) == str(raised.value)
+    return seconds, str(raised.value)
+
+
+def check(found, message, earliest, latest):
+    assert [report for report in found if isinstance(report, str)] == []
+    assert [text.split(".")[0] for _, text in found] == [message] * len(found)
+    seconds = max(seconds for seconds, _ in found)
+    assert earliest <= seconds < latest
+
+
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("place", PLACES)
+def test_a_rank_that_is_killed_is_named(place, link, shard):
+    victim = (PLACES.index(place) + LINKS.index(link)) % 3
+    linger = (PLACES.index(place) + (shard == "grads")) % 2
+    found = reports(step_into, die, victim, place, link, shard, victim=victim, linger=linger)
+    check(found, f"Lost rank {victim}: its process ended", 0, 30)
+
+
+@pytest.mark.parametrize(
+    ("fault", "place", "link", "shard"),
+    [
+        (sleep, "forward", "hosts", "params"),
+        (freeze, "backward", "peer", "grads"),
+        (freeze, "transfer", "hosts", "grads"),
+        (sleep, "transfer", "collective", "params"),
+        (sleep, "update", "collective", "grads"),
+    ],
+)
+def test_a_rank_that_stalls_is_named_at_the_timeout(fault, place, link, shard):
+    found = reports(step_into, fault, 2, place, link, shard, victim=2, linger=True)
+    check(found, f"No answer from rank 2 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
+
+
+def test_a_rank_is_named_by_those_that_hear_of_it_only_through_others():
+    arguments = die, 3, "forward", "hosts", "grads", 2
+    found = reports(step_into, *arguments, victim=3, ranks=5, linger=True)
+    check(found, "Lost rank 3: its process ended", 0, 30)
+
+
+def lose_the_store_too(fault):
+    """Without a launcher, rank 0 hosts the store that the roll call is taken at."""
+    rollcall.GRACE = 0.5
+    launcher = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    if fs.rank() == 0:
+        store = host_store()
+        launcher.set("port", str(store.port))
+    os.environ["MASTER_PORT"] = launcher.get("port").decode()
+    return step_into(fault, 0, "forward", "peer", "grads")
+
+
+def test_the_rank_that_hosts_the_store_is_named_too():
+    check(
+        reports(lose_the_store_too, die, victim=0, linger=True),
+        "Lost rank 0: its process ended",
+        0,
+        30,
+    )
+    found = reports(lose_the_store_too, freeze, victim=0, ranks=2)
+    check(found, f"No answer from rank 0 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
+
+
+class QueueOnACard:
+    """Stands in for NCCL: the host is stuck behind a collective until the group is aborted."""
+
+    def __init__(self):
+        self.aborted = threading.Event()
+        self.abort, self.size, self.rank = self.aborted.set, lambda: 1, lambda: 0
+
+
+def wait_for_a_card(fault):
+    watchdog._PATIENCE = 0.1
+    world, queue = connect(), QueueOnACard()
+    world.channel.groups.add(queue)
+    started = time.monotonic()
+    with pytest.raises(RuntimeError) as raised, world.together("a step"):
+        world.watchdog.expect(lambda: True, 0)  # What has finished is never late.
+        if fs.rank() == 1:
+            fault()
+        world.watchdog.expect(lambda: False, 600 if fault is die else TIMEOUT)
+        assert queue.aborted.wait(60)
+    return time.monotonic() - started, str(raised.value)
+
+
+def test_the_watchdog_frees_a_host_that_waits_for_its_card():
+    check(reports(wait_for_a_card, die, victim=1), "Lost rank 1: its process ended", 0, 30)
+    found = reports(wait_for_a_card, sleep, victim=1)
+    check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
