@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.layout import Layout, padded
+from funcshard.distributed.watchdog import mark_stream
 from funcshard.distributed.world import World
 
 _BATCH_BYTES = 16 << 20
@@ -32,12 +33,13 @@ class Team:
         self.mesh: DeviceMesh | None = None
         self.group: Any = None
         self.replicas: dist.ProcessGroup | None = None
-        if world.size > 1:
+        if world.channel is not None:
             self.mesh = mesh or DeviceMesh.from_group(world.group_for(device), device.type)
             self.group = self.mesh.get_group(self.mesh.ndim - 1)
             self.members = dist.get_process_group_ranks(self.group)
             if len(self.members) < world.size:
                 self.replicas = self.mesh.get_group(0)
+            world.channel.groups |= {world.group_for(device), *self.mesh.get_all_groups()}
         self.index, self.size = self.members.index(world.rank), len(self.members)
 
     @cached_property
@@ -85,11 +87,15 @@ class Team:
 
     def wait(self, *works: dist.Work) -> None:
         """With NCCL this orders the stream and returns, where a time limit would block the host."""
-        for work in works:
-            if self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(self.group):
-                work.wait()
-            else:
-                work.wait(timedelta(seconds=self.world.session.timeout))
+        if not works:
+            return
+        timeout = self.world.session.timeout
+        queued = self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(self.group)
+        with self.world.transferring():
+            for work in works:
+                work.wait() if queued else work.wait(timedelta(seconds=timeout))
+        if queued:
+            self.world.watchdog.expect(mark_stream(self.device), timeout)
 
     def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
         """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
@@ -107,8 +113,9 @@ class Team:
     def _start_pairwise(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
         """gloo's own collectives take up to three times as long as sends and receives."""
         others = [(self.index + gap) % self.size for gap in range(1, self.size)]
-        works = [self.group.recv([out[other]], other, _TAG) for other in others]
-        works += [self.group.send([rows[other]], other, _TAG) for other in others]
+        with self.world.transferring():
+            works = [self.group.recv([out[other]], other, _TAG) for other in others]
+            works += [self.group.send([rows[other]], other, _TAG) for other in others]
         out[self.index] = rows[self.index]
         return works
 
