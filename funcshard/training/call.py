@@ -7,6 +7,7 @@ from typing import Any
 import optree
 import torch
 
+from funcshard.distributed.interrupts import interruptible
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
 from funcshard.functional.notes import Notes, bound
@@ -82,7 +83,9 @@ class Call:
         main.bind(buffers, trainable)
         batch = to_device(batch, recipe.team.device)
         with autocast(recipe.precision, recipe.team.device):
-            result = self.loss_fn(recipe.slots.model, batch, *self.args, **self.kwargs)
+            result = interruptible(
+                self.loss_fn, recipe.slots.model, batch, *self.args, **self.kwargs
+            )
         return read(result, examples)
 
     def buffers(self) -> Tree:

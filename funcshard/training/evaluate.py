@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import optree
 from torch import Tensor
 
+from funcshard.distributed.interrupts import guarded
 from funcshard.distributed.team import is_distributed, whole_copy
 from funcshard.distributed.world import connect
 from funcshard.functional.messages import check_choice, check_count
@@ -53,7 +54,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     store = store_of(state)
     recipe = store.recipe
     _check_weights(store, weights)
-    with ExitStack() as stack:
+    with guarded(), ExitStack() as stack:
         if weights == "ema" or store.sheets or store.edited():
             stack.enter_context(store.together(f"bind of {weights}"))
             refresh_edited([store])

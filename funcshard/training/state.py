@@ -9,7 +9,7 @@ import optree
 import torch.distributed as dist
 from torch import Tensor
 
-from funcshard.distributed.interrupts import uninterrupted
+from funcshard.distributed.interrupts import guarded, uninterrupted
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import is_distributed
 from funcshard.distributed.world import connect
@@ -186,7 +186,8 @@ def store_of(state: State) -> Store:
     """The store behind a valid `state`. All ranks must call this if the state was rebuilt."""
     _check_valid(state)
     if isinstance(state._content, _Loose):
-        state._content = state.clone()._content
+        with guarded():  # Or Ctrl-C could leave it packed on some ranks only.
+            state._content = state.clone()._content
     assert isinstance(state._content, Store)
     return state._content
 
