@@ -1,5 +1,6 @@
 """Starting ranks on this machine, as torchrun would, but from a function."""
 
+import math
 import os
 import socket
 import subprocess
@@ -7,13 +8,14 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
+from funcshard.distributed.interrupts import uninterrupted
+from funcshard.distributed.parcels import Definitions, Outcome, pack_job, unpack_outcome
+from funcshard.distributed.processes import Worker, end, listen, start_sweeper
 from funcshard.distributed.session import RankTraceback
 from funcshard.distributed.world import world_size
 from funcshard.functional.messages import check_count
@@ -28,11 +30,13 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int) -> list[T]:
     """Run `fn(*args)` on `nprocs` local ranks, and return their results in rank order.
 
     Each rank is a new process that is sent `fn` by value, so closures and functions from a
-    notebook work, and a script needs no `__main__` guard. If a rank raises, all are stopped and
-    its exception is raised here, with its traceback as the cause.
+    notebook work, and a script needs no `__main__` guard. What the ranks print appears here as it
+    happens. If a rank raises, all are stopped and its exception is raised here, with its traceback
+    as the cause. However this call ends, the ranks and their child processes end with it.
     """
+    job = pack_job(fn, args)  # First, so that a mistake costs no start-up.
     with Ranks(nprocs) as ranks:
-        return ranks.run(fn, *args)
+        return ranks.run_packed(*job)
 
 
 class Ranks:
@@ -45,75 +49,61 @@ class Ranks:
                 "This process is already one of several ranks, so it cannot launch more. "
                 "Call the function directly, or start the script with plain `python`."
             )
-        listener = socket.create_server(("127.0.0.1", 0))  # By itself a store listens everywhere.
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._connections: list[Connection] = []
+        self._store = host_store()
+        port = self._store.port
+        self._workers: list[Worker] = []
+        self._sweeper: subprocess.Popen[bytes] | None = None
         self._idle = False
-        for rank in range(nprocs):
-            ours, theirs = Pipe()
-            with theirs:
-                start = f"from funcshard.distributed.worker import main; main({theirs.fileno()})"
-                process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", start],
-                    env=_environment(rank, nprocs, port),
-                    stdin=subprocess.PIPE,  # Never written: the rank ends when it closes.
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C comes here alone, and then ends the ranks.
-                )
-            self._processes.append(process)
-            self._connections.append(ours)
+        try:
+            with uninterrupted():
+                for rank in range(nprocs):
+                    self._workers.append(Worker(environment(rank, nprocs, port)))
+                self._sweeper = start_sweeper(self._workers)
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
-        job = cloudpickle.dumps((fn, args))
+        return self.run_packed(*pack_job(fn, args))
+
+    def run_packed(self, job: bytes, definitions: Definitions) -> list[Any]:
         self._idle = False
-        for connection in self._connections:
+        for worker in self._workers:
             with suppress(OSError):  # A rank that is gone is reported below.
-                connection.send_bytes(job)
-        waiting = {connection: rank for rank, connection in enumerate(self._connections)}
-        results: dict[int, T] = {}
-        failures: list[BaseException] = []
+                worker.connection.send_bytes(job)
+        waiting = {worker.connection: rank for rank, worker in enumerate(self._workers)}
+        outcomes: dict[int, Outcome] = {}
         deadline = None
-        while waiting:
-            ready = wait(list(waiting), None if deadline is None else deadline - time.monotonic())
-            if not ready:
-                break
-            for connection in filter(ready.__contains__, list(waiting)):
+        while waiting and (deadline is None or time.monotonic() < deadline):
+            patience = None if deadline is None else deadline - time.monotonic()
+            for connection in listen(self._workers, list(waiting), patience):
                 rank = waiting.pop(connection)
-                try:
-                    result, trace = cloudpickle.loads(connection.recv_bytes())
-                except (EOFError, ConnectionError):
-                    code = self._processes[rank].wait()
-                    failures.insert(0, RuntimeError(f"rank {rank} died with exit code {code}."))
-                    continue
-                if trace is None:
-                    results[rank] = result
-                else:
-                    result.__cause__ = RankTraceback(f"on rank {rank}\n{trace}")
-                    failures.append(result)
-            if failures and deadline is None:
-                deadline = time.monotonic() + _GRACE
+                outcomes[rank] = self._receive(rank, definitions)
+                if outcomes[rank].trace is not None and deadline is None:
+                    deadline = time.monotonic() + _GRACE
+        listen(self._workers, [], 0)
         self._idle = not waiting
-        if failures:
-            raise failures[0]
-        return [results[rank] for rank in sorted(results)]
+        if failures := [outcome for outcome in outcomes.values() if outcome.trace is not None]:
+            raise min(failures, key=lambda outcome: outcome.time).value  # The rest follow from it.
+        return [outcomes[rank].value for rank in sorted(outcomes)]
+
+    def _receive(self, rank: int, definitions: Definitions) -> Outcome:
+        worker = self._workers[rank]
+        try:
+            packed = worker.connection.recv_bytes()
+        except (EOFError, OSError):
+            return Outcome(RuntimeError(f"rank {rank} {worker.cause_of_death()}."), "", -math.inf)
+        outcome = unpack_outcome(packed, definitions)
+        if outcome.trace is not None:
+            outcome.value.__cause__ = RankTraceback(f"on rank {rank}\n{outcome.trace}")
+        return outcome
 
     def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
-        deadline = time.monotonic() + (_GRACE if self._idle else 0)
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):  # Lets exit handlers flush their files.
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.communicate()
+        with uninterrupted():
+            end(self._workers, _GRACE if self._idle else 0)  # Lets exit handlers flush their files.
+            if self._sweeper is not None:
+                with self._sweeper:
+                    self._sweeper.kill()
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +112,19 @@ class Ranks:
         self.close()
 
 
-def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
+def host_store() -> dist.TCPStore:
+    """Where local ranks meet. Keep it for as long as they run."""
+    listener = socket.create_server(("127.0.0.1", 0))  # By itself a store listens everywhere.
+    return dist.TCPStore(
+        "127.0.0.1",
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": max(torch.get_num_threads() // nprocs, 1),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

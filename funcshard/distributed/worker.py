@@ -1,12 +1,21 @@
 """The main loop of a rank that `launch` started."""
 
 import os
-import threading
+import sys
+import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
-import cloudpickle
-
+from funcshard.distributed.interrupts import interruptible
+from funcshard.distributed.parcels import (
+    Definitions,
+    Outcome,
+    pack_outcome,
+    unpack_job,
+    unpack_outcome,
+)
 from funcshard.distributed.world import rank, wait_for_others
 
 
@@ -15,33 +24,46 @@ def main(descriptor: int) -> None:
     connection = Connection(descriptor)
     # A forked data loader that held this open would hide the rank's death from the launcher.
     os.register_at_fork(after_in_child=connection.close)
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:  # Whole lines, so that those of two ranks do not mix.
+        stream.reconfigure(line_buffering=True, write_through=False)
     while True:
         try:
             job = connection.recv_bytes()
         except (EOFError, ConnectionError):
             return
-        connection.send_bytes(_outcome(job))
+        outcome = _run(job)
+        for stream in streams:
+            with suppress(OSError, ValueError):  # The function may have closed it.
+                stream.flush()
+        connection.send_bytes(outcome)
         wait_for_others()
 
 
-def _outcome(job: bytes) -> bytes:
-    """`(result, None)`, or `(exception, traceback)`."""
+def _run(job: bytes) -> bytes:
+    definitions: Definitions = ()
     try:
-        fn, args = cloudpickle.loads(job)
-        return cloudpickle.dumps((fn(*args), None))
+        fn, args, definitions = unpack_job(job)
+        return _returned(interruptible(fn, *args), definitions)
     except BaseException as error:
-        trace = traceback.format_exc()
-        try:
-            if isinstance(error, Exception):
-                cloudpickle.loads(outcome := cloudpickle.dumps((error, trace)))
-                return outcome
-        except Exception:  # Not every exception survives pickling.
-            pass
-        return cloudpickle.dumps((RuntimeError(f"rank {rank()} failed with {error!r}"), trace))
+        return _raised(error, definitions)
 
 
-def _end_with_launcher() -> None:
-    """Standard input closes when the launcher ends, even by `kill -9`."""
-    os.read(0, 1)
-    os._exit(1)
+def _returned(result: object, definitions: Definitions) -> bytes:
+    try:
+        return pack_outcome(Outcome(result, None, time.monotonic()), definitions)
+    except Exception as error:
+        raise TypeError(
+            f"fs.launch cannot send back what rank {rank()} returned. Return plain values, "
+            f"tensors or modules. The cause: {error}"
+        ) from error
+
+
+def _raised(error: BaseException, definitions: Definitions) -> bytes:
+    outcome = Outcome(error, traceback.format_exc(), time.monotonic())
+    if isinstance(error, Exception):
+        with suppress(Exception):  # Not every exception survives pickling.
+            unpack_outcome(packed := pack_outcome(outcome, definitions), definitions)
+            return packed
+    stand_in = RuntimeError(f"rank {rank()} failed with {error!r}")
+    return pack_outcome(outcome._replace(value=stand_in), definitions)
