@@ -164,12 +164,14 @@ class AfterSeconds:
     """A real SIGINT from another thread, which also lands inside torch and system calls."""
 
     def __init__(self, seconds):
-        self.timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+        target = threading.get_ident(), signal.SIGINT
+        self.timer = threading.Timer(seconds, signal.pthread_kill, target)
 
     def __enter__(self):
         self.timer.start()
 
     def __exit__(self, kind, *_):
+        self.timer.join()  # Another rank's signal may have ended the call before this one came.
         if kind is not KeyboardInterrupt:
             time.sleep(30)
 
@@ -222,8 +224,7 @@ def test_real_signals_at_random_moments(shard):
         trial.call(state)
         seconds = time.monotonic() - started
         for number in range(MOMENTS):
-            # One rank at a time: a second signal could come after the first had ended the call.
-            trial.run(AfterSeconds(generator.random() * seconds), [number % fs.world_size()])
+            trial.run(AfterSeconds(generator.random() * seconds), who(number))
 
 
 @pytest.mark.ranks(3)
@@ -238,6 +239,25 @@ def test_ranks_that_wait_for_one_that_was_stopped_between_steps_stop_too():
             if absent:
                 state = train(state)
     assert_identical(snapshot(state), expected)
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_again_and_again_while_a_rank_waits_leaves_the_ranks_in_step():
+    def loss(model, batch):
+        if fs.rank() == 1:
+            time.sleep(0.2)
+            for _ in range(5):
+                os.kill(pids[0], signal.SIGINT)
+                time.sleep(0.02)
+            return mse(model, batch)
+        raise LookupError("rank 0 now waits to tell rank 1")
+
+    state, pids = fs.init(mlp()), on_all_ranks(os.getpid())
+    with pytest.MonkeyPatch.context() as patch, handled_by(signal.default_int_handler):
+        patch.setattr(interrupts, "_INSISTENCE", 0)
+        with pytest.raises((KeyboardInterrupt, RuntimeError)):
+            fs.train_step(loss)(state, batch())
+    assert train(state).step == 1
 
 
 @pytest.mark.ranks(1, 2)

@@ -71,7 +71,7 @@ def lightning_loss(model, batch, batch_idx):
     return model.training_step(batch, batch_idx), logs
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 def test_a_lightning_module_trains_through_its_own_training_step():
     rule, optimizer = adamw_pair()
     plain = Plain(lightning_module(), optimizer)

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -77,11 +77,16 @@ def guarded() -> Iterator[None]:
 class held:
     """Inside `guarded()`, nothing in this block is interrupted, not even the user's code."""
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         _this.holds += 1
+        return self
 
     def __exit__(self, *error: object) -> None:
         _this.holds -= 1
+
+    def is_in_the_way(self) -> bool:
+        """Whether a signal waits for this block, and for no outer one."""
+        return _this.pending is not None and _this.holds == 1
 
 
 @contextmanager
@@ -94,11 +99,6 @@ def uninterrupted() -> Iterator[None]:
 def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call the user's `function`, which Ctrl-C may end at any moment."""
     return function(*args, **kwargs)
-
-
-def is_due() -> bool:
-    """Whether `deliver` would deliver."""
-    return _this.pending is not None and not _this.holds
 
 
 def deliver(frame: FrameType | None = None) -> None:

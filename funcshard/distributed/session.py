@@ -150,7 +150,8 @@ class Session:
         kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
         text = f"{type(error).__name__}: {error}"[:4000]
         trace = "".join(traceback.format_exception(error))[-8000:]
-        messages = self._exchange({"failed": [kind, text, trace]})
+        with held():
+            messages = self._exchange({"failed": [kind, text, trace]})
         if not all("failed" in message for message in messages):
             raise self._relayed(messages)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from funcshard.distributed.channel import Channel
-from funcshard.distributed.interrupts import deliver, guarded, is_due
+from funcshard.distributed.interrupts import deliver, guarded, held
 from funcshard.distributed.session import Session
 from funcshard.distributed.watchdog import Watchdog
 
@@ -66,8 +66,7 @@ class World:
             return
         wait = min(timeout or self.timeout, _LONGEST_WAIT)
         with guarded():
-            # A rank that Ctrl-C stopped between calls will not come, so the others can leave too.
-            while self.channel is not None and not self.channel.meet(wait, leaving=is_due):
+            while not self._meet(wait):
                 deliver()
             session = self._session = Session(self.channel, self._sessions + 1, name, wait)
             try:
@@ -79,12 +78,18 @@ class World:
             finally:
                 self._session, self._sessions = None, session.serial
 
+    def _meet(self, timeout: float) -> bool:
+        """Ctrl-C ends this wait, since a rank that it stopped between calls will not come."""
+        with held() as hold:
+            return self.channel is None or self.channel.meet(timeout, leaving=hold.is_in_the_way)
+
     @contextmanager
     def transferring(self) -> Iterator[None]:
         """Name the rank at fault if the block's transfers fail, which gloo's errors do not."""
         started, timeout = time.monotonic(), self.session.timeout
         try:
-            yield
+            with held():
+                yield
         except RuntimeError as error:
             assert self.channel is not None
             stalled_for = timeout if time.monotonic() - started >= timeout else None
