@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from funcshard.distributed import channel, interrupts
@@ -284,6 +285,18 @@ def test_the_users_own_code_is_stopped_at_once(place):
             work(model, None)
     assert reached == ["the end of __enter__", "__exit__"]
     assert train(state).step == 1
+
+
+def test_an_interrupted_checkpoint_leaves_no_hooks_while_its_traceback_is_kept():
+    def loss(model, batch):
+        return checkpoint(lambda x: (model(x), ctrl_c()), batch["x"], use_reentrant=False)
+
+    state = fs.init(mlp())
+    with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt) as kept:
+        fs.train_step(loss, autodiff="autograd")(state, batch())
+    state, metrics = fs.train_step(mse, autodiff="func")(state, batch())  # It refuses hooks.
+    assert metrics.loss == pytest.approx(mse(mlp(), batch()).item())
+    assert "checkpoint" in [entry.name for entry in kept.traceback]
 
 
 def test_a_handler_that_does_not_raise_is_called_once_and_the_step_goes_on():

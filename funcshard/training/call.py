@@ -17,6 +17,7 @@ from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import recomputing
 from funcshard.functional.slots import Tree
+from funcshard.functional.unwinding import ending_checkpoints
 from funcshard.training.batch import to_device
 from funcshard.training.lend import Loan, lend
 from funcshard.training.loss import Reading, settle, unpack
@@ -97,7 +98,7 @@ class Call:
         function = self.loss_fn
         if self.parts and not recipe.blocks and not any(s.sheets for s in self.stores):
             function = partial(self.parts.call, self, function)
-        with autocast(recipe.precision, recipe.team.device):
+        with autocast(recipe.precision, recipe.team.device), ending_checkpoints():
             result = interruptible(function, *arguments, **self.kwargs)
         return settle(unpack(result), examples)
 
