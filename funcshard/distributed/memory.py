@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed import descriptors
+from funcshard.distributed.interrupts import held
 from funcshard.distributed.team import Team
 
 
@@ -44,12 +45,11 @@ def _memfd(team: Team, size: int) -> PeerMemory:
     descriptor = os.memfd_create("funcshard")
     try:
         os.ftruncate(descriptor, size)
-        paths = world.session.share(descriptors.path_of(descriptor))
-        buffers = [
-            torch.from_file(paths[member], shared=True, size=size, dtype=torch.uint8, device="cpu")
-            for member in team.members
-        ]
-        world.session.share()  # The path lasts only while the descriptor is open.
+        with held():  # The path lasts only while the descriptor is open, so no rank may leave.
+            paths = world.session.share(descriptors.path_of(descriptor))
+            options: dict[str, Any] = {"size": size, "dtype": torch.uint8, "device": "cpu"}
+            buffers = [torch.from_file(paths[m], shared=True, **options) for m in team.members]
+            world.session.share()
     finally:
         os.close(descriptor)
     # A round goes through the kernel, which orders memory on any architecture.
