@@ -32,7 +32,7 @@ def test_a_short_run_learns_to_draw_varied_digits(tmp_path):
     assert percentage(result.stdout, "held-out") > 95
     assert percentage(result.stdout, "recognises") > 60  # Chance is 10.
     assert 50 < percentage(result.stdout, "Spread") < 150
-    assert re.search(r"State\(step=400, .*ranks=2, transport='peer'", result.stdout)
+    assert re.search(r"State: step 400, 2 ranks on cpu", result.stdout)
     counts = re.search(r"trainable=([\d,]+), frozen=([\d,]+),", result.stdout).groups()
     denoiser, autoencoder = (int(count.replace(",", "")) for count in counts)
     assert denoiser > autoencoder > 0
@@ -51,6 +51,6 @@ def test_under_torchrun_it_uses_the_ranks_that_it_is_given(tmp_path):
     options = ["--steps", "2", "--nprocs", "3", "--out", "new/folder/picture.png"]
     result = run(tmp_path, *torchrun, "--nproc-per-node=2", SCRIPT, *options)
 
-    assert re.findall(r"State\(step=(\d+), .*ranks=(\d+)", result.stdout) == [("4", "2")]
+    assert re.findall(r"State: step (\d+), (\d+) ranks", result.stdout) == [("4", "2")]
     assert percentage(result.stdout, "recognises") < 30  # An untrained model must not score.
     assert imread(tmp_path / "new" / "folder" / "picture.png").size

@@ -44,7 +44,7 @@ def test_an_example_under_accelerate_launch(tmp_path):
     address = ["--main_process_ip=127.0.0.1", "--main_process_port=0"]
     example = [ROOT / "examples" / "digits.py", "--steps=2"]
     output = python(*launch, *address, *example, cwd=tmp_path)
-    assert re.findall(r"State\(step=(\d+), .*ranks=(\d+)", output) == [("4", "2")]
+    assert re.findall(r"State: step (\d+), (\d+) ranks", output) == [("4", "2")]
 
 
 def lightning_module():

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
 from funcshard.distributed.ending import loose_ends
+from funcshard.distributed.interrupts import interruptible
 from funcshard.training.recipe import Recipe
 
 logger = logging.getLogger("funcshard")
@@ -38,10 +39,10 @@ class Saving:
         world = self._team.world
         try:
             with world.together("the wait for a save", self._timeout) as session:
-                self._written.wait()
+                interruptible(self._written.wait)
                 session.share()
                 self._all_written.set()
-                self._ended.wait()
+                interruptible(self._ended.wait)
                 if not isinstance(self._error, Abandoned):  # The rank that knows why goes first.
                     self._raise()
                 session.share()

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from funcshard.functional.autodiff import Edge, upstream
+from funcshard.functional.slots import writes_to
 
 _OPTIONS = {"fallback_random": True}  # Inductor's own generator would draw other numbers.
 _RECOMPILES = 64  # Blocks of one class share code, and each shape of weights is a compilation.
@@ -67,7 +68,7 @@ def _reach(graph: fx.GraphModule) -> dict[int | None, set[int]]:
     inputs = differentiable(graph.graph.find_nodes(op="placeholder"))
     outputs = differentiable(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     # The example values show neither a changed input as it was, nor what happens in a subgraph.
-    changed = {i for i, value in inputs.items() if value._version and not value.is_leaf}
+    changed = {i for i, value in inputs.items() if writes_to(value) and not value.is_leaf}
     hidden = (
         set(inputs) if any(isinstance(m, fx.GraphModule) for m in graph.children()) else changed
     )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
 from funcshard.functional.compiler import Compiler
 from funcshard.functional.lazy import Lazy
-from funcshard.functional.slots import Slots, as_parameters, patched_forward
+from funcshard.functional.slots import Slots, as_parameters, patched_forward, writes_to
 
 
 def blocks_to_compile(
@@ -88,12 +88,12 @@ def _pack(sources: dict[int, Lazy], tensor: Tensor) -> Callable[[], Tensor]:
     if lazy is not None and lazy.dtype == tensor.dtype:
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
         return lambda: lazy.fetch().as_strided(*view)
-    return partial(_unchanged, tensor.detach(), tensor._version)
+    return partial(_unchanged, tensor.detach(), writes_to(tensor))
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """Autograd makes this check itself only where there are no hooks."""
-    if tensor._version != version:
+    if writes_to(tensor) != version:
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} that backward needs was changed in place."
         )

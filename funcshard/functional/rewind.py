@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.slots import Slots, Tree, writes_to
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
@@ -30,7 +30,7 @@ class Rewind:
         seen: set[int] = set()
         reached = [value for argument in arguments for value in _reach(argument, _DEPTH, seen)]
         tensors = (t for t in reached if isinstance(t, Tensor) and not t.is_inference())
-        self._versions = [(tensor, tensor._version) for tensor in tensors]
+        self._versions = [(tensor, writes_to(tensor)) for tensor in tensors]
         for attributes in map(vars, block.modules()):
             reached.append(attributes)
             for key in attributes.keys() - _MODULE_INTERNALS:
@@ -41,7 +41,7 @@ class Rewind:
     def check_tensors(self) -> None:
         """Call this after the first run. What that overwrote cannot be brought back."""
         versions, self._versions = self._versions, []
-        if any(tensor._version != version for tensor, version in versions):
+        if any(writes_to(tensor) != version for tensor, version in versions):
             raise ValueError(
                 f"A {type(self._block).__name__} writes in place to a tensor that it is given, so "
                 "remat cannot run it again. Look for inplace=True or +=, pass use_cache=False to a "

@@ -30,6 +30,11 @@ def alias(tensor: Tensor) -> Tensor:
     return result
 
 
+def writes_to(tensor: Tensor) -> int:
+    """How often `tensor`, or a view of it, has been changed in place."""
+    return tensor._version
+
+
 def as_parameters(aliases: Tree) -> Tree:
     """Let `aliases` pass for `nn.Parameter`s, as `Module.get_parameter` demands.
 

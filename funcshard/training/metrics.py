@@ -15,7 +15,7 @@ from funcshard.training.loss import Path, Reading, Scalar, check_weight, unflatt
 from funcshard.training.shown import Shown
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Metrics(Shown):
     """What a step measured, as Python values that are the same on all ranks.
 

@@ -12,7 +12,7 @@ from funcshard.distributed.gatherer import Sheet, Units
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import is_distributed
 from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree, alias
+from funcshard.functional.slots import Tree, alias, writes_to
 from funcshard.optim.groups import all_rules
 from funcshard.optim.rule import LeafState
 from funcshard.optim.schedules import value_at
@@ -174,7 +174,7 @@ class Store:
         return self._edits() != self._edits_seen
 
     def _edits(self) -> int:
-        return sum(leaf._version for leaf in vars(self).get("masters", {}).values())
+        return sum(map(writes_to, vars(self).get("masters", {}).values()))
 
     def refresh(self) -> None:
         """Make every rank's weights follow the masters."""

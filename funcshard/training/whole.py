@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcshard.distributed.interrupts import interruptible
 from funcshard.functional.autodiff import upstream
 from funcshard.functional.compiler import Compiler
 from funcshard.functional.precision import autocast
@@ -26,7 +27,8 @@ class WholeGraph:
         weights = {name: slots.read(name) for name in store.names}
         scale = torch.full((), store.progress.loss_scale or 1.0, device=store.recipe.team.device)
         with torch.enable_grad():
-            grads, used, scalars, buffers, replaced = self._compiled(call, weights, batch, scale)
+            results = interruptible(self._compiled, call, weights, batch, scale)
+        grads, used, scalars, buffers, replaced = results
         slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
         slots.assign({name: buffers[name] for name in replaced})
         grads = {name: grads[name] for name, flag in zip(grads, used.tolist(), strict=True) if flag}

@@ -79,6 +79,7 @@ def _one_process(no_cuda=None):
         for dtype, engine in product(PRECISIONS, _engines(shard)):
             cases.append(Case(checks.weighted, (dtype, engine, options)))
         cases += _large_models(options, no_cuda=no_cuda)
+    cases += [Case(checks.compiled, (engine, {"shard": "grads"}), no_cuda) for engine in ENGINES]
     return cases
 
 
@@ -96,7 +97,7 @@ def _several_ranks(backend, no_peer=None, no_cuda=None):
         cases += _large_models(options, skip, no_cuda)
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
-    return cases
+    return [*cases, Case(checks.compiled, ("auto", {"shard": "params"}), no_cuda)]
 
 
 def _large_models(options, skip=None, no_cuda=None):

@@ -48,7 +48,7 @@ def backend(device, expected):
     assert f"{device}:{expected}" in dist.get_backend_config()
 
 
-def routes(device, autodiff, rule, options):
+def routes(device, autodiff, rule, options, compile=False):
     """Ranks take different paths, leave leaves unused, and run out of data."""
     work = [(4, [0, 1, 2]), (3, [2, 2]), (0, []), (5, [1, 0]), (1, [0])]
     steps = [[work[(step + rank) % 5] for rank in range(fs.world_size())] for step in range(4)]
@@ -59,9 +59,15 @@ def routes(device, autodiff, rule, options):
         microbatches=2,
         clip_norm=0.1,
         autodiff=autodiff,
+        compile=compile,
         options={**options, "device": device, "bucket_size": 192},
     )
     return _on_host(play(scenario))
+
+
+def compiled(device, autodiff, options):
+    """With SGD, so that the update is compiled too."""
+    return routes(device, autodiff, "sgd", options, compile=True)
 
 
 def weighted(device, dtype, autodiff, options):

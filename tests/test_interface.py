@@ -1,0 +1,46 @@
+"""Programs depend on these signatures. A release may add to `interface.txt`, and change nothing."""
+
+import inspect
+from pathlib import Path
+
+import funcshard as fs
+from funcshard.checkpoint.background import Saving
+from funcshard.notebook.ranks import LiveRanks
+from funcshard.optim.rule import Step
+from funcshard.training.plan import Cost
+
+RETURNED = [fs.State, fs.Metrics, fs.Plan, Cost, Saving, LiveRanks, Step]
+"""Users get these from funcshard, so their constructors are no part of the interface."""
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        if isinstance(default, fs.optim.Rule):
+            default = default.name
+        elif inspect.isfunction(default):
+            default = default.__name__
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    return str(inspect.Signature(map(plain, inspect.signature(function).parameters.values())))
+
+
+def describe(name, value):
+    if value not in RETURNED:
+        yield name + signature(value)
+    if isinstance(value, type):
+        for key in sorted({*vars(value), *inspect.get_annotations(value)}):
+            if not key.startswith("_"):
+                member = getattr(value, key, None)
+                yield f"{name}.{key}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def interface():
+    public = {name: getattr(fs, name) for name in fs.__all__ if name != "optim"}
+    public |= {f"optim.{name}": getattr(fs.optim, name) for name in fs.optim.__all__}
+    public |= {kind.__name__: kind for kind in RETURNED}
+    return [line for name, value in public.items() for line in describe(name, value)]
+
+
+def test_the_public_signatures_are_the_pinned_ones():
+    assert interface() == Path(__file__).with_name("interface.txt").read_text().splitlines()
