@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -220,18 +221,21 @@ def test_a_failed_export_raises_on_all_ranks_and_keeps_the_earlier_one(tmp_path)
         assert contents(tmp_path) == before and train(state, 1).step == 2
 
 
-@pytest.mark.ranks(2)
 def test_an_export_needs_far_less_memory_than_the_model(tmp_path):
-    with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(40)))
-    state = fs.init(model, trainable=[], shard="params", transport="collective")
-    before = resident.reset_peak()
-    fs.export(state, tmp_path, max_file_size=48 << 20)
-    assert resident.peak() - before < 48 << 20
-    with alone() as first:
-        if first:
-            assert sum(file.stat().st_size for file in tmp_path.iterdir()) > 160 << 20
-            shutil.rmtree(tmp_path)
+    """On new ranks, since the holes that earlier tests left in a heap would count as growth."""
+
+    def growth():
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(40)))
+        state = fs.init(model, trainable=[], shard="params", transport="collective")
+        before = resident.reset_peak()
+        fs.export(state, tmp_path, max_file_size=48 << 20)
+        return resident.peak() - before
+
+    with mock.patch.dict(os.environ, resident.LIVE_ONLY):
+        assert max(fs.launch(growth, nprocs=2)) < 48 << 20
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) > 160 << 20
+    shutil.rmtree(tmp_path)
 
 
 @pytest.mark.ranks(1, 2)
