@@ -24,7 +24,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.checkpoint
 
 lab: .venv/lab.installed
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks $(LAB_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -382,3 +382,34 @@ def test_a_state_can_be_saved_inside_bind(tmp_path):
     with pytest.raises(RuntimeError, match=r"inside fs\.bind"), fs.bind(state):
         fs.load(tmp_path, like=state, donate=True)
     assert_identical(snapshot(fs.load(tmp_path, like=state)), expected)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_leaf_that_was_trained_and_then_frozen_is_never_left_out(donate, tmp_path):
+    def fresh():
+        return fs.init(mlp(), trainable="0.*")
+
+    step = fs.train_step(mse)
+    state = fs.set_trainable(step(fresh(), regression())[0], "2.*")
+    for _ in range(2):  # A loaded state must know it too.
+        state, _ = step(state, regression())
+        expected = snapshot(state)
+        fs.save(state, tmp_path, frozen=False)
+        state = fs.load(tmp_path, like=fs.set_trainable(fresh(), "2.*"), donate=donate)
+        assert_identical(snapshot(state), expected)
+    assert list(json.loads((tmp_path / "funcshard.json").read_text())["omitted"]) == [
+        "4.weight",
+        "4.bias",
+    ]
+
+
+def test_mistakes_around_a_run_folder_show_early(tmp_path, caplog):
+    with pytest.raises(ValueError, match="typo"):
+        fs.RunFolder(tmp_path, frozen="typo*").resume(fs.init(mlp()))
+    run = fs.RunFolder(tmp_path)
+    run.save(fs.init(mlp(), trainable="0.*"))
+    run.resume(fs.init(mlp()))
+    assert "decides what trains" in caplog.text
+    with pytest.raises(ValueError, match=r"is a checkpoint\. Read it with fs\.load"):
+        fs.init(mlp(), weights=run.latest())

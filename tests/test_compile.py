@@ -294,3 +294,22 @@ def test_a_rule_that_cannot_be_a_loop_says_why_and_runs_eagerly(scale, reason, c
     with compilations(), caplog.at_level(logging.WARNING):
         assert_close(train_rule(rule, True, steps=10), train_rule(rule, False, steps=10))
     assert caplog.text.count(reason) == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_unit_may_be_given_a_sharded_weight_from_outside():
+    class Given(Block):
+        def forward(self, x, weight):
+            return super().forward(x) @ weight
+
+    def loss_fn(model, batch):
+        x = batch["x"]
+        for block in model["blocks"]:
+            x = block(x, model["shared"].weight)
+        return x.square().mean()
+
+    torch.manual_seed(0)
+    blocks = nn.ModuleList([Given(6, 4), Given(6, 4)])
+    train_both(
+        nn.ModuleDict({"blocks": blocks, "shared": nn.Linear(6, 6)}), loss_fn, shard="params"
+    )

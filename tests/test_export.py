@@ -129,7 +129,7 @@ def test_peft_reads_adapters_from_fully_sharded_weights(make, tmp_path):
 
 def test_what_an_adapter_file_cannot_hold_is_not_dropped_in_silence(tmp_path):
     state = fs.init(get_peft_model(gpt2(), lora()), trainable=["*lora_*", "*.ln_f.bias"])
-    with pytest.raises(ValueError, match=r"peft does not count them.*ln_f\.bias"):
+    with pytest.raises(ValueError, match=r"no part of the adapter.*ln_f\.bias"):
         fs.export(state, tmp_path)
     prompted = get_peft_model(
         gpt2(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
@@ -267,3 +267,35 @@ def test_to_module_spares_borrowed_and_more_precise_frozen_weights():
     fs.to_module(student)
     assert_identical(model.state_dict(), mlp().state_dict() | student.trainable)
     assert_identical(teacher.frozen, mlp().state_dict())
+
+
+def with_lora(**options):
+    settings = {"target_modules": ["c_attn", "c_fc"], "lora_alpha": 32, "fan_in_fan_out": True}
+    return get_peft_model(gpt2(), LoraConfig(**settings | options))
+
+
+def test_an_adapter_and_a_whole_model_do_not_share_a_folder(tmp_path):
+    states = {"adapter": fs.init(with_lora()), "whole": fs.init(gpt2())}
+    for first, second in (("adapter", "whole"), ("whole", "adapter")):
+        fs.export(states[first], tmp_path / first)
+        with pytest.raises(FileExistsError, match="another folder"):
+            fs.export(states[second], tmp_path / first)
+    with pytest.raises(ValueError, match=r"model\.safetensors"):
+        fs.export(states["whole"], tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"target_modules": ["c_attn"]}, "no place for.*c_fc"), ({"lora_alpha": 8}, "lora_alpha=32")],
+)
+def test_an_adapter_does_not_load_into_other_settings(options, message, tmp_path):
+    fs.export(fs.init(with_lora()), tmp_path)
+    fs.init(with_lora(), weights=tmp_path)
+    with pytest.raises(ValueError, match=message):
+        fs.init(with_lora(**options), weights=tmp_path)
+
+
+def test_blocks_that_the_model_lacks_are_reported(tmp_path, caplog):
+    fs.export(fs.init(mlp()), tmp_path)
+    fs.init(mlp()[:3], weights=tmp_path)
+    assert "blocks of `weights`: 4" in caplog.text

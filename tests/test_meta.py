@@ -100,3 +100,16 @@ def test_only_rank_zero_needs_real_weights():
     model = mlp() if fs.rank() == 0 else mlp().to("meta")
     state = fs.init(model, trainable="0.*", shard="params")
     assert_identical(fs.gather(state.trainable | state.frozen), dict(mlp().named_parameters()))
+
+
+def test_an_initialiser_cannot_read_a_tensor_that_is_not_fresh():
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2, device="meta")
+
+        def reset_parameters(self):
+            self.second.weight.zero_().add_(self.first.weight)
+
+    with pytest.raises(ValueError, match=r"one of second\.weight"):
+        fs.init(Twins())

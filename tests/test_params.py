@@ -1,14 +1,17 @@
 """`shard="params"`: whatever ranks do with sharded weights, they get plain PyTorch's result."""
 
 import contextlib
+import ctypes
 
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
 import funcshard as fs
+from funcshard.functional import lazy
 from tests.architectures import CHECKPOINTED, TEXT, build
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair
@@ -198,3 +201,28 @@ def test_weights_are_read_only_and_end_with_their_block(options):
     assert_identical(kept, mlp()[0].weight)
     with pytest.raises(RuntimeError, match=r"0\.weight was used after.*clone"):
         lazy.sum()
+
+
+@pytest.mark.ranks(2)
+def test_raw_addresses_last_until_their_forward_returns():
+    class Grouped(nn.ModuleList):
+        def forward(self):
+            addresses = [layer.weight.data_ptr() for layer in self]
+            return [ctypes.c_float.from_address(address).value for address in addresses]
+
+    torch.manual_seed(0)
+    model = Grouped(nn.Linear(256, 256) for _ in range(12))
+    expected = model()
+    with fs.bind(fs.init(model, shard="params")):
+        assert model() == model() == expected
+        assert [len(held) for held in lazy.addressed.values()] == [12]
+    assert not lazy.addressed
+
+
+@pytest.mark.ranks(2)
+def test_what_a_lazy_weight_cannot_do_is_explained(tmp_path):
+    with fs.bind(fs.init(nn.Linear(4, 4), shard="params")) as model:
+        with pytest.raises(ValueError, match="trailing underscore"):
+            model.bias.double().unsqueeze_(1)
+        with pytest.raises(RuntimeError, match=r"fs\.export"):
+            save_file(model.state_dict(), tmp_path / "model.safetensors")

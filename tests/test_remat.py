@@ -1,7 +1,9 @@
 """`remat=`: a block's second run must see what its first saw, and leave no trace."""
 
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -117,3 +119,47 @@ def test_what_cannot_be_recomputed_is_refused():
         fs.init(nn.Linear(2, 2), remat=True)
     with pytest.raises(ValueError, match=r"Use remat='model\.layers\.\*'"):
         fs.init(build("llama").model, remat="model.layers")
+
+
+@pytest.mark.parametrize("kind", ["random", "numpy", "torch", "Random", "default_rng"])
+def test_other_generators_draw_the_same_again(kind):
+    class Noisy(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 6)
+            self.own = [
+                torch.Generator().manual_seed(0),
+                random.Random(0),
+                np.random.default_rng(0),
+            ]
+
+        def forward(self, x):
+            draws = {
+                "random": random.random,
+                "numpy": np.random.rand,
+                "torch": lambda: torch.rand((), generator=self.own[0]),
+                "Random": self.own[1].random,
+                "default_rng": self.own[2].random,
+            }
+            return (super().forward(x) * draws[kind]()).tanh()
+
+    def trained(remat):
+        random.seed(0)
+        np.random.seed(0)
+        state = fs.init(stack(Noisy), sgd_pair()[0], remat=remat)
+        step = fs.train_step(mse, microbatches=2, autodiff="autograd")
+        return snapshot(step(state, regression())[0])
+
+    assert_identical(trained(True), trained(False))
+
+
+def test_a_block_that_overwrites_a_tensor_attribute_is_refused():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls
+
+    model = stack(lambda: Counting(6, 6))
+    for block in model:
+        block.calls = torch.zeros(())
+    with pytest.raises(ValueError, match="is not a buffer"):
+        fs.train_step(mse)(fs.init(model, remat=True), regression())

@@ -61,12 +61,16 @@ def export(
         one_file = target.name.endswith(SUFFIX)
         if one_file and target.is_dir():
             raise FileExistsError(f"{target} is a folder, where a file is needed.")
+        if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+            raise ValueError(f"An export is not a pickle. Name it {target.with_suffix(SUFFIX)}.")
         library = Plain(model) if one_file else conventions(model)
         folder = target.parent if one_file else target
         stem = target.name.removesuffix(SUFFIX) if one_file else library.stem
         limit = max_file_size if library.splits and not one_file else math.inf
 
         writes = store.recipe.team.world.rank == 0
+        if writes and not one_file:
+            library.check_folder(folder)
         names, extras = _choose(store, leaves, library, only) if writes else ({}, {})
         sources = {key: leaves[name] for key, name in names.items()} | extras
         forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
@@ -185,9 +189,10 @@ def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
 def _check_nothing_lost(store: Store, model: nn.Module, exported: set[str]) -> None:
     inside = {id(tensor) for tensor in model.parameters()}
     slots = store.recipe.slots
-    if lost := [n for n in store.names if n not in exported and id(slots.read(n)) in inside]:
+    changed = store.altered().union(store.names) - exported
+    if lost := [n for n in slots.parameter_names if n in changed and id(slots.read(n)) in inside]:
         raise ValueError(
-            f"These leaves train, but peft does not count them to the adapter: {listing(lost)}. "
+            f"These leaves train or have changed, but are no part of the adapter: {listing(lost)}. "
             "Export to a `.safetensors` file to keep everything, or pass only='*' to drop them."
         )
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
+from funcshard.weights.adapters import CONFIG
 
 
 class Plain:
@@ -25,6 +26,13 @@ class Plain:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+
+    def check_folder(self, folder: Path) -> None:
+        """A loader that finds both a model and an adapter there would combine them."""
+        other = folder / ("config.json" if self.partial else CONFIG)
+        if other.exists():
+            kind = "a whole model" if self.partial else "an adapter"
+            raise FileExistsError(f"{other} is that of {kind}. Export to another folder.")
 
     def entries(self, state_dict: Tree) -> Tree:
         """The part of `state_dict` to write, under the keys that the loader wants."""

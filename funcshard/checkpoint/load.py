@@ -15,7 +15,7 @@ from funcshard.checkpoint.manifest import Manifest, read
 from funcshard.checkpoint.parts import trained_parts, weight_part
 from funcshard.checkpoint.shards import Reader
 from funcshard.distributed.session import Session
-from funcshard.functional.messages import check_flag
+from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
 from funcshard.training.recipe import Progress, Recipe
@@ -60,10 +60,13 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
             for name in recipe.slots.buffer_names
         }
         same_frozen = names == old.names and len(reused) == len(old.frozen)
+        altered = old.altered() | recipe.specs.keys() - reused
         if donate and same_frozen:
             _overwrite(old, reader, session, recipe, progress, buffers)
+            old.inherited = altered
             return State(old)
         store = Store(recipe, names, progress, old if same_frozen else None)
+        store.inherited = altered
         for name in () if same_frozen else store.frozen:
             _freeze(store, name, reader, old, name in reused)
         _fill(store, reader, buffers)
@@ -90,6 +93,9 @@ def _open(folder: Path, old: Store, session: Session, donate: bool) -> Reader:
     check_base(folder, manifest, old)
     if world.rank == 0:
         _report_ema(folder, manifest, recipe)
+        if odd := sorted(manifest.trained.keys() ^ set(old.names)):
+            message = "%s decides what trains, and differs in %s. fs.set_trainable changes that."
+            logger.warning(message, folder, listing(odd, 3))
     return reader
 
 

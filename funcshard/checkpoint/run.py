@@ -9,7 +9,7 @@ from typing import Any
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import delete, is_checkpoint
 from funcshard.checkpoint.load import load
-from funcshard.checkpoint.save import save_to
+from funcshard.checkpoint.save import chosen_frozen, save_to
 from funcshard.distributed.world import rank
 from funcshard.functional.messages import check_count, check_flag
 from funcshard.functional.select import Selector
@@ -58,7 +58,8 @@ class RunFolder:
 
     def resume(self, state: State) -> State:
         """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
-        with opened(state, "resume") as (_, session):
+        with opened(state, "resume") as (store, session):
+            chosen_frozen(store, self._frozen)  # A mistake shows now, and not at the first save.
             wait_for_save()
             if is_checkpoint(self._path):
                 raise ValueError(

@@ -38,8 +38,8 @@ def save(
 
     Args:
         metadata: Anything of your own that is JSON. Rank 0's is kept, for `fs.read_metadata`.
-        frozen: Which frozen leaves to store: all, none or a selector. Of the others just a checksum
-            is kept, and `fs.load` takes them from `like`.
+        frozen: Which frozen leaves to store: all, none or a selector. Those that have changed since
+            `fs.init` always are. The others leave a checksum, and `fs.load` takes them from `like`.
         background: Copy this rank's part to host memory, and return while a thread writes it.
             A failure is raised by the result's `wait()` or the next save or load, or else at exit.
     """
@@ -110,7 +110,7 @@ def _plan(
     """What the checkpoint holds, and the views that make up this rank's shard."""
     recipe = store.recipe
     metadata = _as_json(metadata)
-    kept = _kept(store, frozen)
+    kept = chosen_frozen(store, frozen) | store.altered()
     parts = trained_parts(store)
     parts |= {f"frozen/{name}": weight_part(store, name) for name in store.frozen if name in kept}
     parts |= {f"buffers/{name}": replicated(buffer) for name, buffer in store.buffers.items()}
@@ -141,7 +141,7 @@ def _plan(
     return manifest, {key: parts[key].local for key in mine}
 
 
-def _kept(store: Store, frozen: bool | Selector) -> set[str]:
+def chosen_frozen(store: Store, frozen: bool | Selector) -> set[str]:
     if isinstance(frozen, bool):
         return set(store.frozen if frozen else ())
     return set(select(frozen, templates(store.recipe.specs), store.recipe.slots.aliases))

@@ -210,5 +210,6 @@ def _mismatch(calls: list[list[Any]]) -> RuntimeError:
     first, second = (f"rank {r} is at {calls[r][-1]} (call {calls[r][0]})" for r in (0, other))
     return RuntimeError(
         f"The ranks made different calls: {first}, but {second}. Every rank must make the same "
-        "funcshard calls in the same order. A rank that is out of data passes batch=None."
+        "funcshard calls in the same order, so none may be under `if fs.rank() == 0`. A rank that "
+        "is out of data passes batch=None."
     )

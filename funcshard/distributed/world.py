@@ -1,6 +1,7 @@
 """The ranks of this job: who this process is, and joining the others."""
 
 import atexit
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from funcshard.distributed.channel import Channel
 from funcshard.distributed.interrupts import deliver, guarded, held
 from funcshard.distributed.session import Session
 from funcshard.distributed.watchdog import Watchdog
+
+logger = logging.getLogger("funcshard")
 
 TIMEOUT = 600.0
 _LONGEST_WAIT = 2e6  # In seconds. As milliseconds it still fits 32 bits.
@@ -33,7 +36,8 @@ def world_size() -> int:
 
 def local_gpu() -> torch.device:
     """The card that this rank should use. Ranks share cards if there are too few."""
-    if world_size() > 1 and "LOCAL_RANK" in os.environ:
+    chosen = torch.cuda.current_device() != 0  # By the user, with `torch.cuda.set_device`.
+    if world_size() > 1 and "LOCAL_RANK" in os.environ and not chosen:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -142,6 +146,8 @@ def _join_launcher(timeout: float) -> None:
     # NCCL refuses two ranks on one card.
     cards_suffice = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and cards_suffice else "gloo"
+    if torch.cuda.is_available() and not cards_suffice and rank() == 0:
+        logger.warning("A rank sees fewer GPUs than its host has ranks, so gloo replaces NCCL.")
     wait = timedelta(seconds=timeout)
     store, my_rank, size = next(dist.rendezvous("env://", timeout=wait))
     # torchrun keeps its store when it restarts the ranks, with their dead addresses in it.

@@ -7,7 +7,7 @@ does not reach never goes to `sink`, and with reentrant checkpointing a leaf may
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,15 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcshard.functional.slots import Tree
+from funcshard.functional.slots import INERT, MODULE_INTERNALS, Tree
 
 Forward = Callable[[Tree], tuple[Tensor, float | None]]
 Sink = Callable[[str, Tensor], None]
 Edge = tuple[Any, int]
 """A node of an autograd graph, and the number of one of its inputs."""
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_INERT = frozenset({bool, int, float, str, type(None)})
 
 
 def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]) -> Tensor:
@@ -104,17 +101,15 @@ def upstream(node: Any) -> set[Edge]:
     return seen
 
 
-def reached_by(loss: Tensor, tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names of the `tensors` that the graph of `loss` leads back to."""
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    leaves = (id(getattr(node, "variable", None)) for node, _ in upstream(loss.grad_fn))
-    return sorted(names[leaf] for leaf in leaves if leaf in names)
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    """The tensors that backward from `loss` would give a gradient."""
+    return [node.variable for node, _ in upstream(loss.grad_fn) if hasattr(node, "variable")]
 
 
 def _attributes(modules: Sequence[nn.Module]) -> Iterator[tuple[dict[str, Any], str]]:
     for attributes in map(vars, modules):
-        for key in attributes.keys() - _MODULE_INTERNALS:
-            if type(attributes[key]) not in _INERT:
+        for key in attributes.keys() - MODULE_INTERNALS:
+            if type(attributes[key]) not in INERT:
                 yield attributes, key
 
 
@@ -157,7 +152,7 @@ def _released(value: Any, depth: int = 3) -> Any:
         return value if value.grad_fn is None else value.detach()
     if not depth or not isinstance(value, dict | list | deque | tuple):
         return value
-    if _INERT.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
+    if INERT.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
         return value
     items = value.items() if isinstance(value, dict) else enumerate(value)
     changes = {key: new for key, old in items if (new := _released(old, depth - 1)) is not old}

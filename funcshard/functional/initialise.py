@@ -6,12 +6,14 @@ whole tensors on the CPU, a batch at a time, so the values are the same at every
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from funcshard.functional.messages import listing
 from funcshard.functional.randomness import seeded
@@ -19,6 +21,26 @@ from funcshard.functional.slots import Slots, Tree, as_parameters
 
 _BATCH_BYTES = 64 << 20
 _UNTOUCHED = 0xAB  # Fills tensors whose dtype has no NaN.
+
+
+class _NoReadingDecoys(TorchFunctionMode):
+    """torch lets `real.add_(meta)` pass, and does nothing."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def __torch_function__(
+        self, function: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        on_meta = [arg.is_meta for arg in args if isinstance(arg, Tensor)]
+        if re.search("[^_]_$|^__i", function.__name__) and any(on_meta) and not on_meta[0]:
+            raise ValueError(
+                f"An initialiser computes one of {listing(self._names)} from another module's or "
+                "a loaded tensor, whose values it cannot see. Put it in `weights` too, or build "
+                "the model on the CPU."
+            )
+        return function(*args, **(kwargs or {}))
 
 
 def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[str, Tensor]]:
@@ -36,7 +58,7 @@ def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[
         as_parameters({n: t for n, t in blanks.items() if isinstance(tensors[n], nn.Parameter)})
         with slots.borrowed(), torch.no_grad(), torch.device("cpu"):
             slots.put(decoys | blanks)
-            with seeded(torch.device("cpu"), seed, number):
+            with seeded(torch.device("cpu"), seed, number), _NoReadingDecoys(batch):
                 for method in _methods(slots, batch):
                     method()
             values = {name: slots.read(name).detach() for name in batch}

@@ -7,10 +7,12 @@ anywhere, returned, checkpointed or differentiated twice.
 This is the only use of `__torch_dispatch__`, and of the private calls that go with it.
 """
 
-from collections import deque
+import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 import optree
 import torch
@@ -18,8 +20,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# Kernels that take raw addresses, as Triton's do, need the memory to last until they are launched.
-_addressed: deque[Tensor] = deque(maxlen=8)
+addressed: dict[FrameType | None, list[Tensor]] = {}
+"""The values whose raw address was taken, as for a Triton kernel, by the `forward` or `backward`
+call that took it. They stay while it runs. Whoever lends lazy tensors clears this afterwards."""
 
 
 class _Source:
@@ -31,8 +34,8 @@ class _Source:
     def prepare_write(self) -> None:
         if not self.is_copy:
             raise ValueError(
-                f"The model writes to {self.name} in place, but at shard='params' weights are "
-                "read-only in forward. Edit `state.trainable` between steps, or use shard='grads'."
+                f"The model writes to {self.name} in place, but weights are read-only in forward. "
+                "Make it a buffer, or edit `state.trainable` between steps."
             )
         values = self.fetch()
         self.fetch = lambda: values
@@ -67,6 +70,11 @@ class Lazy(Tensor):
             # `weight.t()`, and under autocast a cast of that.
             if op is aten.detach.default:
                 return _wrap(first._like, first.device, first._source, first._views)
+            if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+                raise ValueError(
+                    f"The model reshapes {first._source.name} in place with {op}, which a sharded "
+                    "weight cannot follow. Use the method without the trailing underscore."
+                )
             if op.is_view and _is_pure_view(op):
                 return first._view(lambda tensor: op(tensor, *args[1:], **kwargs))
             if op is aten._to_copy.default and first._can_cast_later(kwargs):
@@ -94,8 +102,19 @@ class Lazy(Tensor):
         )
 
     def data_ptr(self) -> int:
-        _addressed.append(self.fetch())
-        return _addressed[-1].data_ptr()
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        running = [frame for frame in frames if frame.f_code.co_name in ("forward", "backward")]
+        for ended in addressed.keys() - {None, *running}:
+            del addressed[ended]
+        values = self.fetch()
+        addressed.setdefault(running[0] if running else None, []).append(values)
+        return values.data_ptr()
+
+    def untyped_storage(self) -> NoReturn:
+        raise RuntimeError(
+            f"The sharded weight {self._source.name} has no storage. To save weights, use "
+            "fs.export(state, path), or fs.to_module(state) outside fs.bind."
+        )
 
     def tolist(self) -> Any:
         return self.fetch().tolist()

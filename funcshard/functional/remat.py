@@ -32,11 +32,14 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any]) -> Callable[...
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        # torch looks for the cards whose random state it must replay in positional arguments.
+        # torch replays the random state of the cards that it finds among the positional arguments.
+        weight = next(block.parameters(), None)
+        card = torch.empty(0, device=getattr(weight, "device", None))
         arguments, count, keys = [*args, *kwargs.values()], len(args), list(kwargs)
         rewind = Rewind(block, arguments)
         result = checkpoint(
-            lambda *flat: forward(*flat[:count], **dict(zip(keys, flat[count:], strict=True))),
+            lambda _, *flat: forward(*flat[:count], **dict(zip(keys, flat[count:], strict=True))),
+            card,
             *arguments,
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), rewind),

@@ -1,17 +1,20 @@
 """Letting a block run a second time as if it were the first."""
 
+import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from funcshard.functional.slots import Slots, Tree, writes_to
+from funcshard.functional.slots import INERT, MODULE_INTERNALS, Slots, Tree, writes_to
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_INERT = frozenset({bool, int, float, str, type(None)})
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _DEPTH = 8  # Reaches the tensors in the key-value cache of an encoder-decoder.
 
 
@@ -29,34 +32,37 @@ class Rewind:
 
         seen: set[int] = set()
         reached = [value for argument in arguments for value in _reach(argument, _DEPTH, seen)]
-        tensors = (t for t in reached if isinstance(t, Tensor) and not t.is_inference())
-        self._versions = [(tensor, writes_to(tensor)) for tensor in tensors]
         for attributes in map(vars, block.modules()):
             reached.append(attributes)
-            for key in attributes.keys() - _MODULE_INTERNALS:
+            for key in attributes.keys() - MODULE_INTERNALS:
                 reached += _reach(attributes[key], 2, seen)
-        self._containers = [value for value in reached if not isinstance(value, Tensor)]
-        self._before = self._contents()
+        tensors = (t for t in reached if isinstance(t, Tensor) and not t.is_inference())
+        self._versions = [(tensor, writes_to(tensor)) for tensor in tensors]
+        self._containers = [value for value in reached if isinstance(value, dict | list | deque)]
+        # `checkpoint` replays torch's default generators, and no others.
+        generators = [random, np.random, *(v for v in reached if isinstance(v, _GENERATORS))]
+        self._generators = [_accessors(generator) for generator in generators]
+        self._before, self._draws_before = self._contents(), self._draws()
 
     def check_tensors(self) -> None:
         """Call this after the first run. What that overwrote cannot be brought back."""
         versions, self._versions = self._versions, []
         if any(writes_to(tensor) != version for tensor, version in versions):
             raise ValueError(
-                f"A {type(self._block).__name__} writes in place to a tensor that it is given, so "
-                "remat cannot run it again. Look for inplace=True or +=, pass use_cache=False to a "
-                "transformers model, or leave this block out of `remat`."
+                f"A {type(self._block).__name__} writes in place to a tensor that it is given or "
+                "that is not a buffer, so remat cannot run it again. Look for inplace=True or +=, "
+                "pass use_cache=False to a transformers model, or leave this block out of `remat`."
             )
 
     def __enter__(self) -> None:
-        self._after = self._contents()
-        self._restore(self._before)
+        self._after, self._draws_after = self._contents(), self._draws()
+        self._restore(self._before, self._draws_before)
         if self._slots:
             self._buffers_after = self._slots.buffers()
             self._slots.put(_copies(self._buffers))
 
     def __exit__(self, *error: object) -> None:
-        self._restore(self._after)
+        self._restore(self._after, self._draws_after)
         self._after = []
         if self._slots:
             self._slots.put(self._buffers_after)
@@ -64,7 +70,12 @@ class Rewind:
     def _contents(self) -> list[Any]:
         return [_items(container) for container in self._containers]
 
-    def _restore(self, contents: list[Any]) -> None:
+    def _draws(self) -> list[Any]:
+        return [get_state() for get_state, _ in self._generators]
+
+    def _restore(self, contents: list[Any], draws: list[Any]) -> None:
+        for (_, set_state), state in zip(self._generators, draws, strict=True):
+            set_state(state)
         for container, items in zip(self._containers, contents, strict=True):
             if list(map(id, _items(container))) == list(map(id, items)):
                 continue  # Most are untouched, and some refuse to be written to.
@@ -76,16 +87,25 @@ class Rewind:
                 container.extend(items)
 
 
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
 def _items(container: Container) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
-def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Tensor | Container]:
-    """The tensors and mutable containers in `value`. An object's attributes count as a dict."""
-    if type(value) in _INERT or id(value) in seen or not depth or callable(value):
+def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """The tensors, generators and mutable containers in `value`. Attributes count as a dict."""
+    if type(value) in INERT or id(value) in seen or not depth or callable(value):
         return
     seen.add(id(value))
-    if isinstance(value, Tensor | dict | list | deque):
+    if isinstance(value, (Tensor, dict, list, deque, *_GENERATORS)):
         yield value
     if isinstance(value, dict | list | deque | tuple):
         for inner in value.values() if isinstance(value, dict) else value:

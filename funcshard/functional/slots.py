@@ -19,6 +19,10 @@ from funcshard.functional.messages import listing
 Tree = dict[str, Tensor]
 Slot = tuple[dict[str, Any], str]
 
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+INERT = frozenset({bool, int, float, str, type(None)})
+"""The types of attribute that hold no tensor."""
+
 
 def alias(tensor: Tensor) -> Tensor:
     """The same memory with no autograd history and a version counter of its own.

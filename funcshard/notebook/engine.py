@@ -16,6 +16,7 @@ from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
 from IPython.display import publish_display_data
 
+from funcshard.distributed.ending import finishing
 from funcshard.distributed.world import connect, local_gpu, rank, wait_for_others
 from funcshard.notebook import tracebacks
 from funcshard.notebook.hub import end_with_kernel
@@ -114,6 +115,11 @@ def evaluate(expression: str) -> Any:
 
     value = get_ipython().ev(expression)
     return optree.tree_map(fetch, value, is_leaf=lambda node: isinstance(node, State))
+
+
+def finish() -> None:
+    with finishing():
+        pass
 
 
 def assign(variables: dict[str, Any]) -> None:

@@ -39,8 +39,12 @@ class LiveRanks:
         self._run(partial(engine.assign, variables))
 
     def close(self) -> None:
-        """End the ranks, which frees their memory."""
-        self._cluster.close()
+        """End the ranks, which frees their memory. Idle ranks first finish a background save."""
+        try:
+            if self._alive() and not (self._job and self._job.busy()):
+                self._run(engine.finish)
+        finally:
+            self._cluster.close()
 
     def __repr__(self) -> str:
         return f"LiveRanks(nprocs={self._cluster.size}, {'running' if self._alive() else 'ended'})"

@@ -26,6 +26,10 @@ def partition(groups: Mapping[Selector, Optimizer]) -> Partition:
     >>> from funcshard.optim import adamw
     >>> optimizer = partition({("*.bias", "*norm*"): adamw(weight_decay=0), "*": adamw()})
     """
+    if not isinstance(groups, Mapping):
+        raise TypeError(f"partition takes a dict of selector: rule, not a {type(groups).__name__}.")
+    if "*" in list(groups)[:-1]:
+        raise ValueError("The first match wins, so no group after '*' has leaves. Put '*' last.")
     return Partition(
         tuple((as_predicate(selector), checked(rule)) for selector, rule in groups.items())
     )

@@ -1,6 +1,8 @@
 """One pass over a rank's microbatches, forward and backward, with one engine."""
 
+import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from funcshard.training.lend import Loan
 from funcshard.training.loss import Reading
 from funcshard.training.store import Store
 from funcshard.training.sums import GradientSum
+from funcshard.training.writes import forbidding_writes
+
+logger = logging.getLogger("funcshard")
 
 WholeGraph = Callable[[Call, Any, int, Tree], tuple[Reading, Tree]]
 
@@ -43,12 +48,13 @@ class Attempt:
         with session.serving("reduce", self.sums.reduce):
             try:
                 for number, (batch, examples) in enumerate(microbatches):
-                    with self.call.microbatch(number, self.notes) as notes:
+                    guard = forbidding_writes(self.loan) if check else nullcontext()
+                    with self.call.microbatch(number, self.notes) as notes, guard:
                         loss = self._differentiate(batch, examples)
                         self.readings[-1].loss = loss.detach()
                         self.buffers = self.call.buffers()
                     self.notes = notes
-                    if check:
+                    if check and number == 0:
                         _check_no_bypass(self.call.store, loss)
                     del loss
                     self.sums.flush()
@@ -85,9 +91,17 @@ class Attempt:
 
 def _check_no_bypass(store: Store, loss: Tensor) -> None:
     """A reference to a parameter that was taken before the step still has the initial weights."""
-    originals = store.recipe.slots.originals()
-    trainable = {name: originals[name] for name in store.names if name in originals}
-    if stale := autodiff.reached_by(loss, trainable):
+    reached = {id(leaf): leaf for leaf in autodiff.leaves_behind(loss)}
+    own = [
+        name for name, p in store.recipe.slots.originals().items() if reached.pop(id(p), None) is p
+    ]
+    if foreign := [tuple(p.shape) for p in reached.values() if type(p) is nn.Parameter]:
+        logger.warning(
+            "The loss uses parameters that are in no State and will not train, of the shapes %s. "
+            "Add them to the model before fs.init, or call requires_grad_(False) on them.",
+            listing(foreign, 3),
+        )
+    if stale := [name for name in own if name in store.pack_of]:
         raise ValueError(
             f"The loss uses the module's own copy of {listing(stale)}, which does not train. "
             "Something holds the parameter from before the step, such as a list or a closure. "

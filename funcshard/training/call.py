@@ -36,6 +36,8 @@ class Call:
         self.args = [self._resolve(arg) for arg in args]
         self.kwargs = {key: self._resolve(arg) for key, arg in kwargs.items()}
         self.stores = [store, *self.guests]
+        self.salt = 0
+        """Sets the random draws of an evaluation apart from those of the step."""
         self.parts: Parts | None = None
         """If set, it compiles the blocks, or the loss function if there are none."""
         _check_apart(self.stores)
@@ -51,6 +53,8 @@ class Call:
         def is_state(node: Any) -> bool:
             return isinstance(node, State)
 
+        if type(argument) is torch.Tensor:
+            return to_device(argument, self.store.recipe.team.device)
         # Other arguments arrive as the very objects that were passed, such as a list to log into.
         if not any(map(is_state, optree.tree_leaves(argument, is_state))):
             return argument
@@ -69,7 +73,7 @@ class Call:
     def microbatch(self, number: int, notes: Notes) -> Iterator[Notes]:
         """The scope of one forward and backward. What `run` binds stays bound until it ends."""
         recipe = self.store.recipe
-        key = recipe.seed, self.store.progress.step, recipe.team.world.rank, number
+        key = recipe.seed, self.store.progress.step, recipe.team.world.rank, number, self.salt
         with ExitStack() as stack:
             stack.enter_context(seeded(recipe.team.device, *key))
             for store in self.stores:

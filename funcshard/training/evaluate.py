@@ -21,6 +21,7 @@ from funcshard.training.lend import lend
 from funcshard.training.metrics import Metrics, total
 from funcshard.training.state import State, opened, store_of
 from funcshard.training.store import Store
+from funcshard.training.writes import forbidding_writes
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
         store.bound = True
         with bound(recipe.slots, store.progress.notes), recipe.slots.evaluating():
             loan.bind(store.buffers)
-            with autocast(recipe.precision, recipe.team.device):
+            with forbidding_writes(loan), autocast(recipe.precision, recipe.team.device):
                 yield recipe.slots.model
 
 
@@ -76,6 +77,7 @@ def eval_step(
 
     The loss and `aux` are weighted over microbatches and ranks as in `train_step`, in eval mode
     and without gradients. To average over several batches, weight each by `metrics.weight`.
+    Each call since the last step draws new random numbers, the same for either `weights`.
     """
     check_count("microbatches", microbatches)
     check_choice("weights", weights, WEIGHTS)
@@ -87,7 +89,10 @@ def eval_step(
             check_weights(store, weights)
             call = Call(loss_fn, store, args, kwargs)
             readings = []
-            with call.open(weights), store.recipe.slots.evaluating():
+            call.salt = store.count_evaluation(weights)
+            with call.open(weights), ExitStack() as stack:
+                for each in call.stores:
+                    stack.enter_context(each.recipe.slots.evaluating())
                 for number, (part, examples) in enumerate(split(batch, microbatches)):
                     with call.microbatch(number, store.progress.notes):
                         readings.append(call.run(part, examples, store.buffers))

@@ -1,6 +1,7 @@
 """`fs.init`: from a module to a state that all ranks agree on."""
 
 import hashlib
+import logging
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ from funcshard.training.sources import Weights, fill
 from funcshard.training.state import State
 from funcshard.training.store import Store
 from funcshard.training.unfused import rehearse
+
+logger = logging.getLogger("funcshard")
 
 SHARD_LEVELS = ("optimizer", "grads", "params")
 BUCKET_SIZES = {"cpu": 1 << 20, "cuda": 1 << 24}
@@ -139,6 +142,12 @@ def init(
             remat=blocks_to_recompute(model, remat),
             blocks=blocks_to_compile(model, units, sharded=shard == "params"),
         )
+        in_fp16 = [name for name in names if specs[name].compute == torch.float16]
+        if in_fp16 and first_loss_scale(precision) is None and world.rank == 0:
+            message = (
+                "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
+            )
+            logger.warning(message, listing(in_fp16, 3))
         store = Store(recipe, names, Progress(loss_scale=first_loss_scale(precision)))
         fill(store, weights)
         rehearse(store)

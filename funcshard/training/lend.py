@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from funcshard.distributed.gatherer import Gatherer, Sheet
 from funcshard.distributed.transport import Buffer
-from funcshard.functional.lazy import Lazy
+from funcshard.functional.lazy import Lazy, addressed
 from funcshard.functional.slots import Tree, alias, as_parameters
 from funcshard.training.store import Store
 
@@ -52,4 +52,7 @@ def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
     leaves = store.frozen | whole | lazy
     with gatherer.open() if sheets else nullcontext():
         trainable = {name: leaves[name] for name in store.names}
-        yield Loan(store, trainable, {name: leaves[name] for name in store.frozen})
+        try:
+            yield Loan(store, trainable, {name: leaves[name] for name in store.frozen})
+        finally:
+            addressed.clear()

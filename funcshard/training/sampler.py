@@ -1,5 +1,6 @@
 """A batch sampler whose global batch depends on the seed and the step alone."""
 
+import logging
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from torch.utils.data import Sampler, default_collate
 from funcshard.distributed.world import rank, world_size
 from funcshard.functional.messages import check_count
 from funcshard.training.batch import share_of
+
+logger = logging.getLogger("funcshard")
 
 
 class BatchSampler(Sampler[list[int]]):
@@ -46,6 +49,7 @@ class BatchSampler(Sampler[list[int]]):
         check_count("start", start, least=0)
         self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
         self.steps_per_epoch = -(-self._examples // batch_size)
+        self._is_one_epoch, self._passes = stop is None, 0
         if stop is None:
             stop = (start // self.steps_per_epoch + 1) * self.steps_per_epoch
         check_count("stop", stop, least=0)
@@ -55,6 +59,12 @@ class BatchSampler(Sampler[list[int]]):
         return len(self._steps)
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._passes += 1
+        if self._passes == 2 and self._shuffle and self._is_one_epoch and rank() == 0:
+            logger.warning(
+                "A BatchSampler gives the same order on every pass. For several epochs, make one "
+                "pass with `stop=`, or a new sampler with `start=state.step` for each."
+            )
         order = np.arange(self._examples)
         for step in self._steps:
             epoch, number = divmod(step, self.steps_per_epoch)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcshard.distributed.world import rank
 from funcshard.functional.initialise import check_nothing_left, initialise
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, alias
@@ -73,6 +74,9 @@ def _look_up(slots: Slots, weights: Weights) -> Match:
             "tensors that are in memory with model.load_state_dict(tensors, assign=True)."
         )
     matches = [match(slots, open_weights(path)) for path in paths]
+    dropped = [block for each in matches for block in each.dropped_blocks()]
+    if dropped and rank() == 0:
+        logger.warning("The model has no place for these blocks of `weights`: %s", listing(dropped))
     found = {name: entry for each in matches for name, entry in each.found.items()}
     return Match(found, [entry for each in matches for entry in each.unused])
 

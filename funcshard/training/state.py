@@ -23,8 +23,8 @@ from funcshard.training.recipe import Progress, Recipe
 from funcshard.training.shown import Shown
 from funcshard.training.store import Store, Trees
 
-_DONATED = """This State was donated: a step, apply_gradients or set_trainable reused its memory.
-Go on with the State that the call returned:
+_DONATED = """This State was donated: a step, apply_gradients, set_trainable or resume reused its
+memory. Go on with the State that the call returned:
 
     _, metrics = step(state, batch)       # wrong: `state` is stale from here on
     state, metrics = step(state, batch)   # right

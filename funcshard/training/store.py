@@ -50,10 +50,13 @@ class Store:
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Store | None = None
         self.bound = False
+        self.inherited: set[str] = set()
+        """The leaves that had changed since `fs.init` when this store was filled."""
         self.unused: tuple[str, ...] = ()
         """The leaves that the last update had no gradient for. Only displays read it."""
         self._serial = recipe.team.world.session.serial
         self._edits_seen = 0
+        self._evaluations: dict[str, tuple[int, int]] = {}
 
         groups = group_leaves(trainable, recipe.specs, recipe.slots, recipe.optimizer)
         layouts = {
@@ -127,6 +130,10 @@ class Store:
             shared = {name for name, leaf in trees.frozen.items() if old.get(name) is leaf}
             same = all(session.share(len(shared) == len(old) == len(trees.frozen) > 0))
             store = cls(recipe, names, progress, origin if same else None)
+            if origin is not None and origin.successor is None:
+                store.inherited = origin.altered() | (old.keys() & trees.frozen.keys()) - shared
+            else:
+                store.inherited = set(recipe.specs)
             for name in () if same else store.frozen:
                 store.freeze(name, trees.frozen[name], borrow=name in shared)
             for name in names:
@@ -162,6 +169,18 @@ class Store:
 
     def trees(self) -> Trees:
         return Trees(self.masters, self.frozen, self.buffers, self.opt_state, self.ema)
+
+    def altered(self) -> set[str]:
+        """The leaves that another `fs.init` would not bring back."""
+        updated = (name for name, pack in self.pack_of.items() if pack.counts[pack.numbers[name]])
+        return self.inherited.union(updated)
+
+    def count_evaluation(self, weights: str) -> int:
+        """How many evaluations of `weights` there have been since the last step, with this one."""
+        step, count = self._evaluations.get(weights, (0, 0))
+        count = count + 1 if step == self.progress.step else 1
+        self._evaluations[weights] = self.progress.step, count
+        return count
 
     def first_lr(self) -> float:
         """The coming update's learning rate, for the first rule that has leaves."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.interrupts import interruptible
-from funcshard.functional.autodiff import upstream
+from funcshard.functional.autodiff import leaves_behind
 from funcshard.functional.compiler import Compiler
 from funcshard.functional.precision import autocast
 from funcshard.functional.slots import Tree
@@ -69,5 +69,5 @@ def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tup
 def _reached(loss: Tensor, leaves: list[Tensor]) -> Tensor:
     """`torch.func` gives an unused leaf zeros. This runs while the graph is traced, and leaves a
     constant in it that tells them apart."""
-    found = {id(getattr(node, "variable", None)) for node, _ in upstream(loss.grad_fn)}
+    found = set(map(id, leaves_behind(loss)))
     return torch.tensor([id(leaf) in found for leaf in leaves], device="cpu")

@@ -32,7 +32,7 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor: ...
 
 
-class Reader:
+class OpenFiles:
     """Keeps files open between reads, since each opening parses a whole header again.
 
     Pages that were read stay resident while their file is mapped, so it lets go now and then.
@@ -63,7 +63,7 @@ class Stored:
     """False for floats of one byte, which mean little without their scales."""
     dtype: torch.dtype | None = None
     """What to convert to on reading."""
-    reader: Reader = field(default_factory=Reader, compare=False, repr=False)
+    reader: OpenFiles = field(default_factory=OpenFiles, compare=False, repr=False)
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         view = self.reader.read(self.file, self.key, rows)
@@ -83,7 +83,7 @@ def open_weights(path: PathLike) -> dict[str, Stored]:
             "that huggingface_hub.snapshot_download returns."
         )
     files = _indexed_files(path) if path.name.endswith(_INDEX) else [path]
-    reader = Reader()
+    reader = OpenFiles()
     tensors: dict[str, Stored] = {}
     for file in files:
         contents = _contents(file, reader)
@@ -97,6 +97,11 @@ def open_weights(path: PathLike) -> dict[str, Stored]:
 
 
 def _main_file(folder: Path) -> Path:
+    if (folder / "funcshard.json").is_file():
+        raise ValueError(
+            f"{folder} is a checkpoint. Read it with fs.load, and use fs.export on that state to "
+            "get plain weights."
+        )
     for name in _USUAL:
         for file in (folder / name, folder / (name + _INDEX)):
             if file.is_file():
@@ -128,7 +133,7 @@ def _indexed_files(index: Path) -> list[Path]:
     return [index.parent / name for name in names]
 
 
-def _contents(path: Path, reader: Reader) -> dict[str, Stored]:
+def _contents(path: Path, reader: OpenFiles) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, Tree
+from funcshard.weights.adapters import check_adapter
 from funcshard.weights.files import Stored
 from funcshard.weights.renaming import current_names
 
@@ -25,6 +26,14 @@ class Match(NamedTuple):
     found: dict[str, Stored]
     """The stored tensor for each parameter and buffer that has one, in the model's dtype."""
     unused: list[Stored]
+
+    def dropped_blocks(self) -> list[str]:
+        """The numbered blocks in the files of which nothing was used."""
+        used, unused = (
+            {e.key[: at.end() - 1]: None for e in entries if (at := _IN_BLOCK.search(e.key))}
+            for entries in (self.found.values(), self.unused)
+        )
+        return [block for block in unused if block not in used]
 
 
 def loadable(slots: Slots) -> Tree:
@@ -58,6 +67,7 @@ def match(slots: Slots, stored: Mapping[str, Stored]) -> Match:
         )
     used = {entry.key for entry in found.values()}
     unused = [entry for entry in stored.values() if entry.key not in used]
+    check_adapter(slots.model, list(found.values()), unused)
     _check_not_renamed({n: t for n, t in tensors.items() if n not in found}, unused)
     return Match(found, unused)
 

@@ -61,7 +61,7 @@ def _swap(stage: Path, folder: Path, stem: str) -> None:
         sync(stage / name)
     single, index = stem + SUFFIX, stem + _INDEX
     (folder / index).unlink(missing_ok=True)
-    if single not in new:
+    if new != {single}:  # Old weights must not meet a new config either.
         (folder / single).unlink(missing_ok=True)
     sync(folder)
     for name in sorted(new, key=lambda name: name in (single, index)):
