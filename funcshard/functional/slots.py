@@ -29,7 +29,8 @@ def alias(tensor: Tensor) -> Tensor:
 
     Attributes come along, since quantisation libraries keep their scales on the parameter.
     """
-    result = tensor.data
+    # Under `torch.func`, `detach` brings it into the transform. Outside, `.data = ...` segfaults.
+    result = tensor.data.detach()
     vars(result).update(vars(tensor))
     return result
 

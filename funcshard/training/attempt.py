@@ -92,9 +92,8 @@ class Attempt:
 def _check_no_bypass(store: Store, loss: Tensor) -> None:
     """A reference to a parameter that was taken before the step still has the initial weights."""
     reached = {id(leaf): leaf for leaf in autodiff.leaves_behind(loss)}
-    own = [
-        name for name, p in store.recipe.slots.originals().items() if reached.pop(id(p), None) is p
-    ]
+    originals = store.recipe.slots.originals()
+    own = [name for name, param in originals.items() if reached.pop(id(param), None) is param]
     if foreign := [tuple(p.shape) for p in reached.values() if type(p) is nn.Parameter]:
         logger.warning(
             "The loss uses parameters that are in no State and will not train, of the shapes %s. "
