@@ -3,9 +3,12 @@
 import argparse
 import itertools
 import os
+from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
+from torch import nn
 
 import funcshard as fs
 from benchmarks import resident
@@ -18,18 +21,25 @@ BYTES_PER_PARAMETER = {
 }
 
 
-def measure(shard: str, transport: str, layers: int) -> tuple[int, int]:
+def workload(name: str, tiny: bool) -> tuple[nn.Module, Callable, Any]:
+    """A model of 100M parameters, its loss, and a small batch: the formula has no activations."""
+    if name == "gpt2":
+        model = gpt2(1, 16) if tiny else gpt2(30)
+        return model, next_token_loss, text(torch.Generator().manual_seed(fs.rank()), (1, 8))
+    width = 16 if tiny else 1024
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(96)))
+    return model, lambda model, x: model(x).square().mean(), torch.ones(8, width)
+
+
+def measure(name: str, shard: str, transport: str) -> tuple[int, int]:
     """The number of parameters, and the peak above what the process used without the model."""
-    step = fs.train_step(next_token_loss, clip_norm=1.0)
-    batch = text(
-        torch.Generator().manual_seed(fs.rank()), (1, 8)
-    )  # The formula has no activations.
     options = {"shard": shard, "transport": transport, "ema": fs.EMA(0.999), "device": "cpu"}
-    step(fs.init(gpt2(1, 16), **options), batch)  # Loads the code that a step uses.
+    model, loss, batch = workload(name, tiny=True)
+    fs.train_step(loss, clip_norm=1.0)(fs.init(model, **options), batch)  # Loads the code.
     idle = resident.reset_peak()
 
-    model = gpt2(layers)
-    state = fs.init(model, **options)
+    model, loss, batch = workload(name, tiny=False)
+    state, step = fs.init(model, **options), fs.train_step(loss, clip_norm=1.0)
     model.to("meta")
     resident.reset_peak()
     for _ in range(4):
@@ -39,24 +49,28 @@ def measure(shard: str, transport: str, layers: int) -> tuple[int, int]:
     return sum(param.numel() for param in state.trainable.values()), peak
 
 
-def peak_of(shard: str, transport: str, nprocs: int, layers: int, trim: bool) -> tuple[int, int]:
+def peak_of(case: tuple[str, str, str], nprocs: int, trim: bool) -> tuple[int, int]:
     with mock.patch.dict(os.environ, resident.LIVE_ONLY if trim else {}):
-        return max(fs.launch(measure, shard, transport, layers, nprocs=nprocs))
+        return max(fs.launch(measure, *case, nprocs=nprocs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    levels = list(BYTES_PER_PARAMETER)
-    parser.add_argument("--shard", nargs="+", choices=levels, default=levels)
+    choices = {
+        "model": ["mlp", "gpt2"],
+        "shard": list(BYTES_PER_PARAMETER),
+        "transport": ["peer", "collective"],
+    }
+    for option, values in choices.items():
+        parser.add_argument(f"--{option}", nargs="+", choices=values, default=values)
     parser.add_argument("--nprocs", type=int, default=4)
-    parser.add_argument("--layers", type=int, default=30)
     args = parser.parse_args()
-    for shard, transport in itertools.product(args.shard, ["peer", "collective"]):
-        parameters, live = peak_of(shard, transport, args.nprocs, args.layers, trim=True)
-        _, cached = peak_of(shard, transport, args.nprocs, args.layers, trim=False)
-        formula = parameters * BYTES_PER_PARAMETER[shard](args.nprocs)
+    for case in itertools.product(args.model, args.shard, args.transport):
+        parameters, live = peak_of(case, args.nprocs, trim=True)
+        _, cached = peak_of(case, args.nprocs, trim=False)
+        formula = parameters * BYTES_PER_PARAMETER[case[1]](args.nprocs)
         print(
-            f"{parameters / 1e6:.0f}M parameters, {shard}, {transport}: "
+            f"{parameters / 1e6:.0f}M parameters, {', '.join(case)}: "
             f"formula {formula / 1e6:.0f} MB, live {live / 1e6:.0f} ({live / formula - 1:+.1%}), "
             f"with malloc's free blocks {cached / 1e6:.0f} ({cached / formula - 1:+.1%})",
             flush=True,

@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--nprocs", type=int, default=cards or 2)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the chart goes")
     options = parser.parse_args()

@@ -4,6 +4,7 @@ An engine calls `forward(leaves)` on differentiable aliases of the trainable lea
 returns the loss, and the cotangent to pull back or `None` for no backward pass. Each gradient
 goes to `sink(name, grad)` as soon as backward produces it and is not kept. A leaf that the loss
 does not reach never goes to `sink`, and with reentrant checkpointing a leaf may go twice.
+Leaves of fewer than `small` elements may wait until backward ends, which saves a hook for each.
 """
 
 from collections import deque
@@ -23,7 +24,9 @@ Edge = tuple[Any, int]
 """A node of an autograd graph, and the number of one of its inputs."""
 
 
-def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]) -> Tensor:
+def with_func(
+    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module], small: int
+) -> Tensor:
     """Differentiate with `torch.func`. Returns the loss."""
     tracers: Tree = {}
     cotangent: float | None = None
@@ -59,7 +62,7 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.M
 
 
 def with_autograd(
-    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module]
+    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module], small: int
 ) -> Tensor:
     """Differentiate with `.backward()`, which accepts code that `torch.func` refuses."""
 
@@ -74,8 +77,11 @@ def with_autograd(
             loss, cotangent = forward(aliases)
         if cotangent is not None and loss.requires_grad:
             for name, leaf in aliases.items():
-                leaf.register_post_accumulate_grad_hook(partial(divert, name))
+                if leaf.numel() >= small:
+                    leaf.register_post_accumulate_grad_hook(partial(divert, name))
             loss.backward(torch.full_like(loss, cotangent))
+            for name, leaf in aliases.items() if small else ():
+                divert(name, leaf)
         return loss
     finally:
         release_cached_tensors(modules)

@@ -79,7 +79,8 @@ class Attempt:
             scale = self.call.store.progress.loss_scale or 1.0
             return reading.loss, None if reading.weightless else scale
 
-        return autodiff.ENGINES[self.engine](forward, self.loan.trainable, self._sink, self.modules)
+        engine = autodiff.ENGINES[self.engine]
+        return engine(forward, self.loan.trainable, self._sink, self.modules, self.sums.small)
 
     def _sink(self, name: str, grad: Tensor) -> None:
         reading = self.readings[-1]

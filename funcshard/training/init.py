@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import Team, check_mesh, is_distributed
-from funcshard.distributed.transport import TRANSPORTS, choose_transport
+from funcshard.distributed.transport import TRANSPORTS, Collective, choose_transport
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
 from funcshard.functional.blocks import ModuleSelector, assign_units
 from funcshard.functional.messages import check_choice, check_count, listing
@@ -101,6 +101,7 @@ def init(
         )
         if mesh is not None:
             check_mesh(mesh, world, device)
+        default_buckets = bucket_size is None
         if bucket_size is None:
             bucket_size = BUCKET_SIZES[device.type]
         check_count("bucket_size", bucket_size)
@@ -112,7 +113,11 @@ def init(
         rules = assign(checked(optimizer), {name: leaves[name] for name in names}, slots.aliases)
         first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
         facts = {"shard": shard, "transport": transport, "seed": seed, "ema": ema is not None}
-        facts |= {"device": device.type, "bucket_size": bucket_size, "offload": offload}
+        facts |= {
+            "device": device.type,
+            "bucket_size": (bucket_size, default_buckets),
+            "offload": offload,
+        }
         facts |= {"mesh": mesh and mesh.mesh.tolist(), "remat": bool(remat)}
         facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
         facts |= {f"buffer {n}": (tuple(b.shape), b.dtype) for n, b in slots.buffers().items()}
@@ -124,6 +129,9 @@ def init(
         _check_ranks_agree(session, facts)
 
         team = Team(world, device, mesh)
+        chosen = choose_transport(team, transport)
+        if default_buckets and device.type == "cpu" and team.size > 1 and chosen is Collective:
+            bucket_size *= 4  # Each message through gloo makes the ranks wait for each other.
         recipe = Recipe(
             slots=slots,
             specs=specs,
@@ -133,7 +141,7 @@ def init(
             precision=precision,
             seed=int(seed),
             team=team,
-            transport=choose_transport(team, transport),
+            transport=chosen,
             bucket_size=bucket_size,
             timeout=timeout,
             offload=offload,

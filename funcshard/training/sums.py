@@ -24,6 +24,9 @@ class GradientSum(ABC):
     """For each microbatch, call `begin`, `add` and `flush`, while the session serves `"reduce"`
     with `reduce`. When all ranks are done, call `finish`."""
 
+    small = 0
+    """The gradients of leaves with fewer elements than this are not needed before `flush`."""
+
     def __init__(self, store: Store, session: Session, narrow: bool) -> None:
         self.store, self.session, self.narrow = store, session, narrow
         self.weight: Scalar = 0.0
@@ -148,6 +151,8 @@ class StreamedSum(GradientSum):
 
 class LocalSum(GradientSum):
     """Sums this rank's whole gradient, and communicates once, after the last microbatch."""
+
+    small = 4096
 
     def __init__(self, store: Store, session: Session, narrow: bool) -> None:
         super().__init__(store, session, narrow)
