@@ -100,11 +100,14 @@ def deepspeed(
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It serves inference alone.
     model = workload.build().to(device)
     params = [param for param in model.parameters() if param.requires_grad]
-    sizes = {"reduce_bucket_size": bucket}  # The default, 500M elements, dwarfs these models.
+    tuning = {"reduce_bucket_size": bucket}  # The default, 500M elements, dwarfs these models.
+    tuning["memory_efficient_linear"] = (
+        False  # It replaces `F.linear` for the other contenders too.
+    )
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_clipping": CLIP,
-        "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **sizes},
+        "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
     }
     optimizer = torch.optim.AdamW(params, LR, fused=True)
     engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)

@@ -313,3 +313,26 @@ def test_a_compiled_unit_may_be_given_a_sharded_weight_from_outside():
     train_both(
         nn.ModuleDict({"blocks": blocks, "shared": nn.Linear(6, 6)}), loss_fn, shard="params"
     )
+
+
+@pytest.mark.parametrize("autodiff", ["auto", "autograd"])
+def test_a_custom_function_of_a_weight_keeps_its_backward(autodiff):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(weight):
+            return weight * 1
+
+        @staticmethod
+        def setup_context(context, inputs, output):
+            pass
+
+        @staticmethod
+        def backward(context, grad):
+            return -grad if context.needs_input_grad[0] else None
+
+    def loss_fn(model, batch):
+        return (batch["x"] @ Reverse.apply(model.weight).T + model.bias).square().mean()
+
+    torch.manual_seed(0)
+    metrics = train_both(nn.Linear(6, 3), loss_fn, autodiff=autodiff)
+    assert metrics.engine == ("func" if autodiff == "auto" else "autograd")

@@ -45,7 +45,9 @@ def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tup
         before = [slots.buffers() for slots in everyone]
         for slots, buffers in zip(everyone, before, strict=True):
             slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
-        recipe.slots.assign(tracers)
+        # Dynamo thinks that the tracers themselves need no gradient, and would skip the backward
+        # of a custom `autograd.Function` that is given one. It knows better of their views.
+        recipe.slots.assign({name: tracer.view_as(tracer) for name, tracer in tracers.items()})
         copies = recipe.slots.buffers()
         with autocast(recipe.precision, recipe.team.device):
             scalars = unpack(call.loss_fn(recipe.slots.model, batch, *call.args, **call.kwargs))
