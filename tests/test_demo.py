@@ -33,8 +33,8 @@ def test_a_short_run_learns_to_draw_varied_digits(tmp_path):
     assert percentage(result.stdout, "recognises") > 60  # Chance is 10.
     assert 50 < percentage(result.stdout, "Spread") < 150
     assert re.search(r"State: step 400, 2 ranks on cpu", result.stdout)
-    counts = re.search(r"trainable=([\d,]+), frozen=([\d,]+),", result.stdout).groups()
-    denoiser, autoencoder = (int(count.replace(",", "")) for count in counts)
+    counts = re.search(r"LatentDiffusion +([\d.]+)k +([\d.]+)k", result.stdout).groups()
+    denoiser, autoencoder = map(float, counts)
     assert denoiser > autoencoder > 0
     for stage in ("autoencoder", "diffusion"):
         assert re.search(rf"{stage}: 100%.*200/200", result.stderr)
