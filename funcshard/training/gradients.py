@@ -11,7 +11,7 @@ import torch
 from funcshard.distributed.session import Session
 from funcshard.functional import autodiff
 from funcshard.functional.compiler import Compiler
-from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.messages import check_choice, check_count, check_flag, listing
 from funcshard.functional.notes import Notes
 from funcshard.functional.parts import Parts
 from funcshard.functional.slots import Tree
@@ -44,8 +44,7 @@ class Differentiator:
             raise TypeError(f"The loss function must be callable, not a {type(loss_fn).__name__}.")
         check_count("microbatches", microbatches)
         check_choice("autodiff", engine, ("auto", *autodiff.ENGINES))
-        if not isinstance(compile, bool):
-            raise TypeError(f"compile must be True or False, not {compile!r}.")
+        check_flag("compile", compile)
         self.loss_fn, self.microbatches, self.engine = loss_fn, microbatches, engine
         self._checked = False
         self._compiler = Compiler() if compile else None

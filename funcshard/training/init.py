@@ -13,7 +13,7 @@ from funcshard.distributed.team import Team, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, Collective, choose_transport
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
 from funcshard.functional.blocks import ModuleSelector, assign_units
-from funcshard.functional.messages import check_choice, check_count, listing
+from funcshard.functional.messages import check_choice, check_count, check_flag, listing
 from funcshard.functional.parts import blocks_to_compile
 from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute
@@ -165,9 +165,8 @@ def init(
 def check_options(ema: object, offload: object, keep_gathered: object) -> None:
     if ema is not None and not isinstance(ema, EMA):
         raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
-    for option, flag in {"offload": offload, "keep_gathered": keep_gathered}.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{option} must be True or False, not {flag!r}.")
+    check_flag("offload", offload)
+    check_flag("keep_gathered", keep_gathered)
 
 
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
