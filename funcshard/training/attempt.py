@@ -54,7 +54,7 @@ class Attempt:
                         self.readings[-1].loss = loss.detach()
                         self.buffers = self.call.buffers()
                     self.notes = notes
-                    if check and number == 0:
+                    if check:
                         _check_no_bypass(self.call.store, loss)
                     del loss
                     self.sums.flush()
