@@ -74,8 +74,8 @@ def watched():
     def on_gather(self, unit):
         gather(self, unit)
         events.append(("gather", unit))
-        places = self._cache[unit].places.values() if unit in self._cache else ()
-        memory.extend((unit, weakref.ref(rows.untyped_storage())) for _, rows in places)
+        parcels = self._cache[unit].parcels if unit in self._cache else ()
+        memory.extend((unit, weakref.ref(rows.untyped_storage())) for rows, _ in parcels)
 
     def on_leaf(self, name):
         whole, unit = leaf(self, name), self._units.unit_of[name]
@@ -130,7 +130,7 @@ def test_weights_are_dropped_between_forward_and_backward_unless_kept(transport,
     if keep:
         assert between == [set(range(10))] * 2
     else:
-        assert max(map(len, between)) == {"peer": 0, "collective": 3}[transport]
+        assert max(map(len, between)) == {"peer": 0, "collective": 2}[transport]
     gathers = events.count(("gather", 4))
     assert gathers == (0 if transport == "peer" else 1 if keep else 4)
     assert not alive()
@@ -144,7 +144,15 @@ def test_scratch_memory_is_used_again_but_only_after_its_last_view():
     second = scratch.empty([512, 512], torch.float32)
     assert second.data_ptr() != address
     del view
-    assert scratch.empty([300, 500], torch.bfloat16).data_ptr() == address
+    assert scratch.empty([600, 500], torch.bfloat16).data_ptr() == address
+
+
+def test_scratch_memory_lets_a_block_go_that_only_one_leaf_needed():
+    scratch = Scratch(torch.device("cpu"))
+    scratch.empty([1 << 20], torch.float32)
+    for _ in range(20):
+        scratch.empty([1 << 16], torch.float32)
+    assert [len(block) for block, _ in scratch._free] == [4 << 16]
 
 
 @pytest.mark.ranks(3)

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
 from funcshard.distributed.team import Team
+from funcshard.training.update import commit
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -17,7 +18,10 @@ MUON = fs.optim.partition({lambda _, leaf: leaf.ndim == 2: fs.optim.muon(), "*":
 SETTINGS = {
     "fp32": {"ema": fs.EMA(0.9)},
     "bf16": {"precision": "bf16", "ema": fs.EMA(0.9)},
-    "frozen": {"trainable": "[02].*", "precision": fs.Precision(frozen=torch.bfloat16)},
+    "frozen": {
+        "trainable": "[02].*",
+        "precision": fs.Precision(torch.bfloat16, frozen=torch.bfloat16),
+    },
     "muon": {"optimizer": MUON},
     "offload": {"offload": True, "precision": "bf16", "ema": fs.EMA(0.9)},
 }
@@ -29,19 +33,25 @@ def network():
 
 def live_bytes():
     """Every tensor of this process, whoever holds it."""
-    gc.collect()
     tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu)
     storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def held_by_init(**options):
-    model = network()
+def held(**options):
+    """The bytes that a state holds between steps, and when its update starts."""
+    model, found = network(), []
+
+    def measured(*args):
+        found.append(live_bytes())
+        return commit(*args)
+
     gc.freeze()  # Hides what exists already, which also keeps the search short.
     try:
         state = fs.init(model, transport="collective", bucket_size=4096, **options)
-        assert state.step == 0
-        return live_bytes()
+        with mock.patch("funcshard.training.step.commit", measured):
+            state, _ = fs.train_step(mse)(state, regression(rows=2))
+        return live_bytes(), *found
     finally:
         gc.unfreeze()
 
@@ -56,15 +66,17 @@ def planned(**options):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_memory_agrees_with_a_real_state(setting):
     for shard, cost in planned(**SETTINGS[setting]).levels.items():
-        held = held_by_init(shard=shard, **SETTINGS[setting])
-        assert cost.device + cost.host == sum(cost.parts.values()) == pytest.approx(held, rel=0.05)
+        idle, most = held(shard=shard, **SETTINGS[setting])
+        assert cost.device + cost.host == sum(cost.parts.values()) == pytest.approx(most, rel=0.05)
+        if not cost.host:
+            assert most - idle == pytest.approx(cost.parts["gradients"], rel=0.05)
 
 
 @pytest.mark.ranks(4)
 def test_memory_agrees_on_a_mesh():
     mesh = init_device_mesh("cpu", (2, 2))
     for shard, cost in planned(replicas=2).levels.items():
-        assert cost.device == pytest.approx(held_by_init(shard=shard, mesh=mesh), rel=0.05)
+        assert cost.device == pytest.approx(held(shard=shard, mesh=mesh)[1], rel=0.05)
 
 
 @pytest.mark.ranks(3)

@@ -36,7 +36,7 @@ def check_model(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
 def check_rules(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
     names = [name for name in recipe.specs if name in manifest.trained]
     misfits: dict[tuple[str, str], list[str]] = {}
-    for members in group_leaves(names, recipe.specs, recipe.slots, recipe.optimizer).values():
+    for _, members in group_leaves(names, recipe):
         for name, (rule, template) in members.items():
             kind, keys, _ = manifest.trained[name]
             shapes = {key: manifest.tensors[moment_key(name, key)].shape for key in keys}

@@ -7,18 +7,19 @@ all ranks to gather the leaf's unit, and with it the unit that it expects to nee
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcshard.distributed.layout import Bucket, Layout, Piece, padded
+from funcshard.distributed.layout import Layout, padded, travels_alone
 from funcshard.distributed.scratch import Scratch
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Buffer
 
-_CACHED_UNITS = 3  # The one in use, the one before it, and the one being prefetched.
+_CACHED_UNITS = 2  # The one in use, and the one that is prefetched or else the one before.
 
 
 class Sheet:
@@ -27,6 +28,7 @@ class Sheet:
     def __init__(self, layout: Layout, shards: Buffer) -> None:
         self.layout, self.shards = layout, shards
         self._parts: dict[str, list[Tensor]] = {}
+        self._bytes: dict[str, Tensor] = {}
 
     def parts(self, name: str) -> list[Tensor]:
         """Every member's shard of a leaf, flat, in peer memory."""
@@ -40,29 +42,40 @@ class Sheet:
             ]
         return self._parts[name]
 
+    def own_bytes(self, name: str) -> Tensor:
+        """This rank's shard of a leaf, with its padding."""
+        if name not in self._bytes:
+            leaf = self.layout.leaves[name]
+            shard = self.shards.mine[leaf.shard_at :][: padded(leaf.width)]
+            self._bytes[name] = shard.view(torch.uint8)
+        return self._bytes[name]
+
 
 class Units:
     """Which leaves are gathered together, and the order in which this rank has used them."""
 
-    def __init__(self, unit_of: Mapping[str, int], layouts: Mapping[str, Layout]) -> None:
+    def __init__(
+        self, unit_of: Mapping[str, int], sheets: Mapping[str, Sheet], bucket_size: int
+    ) -> None:
         self.unit_of = unit_of
         self.forecast: dict[tuple[int, int], int] = {}
         """What followed each pair of units. One alone could not tell forward from backward."""
-        self.runs: dict[int, list[Bucket]] = {}
-        """For each unit, its stretches of neighbouring leaves."""
-        for layout in dict.fromkeys(layouts.values()):
-            last = None
-            for leaf in layout.leaves.values():
-                runs = self.runs.setdefault(unit_of[leaf.name], [])
-                if unit_of[leaf.name] != last:
-                    runs.append(Bucket(slice(leaf.shard_at, leaf.shard_at), {}))
-                last, (span, pieces) = unit_of[leaf.name], runs[-1]
-                pieces[leaf.name] = Piece(leaf, 0, leaf.width, leaf.shard_at - span.start)
-                runs[-1] = Bucket(slice(span.start, leaf.shard_at + padded(leaf.width)), pieces)
+        self.parcels: dict[int, list[list[str]]] = {}
+        """For each unit, the leaves of each transfer. The small ones share the first. A large one
+        travels alone, and so arrives whole, with no need for a copy."""
+        for name, sheet in sheets.items():
+            parcels = self.parcels.setdefault(unit_of[name], [[]])
+            if travels_alone(sheet.layout.leaves[name], bucket_size):
+                parcels.append([name])
+            else:
+                parcels[0].append(name)
 
 
 class _Gathered(NamedTuple):
-    places: dict[str, tuple[Piece, Tensor]]
+    parcels: list[tuple[Tensor, list[Tensor]]]
+    """The bytes that each transfer fills, in a row for each member, and this rank's shards."""
+    places: dict[str, tuple[Tensor, int]]
+    """The rows that hold each leaf, and the byte at which it starts in them."""
     works: list[dist.Work]
 
 
@@ -72,9 +85,9 @@ class Gatherer:
         self._kind: str | None = None
         self._kept: dict[str, Tensor] = {}
         self._cache: OrderedDict[int, _Gathered] = OrderedDict()
-        self._wanted: list[int] = []
+        self._awaited: dict[int, _Gathered] = {}
         self._recent = (-1, -1)
-        self._leaves, self._rows = Scratch(team.device), Scratch(team.device)
+        self._scratch = Scratch(team.device)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -86,8 +99,8 @@ class Gatherer:
                 yield
                 session.share()
         finally:
-            self._kind, self._sheets, self._kept = None, {}, {}
-            del self._leaves, self._rows  # A lazy weight that the user kept still holds `self`.
+            self._kind, self._sheets, self._kept, self._awaited = None, {}, {}, {}
+            del self._scratch  # A lazy weight that the user kept still holds `self`.
             with suppress(RuntimeError):  # If a rank was lost, the next round says which.
                 while self._cache:
                     self._team.wait(*self._cache.popitem()[1].works)
@@ -109,45 +122,52 @@ class Gatherer:
         if not leaf.width:
             return mine.new_empty(leaf.shape)
         if sheet.shards.peers:
-            flat = self._leaves.empty([leaf.shape.numel()], mine.dtype)
+            flat = self._scratch.empty([leaf.shape.numel()], mine.dtype)
             return torch.cat(sheet.parts(name), out=flat).view(leaf.shape)
-        piece, rows = self._use(self._units.unit_of[name], kind).places[name]
-        if rows.shape[1] == leaf.width:  # It travelled alone, as embeddings do, and so is in order.
-            return rows.view(-1)[: leaf.shape.numel()].view(leaf.shape)
-        whole = self._leaves.empty(leaf.shape, mine.dtype)
-        for place, part in sheet.layout.pairs(piece, whole, rows):
-            place.copy_(part)
-        return whole
+        rows, at = self._use(self._units.unit_of[name], kind).places[name]
+        shards = rows[:, at : at + leaf.width * mine.itemsize].view(mine.dtype)
+        if not shards.is_contiguous():
+            shards = self._scratch.empty(shards.shape, mine.dtype).copy_(shards)
+        return shards.as_strided(leaf.shape, leaf.strides)
 
     def _use(self, unit: int, kind: str) -> _Gathered:
         if unit != self._recent[1] or unit not in self._cache:
             self._units.forecast[self._recent] = unit
             self._recent = (self._recent[1], unit)
             wanted = dict.fromkeys([self._units.forecast.get(self._recent, unit), unit])
-            self._wanted = [index for index in wanted if index not in self._cache]
+            missing = [index for index in wanted if index not in self._cache]
             for index in wanted.keys() & self._cache.keys():
                 self._cache.move_to_end(index)
-            while len(self._cache) + len(self._wanted) > _CACHED_UNITS:
+            while len(self._cache) + len(missing) > _CACHED_UNITS:
                 self._team.wait(*self._cache.popitem(last=False)[1].works)
-            if self._wanted:
-                self._team.world.session.request([(kind, index) for index in self._wanted])
-            self._wanted = []
+            # Memory that runs out here fails cleanly, since no rank has begun a transfer yet.
+            self._awaited = {index: self._allocate(index) for index in missing}
+            if missing:
+                self._team.world.session.request([(kind, index) for index in missing])
         gathered = self._cache[unit]
-        while gathered.works:
-            self._team.wait(gathered.works.pop())
+        self._team.wait(*gathered.works)
+        gathered.works.clear()
+        return gathered
+
+    def _allocate(self, unit: int) -> _Gathered:
+        gathered = _Gathered([], {}, [])
+        for names in self._units.parcels[unit]:
+            sheets = {name: self._sheets[name] for name in names}
+            shards = {n: s.own_bytes(n) for n, s in sheets.items() if not s.shards.peers}
+            *starts, size = accumulate((shard.numel() for shard in shards.values()), initial=0)
+            if size:
+                rows = self._scratch.empty([self._team.size, size], torch.uint8)
+                gathered.parcels.append((rows, list(shards.values())))
+                gathered.places.update(zip(shards, ((rows, at) for at in starts), strict=True))
         return gathered
 
     def _gather(self, unit: int) -> None:
-        gathered = _Gathered({}, [])
-        for span, pieces in self._units.runs[unit]:
-            shards = self._sheets[next(iter(pieces))].shards
-            if not shards.peers and span.stop > span.start:
-                rows = self._rows.empty(
-                    [self._team.size, span.stop - span.start], shards.mine.dtype
-                )
-                gathered.works.extend(self._team.start_all_gather(rows, shards.mine[span]))
-                gathered.places.update({name: (piece, rows) for name, piece in pieces.items()})
-        if unit in self._wanted:
+        awaited = self._awaited.pop(unit, None)
+        gathered = awaited or self._allocate(unit)
+        for rows, shards in gathered.parcels:
+            mine = shards[0] if len(shards) == 1 else torch.cat(shards, out=rows[self._team.index])
+            gathered.works.extend(self._team.start_all_gather(rows, mine))
+        if awaited:
             self._cache[unit] = gathered
         else:
             self._team.wait(*gathered.works)

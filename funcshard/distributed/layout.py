@@ -26,12 +26,18 @@ def padded(count: int) -> int:
 class Leaf(NamedTuple):
     name: str
     shape: torch.Size
+    strides: tuple[int, ...]
     rows: int
     """The rows in a full shard. The last ranks may have fewer, or none."""
     width: int
     """The elements in a full shard."""
     shard_at: int
     whole_at: int
+
+
+def travels_alone(leaf: Leaf, bucket_size: int) -> bool:
+    """Whether a transfer of its own costs a leaf less than a copy out of a shared one."""
+    return leaf.shape.numel() * 16 > bucket_size
 
 
 class Piece(NamedTuple):
@@ -66,7 +72,9 @@ class Layout:
         for name, shape in shapes.items():
             rows = 1 if replicated else -(-shape[0] // ranks)
             width = rows * math.prod(shape[1:])
-            self.leaves[name] = Leaf(name, shape, rows, width, self.shard_size, self.whole_size)
+            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+            offsets = self.shard_size, self.whole_size
+            self.leaves[name] = Leaf(name, shape, strides, rows, width, *offsets)
             self.shard_size += padded(width)
             self.whole_size += padded(shape.numel())
 

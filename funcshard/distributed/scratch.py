@@ -13,6 +13,8 @@ from torch import Tensor
 
 # Smaller holes do little harm, and glibc hands larger blocks straight back to the system.
 _REUSED_BYTES = range(128 << 10, (32 << 20) + 1)
+_PATIENCE = 16
+"""A free block is let go after this many requests for others, as an embedding's should be."""
 
 
 class Scratch:
@@ -20,15 +22,24 @@ class Scratch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: list[Tensor] = []
+        self._requests = 0
+        self._free: list[tuple[Tensor, int]] = []
+        """Each block, with the number of requests that there had been when it came back."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self._device.type != "cpu" or size not in _REUSED_BYTES:
             return torch.empty(shape, dtype=dtype, device=self._device)
-        block = self._free.pop() if self._free else None
-        if block is None or len(block) < size:
+        self._requests += 1
+        free = self._free
+        fitting = [i for i, (block, _) in enumerate(free) if size <= block.numel() <= 2 * size]
+        block = free.pop(min(fitting, key=lambda i: free[i][0].numel()))[0] if fitting else None
+        free[:] = [entry for entry in free if self._requests - entry[1] < _PATIENCE]
+        if block is None:
             block = torch.empty(size, dtype=torch.uint8, device="cpu")
         lease = block.numpy()[:size]  # The new storage owns it, and so it outlives every view.
-        weakref.finalize(lease, self._free.append, block)
+        weakref.finalize(lease, self._give_back, block)
         return torch.from_numpy(lease).view(dtype).view(shape)
+
+    def _give_back(self, block: Tensor) -> None:
+        self._free.append((block, self._requests))

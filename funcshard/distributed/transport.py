@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed import memory
-from funcshard.distributed.layout import Layout
+from funcshard.distributed.layout import Layout, travels_alone
 from funcshard.distributed.team import Team
 
 TRANSPORTS = ("auto", "peer", "collective")
+GPU_BUCKET_SIZE = 1 << 24
 
 # A row of a bucket travels behind a header that holds its weight, so a weight that was computed
 # on a GPU never visits the host. The header's size keeps the row aligned.
@@ -38,6 +39,11 @@ class Transport(ABC):
     """One bucket is in flight at a time: call its `Arrival` before the next `outbox`."""
 
     name: str
+    cpu_bucket_size: int
+
+    @classmethod
+    def default_bucket_size(cls, team: Team) -> int:
+        return cls.cpu_bucket_size if team.device.type == "cpu" else GPU_BUCKET_SIZE
 
     def __init__(self, team: Team, row_bytes: int) -> None:
         self.team = team
@@ -84,6 +90,7 @@ class Collective(Transport):
     and in rank order, whatever the dtype in transit."""
 
     name = "collective"
+    cpu_bucket_size = 1 << 22  # Each message through gloo makes the ranks wait for each other.
 
     def __init__(self, team: Team, row_bytes: int) -> None:
         super().__init__(team, row_bytes)
@@ -110,7 +117,7 @@ class Collective(Transport):
         large = {
             name: whole.view(team.size, -1)
             for name, whole in wholes.items()
-            if whole.numel() * 16 > bucket_size and len(whole) % team.size == 0
+            if travels_alone(layout.leaves[name], bucket_size) and len(whole) % team.size == 0
         }
         rest = team.layout({name: w.shape for name, w in wholes.items() if name not in large})
         with team.world.session.lockstep():
@@ -144,6 +151,7 @@ class Peer(Transport):
     passed the barrier of the bucket between, which all reach only after they have read it."""
 
     name = "peer"
+    cpu_bucket_size = 1 << 20  # It stays in the cache between staging and reducing.
 
     def __init__(self, team: Team, row_bytes: int) -> None:
         super().__init__(team, row_bytes)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from funcshard.distributed.session import Session
 from funcshard.functional import autodiff
@@ -19,17 +20,19 @@ from funcshard.training.attempt import Attempt, WholeGraph
 from funcshard.training.batch import split
 from funcshard.training.call import Call, LossFn
 from funcshard.training.metrics import Metrics, Totals, total
+from funcshard.training.pack import Pack
 from funcshard.training.recipe import Recipe
 from funcshard.training.store import Store
-from funcshard.training.sums import gradient_sum
+from funcshard.training.sums import GradientSum, gradient_sum
 
 logger = logging.getLogger("funcshard")
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """The true gradient is `factor` times what the store's packs hold now."""
+    """The true gradient is `factor` times the `shards`."""
 
+    shards: dict[Pack, Tensor]
     factor: float
     buffers: Tree
     notes: Notes
@@ -94,7 +97,7 @@ class Differentiator:
 
         scale = store.progress.loss_scale or 1.0
         factor = 1 / (totals.weight * scale) if totals.weight else 0.0
-        return summarize(store, totals, factor, attempt.buffers, attempt.notes, attempt.engine)
+        return summarize(sums, totals, factor, attempt.buffers, attempt.notes, attempt.engine)
 
     def _first_engine(self, session: Session, recipes: list[Recipe], modules: list[Any]) -> str:
         """Does not try `torch.func` where it is certain to refuse."""
@@ -120,8 +123,14 @@ class Differentiator:
 
 
 def summarize(
-    store: Store, totals: Totals, factor: float, buffers: Tree, notes: Notes, engine: str | None
+    sums: GradientSum,
+    totals: Totals,
+    factor: float,
+    buffers: Tree,
+    notes: Notes,
+    engine: str | None,
 ) -> Gradients:
+    store = sums.store
     norm = math.sqrt(totals.squares) * factor if factor else 0.0
     metrics = Metrics(
         loss=totals.loss,
@@ -135,10 +144,11 @@ def summarize(
         loss_scale=store.progress.loss_scale or 1.0,
     )
     if metrics.skipped or totals.first_rank_with_data is None:
-        return Gradients(factor, store.buffers, store.progress.notes, metrics)
-    return Gradients(
-        factor, *_buffers_of(totals.first_rank_with_data, store, buffers, notes), metrics
-    )
+        buffers, notes = store.buffers, store.progress.notes
+    else:
+        buffers, notes = _buffers_of(totals.first_rank_with_data, store, buffers, notes)
+    shards, sums.shards = sums.shards, {}
+    return Gradients(shards, factor, buffers, notes, metrics)
 
 
 def check_can_step(store: Store) -> None:

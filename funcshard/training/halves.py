@@ -47,7 +47,8 @@ def value_and_grad(
             store.latest_notes = gradients.notes
             unused = set(gradients.metrics.unused)
             copies = {
-                pack: (pack.grad * gradients.factor).to(pack.home.device) for pack in store.packs
+                pack: (gradients.shards.pop(pack) * gradients.factor).to(pack.home.device)
+                for pack in store.packs
             }
             packs = {name: store.pack_of[name] for name in store.names if name not in unused}
             grads = {name: pack.view(name, copies[pack]) for name, pack in packs.items()}
@@ -88,7 +89,7 @@ def apply_gradients(
         new = store.buffers if buffers is None else buffers
         new = {name: new[name].detach().to(team.device, copy=True) for name in store.buffers}
         notes = store.progress.notes if buffers is None else store.latest_notes
-        gradients = summarize(store, totals, 1.0 if totals.weight else 0.0, new, notes, None)
+        gradients = summarize(sums, totals, 1.0 if totals.weight else 0.0, new, notes, None)
         metrics = dataclasses.replace(gradients.metrics, weight=math.nan)
         return commit(store, session, gradients, clip_norm), metrics
 

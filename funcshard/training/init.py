@@ -10,11 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import Team, check_mesh, is_distributed
-from funcshard.distributed.transport import TRANSPORTS, Collective, choose_transport
+from funcshard.distributed.transport import TRANSPORTS, choose_transport
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, world_size
-from funcshard.functional.blocks import ModuleSelector, assign_units
+from funcshard.functional.blocks import ModuleSelector
 from funcshard.functional.messages import check_choice, check_count, check_flag, listing
-from funcshard.functional.parts import blocks_to_compile
 from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute
 from funcshard.functional.select import Selector
@@ -33,7 +32,6 @@ from funcshard.training.unfused import rehearse
 logger = logging.getLogger("funcshard")
 
 SHARD_LEVELS = ("optimizer", "grads", "params")
-BUCKET_SIZES = {"cpu": 1 << 20, "cuda": 1 << 24}
 
 
 def init(
@@ -90,72 +88,43 @@ def init(
         check_choice("transport", transport, TRANSPORTS)
         check_count("seed", seed, least=0)
         check_options(ema, offload, keep_gathered)
+        if bucket_size is not None:
+            check_count("bucket_size", bucket_size)
         precision = as_precision(precision)
         slots = Slots(model)
         leaves = slots.parameters()
         names = trainable_names(slots, leaves, trainable)
         _check_tensors(leaves | slots.buffers(), names)
-        specs = leaf_specs(precision, slots, leaves)
         device = _choose_device(
             getattr(mesh, "device_type", None) if device is None else device, leaves
         )
         if mesh is not None:
             check_mesh(mesh, world, device)
-        default_buckets = bucket_size is None
-        if bucket_size is None:
-            bucket_size = BUCKET_SIZES[device.type]
-        check_count("bucket_size", bucket_size)
 
-        sizes = {name: leaf.numel() for name, leaf in leaves.items()}
-        wanted = shard == "params" or units is not None
-        unit_of = assign_units(slots, sizes, units, bucket_size) if wanted else {}
-
-        rules = assign(checked(optimizer), {name: leaves[name] for name in names}, slots.aliases)
-        first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
-        facts = {"shard": shard, "transport": transport, "seed": seed, "ema": ema is not None}
-        facts |= {
-            "device": device.type,
-            "bucket_size": (bucket_size, default_buckets),
-            "offload": offload,
-        }
-        facts |= {"mesh": mesh and mesh.mesh.tolist(), "remat": bool(remat)}
-        facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
-        facts |= {f"buffer {n}": (tuple(b.shape), b.dtype) for n, b in slots.buffers().items()}
-        for name, spec in specs.items():
-            rule = rules.get(name)
-            role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
-            facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
-            facts[f"unit of {name}"] = unit_of.get(name)
-        _check_ranks_agree(session, facts)
-
+        # These decide which collectives the ranks call next, so they are compared first.
+        place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
+        _check_ranks_agree(session, place)
         team = Team(world, device, mesh)
         chosen = choose_transport(team, transport)
-        if default_buckets and device.type == "cpu" and team.size > 1 and chosen is Collective:
-            bucket_size *= 4  # Each message through gloo makes the ranks wait for each other.
         recipe = Recipe(
             slots=slots,
-            specs=specs,
-            optimizer=optimizer,
+            specs=leaf_specs(precision, slots, leaves),
+            optimizer=checked(optimizer),
             ema=ema,
             shard=shard,
             precision=precision,
             seed=int(seed),
             team=team,
             transport=chosen,
-            bucket_size=bucket_size,
+            bucket_size=bucket_size or chosen.default_bucket_size(team),
             timeout=timeout,
             offload=offload,
-            unit_of=unit_of,
+            units=units,
             keep_gathered=keep_gathered,
             remat=blocks_to_recompute(model, remat),
-            blocks=blocks_to_compile(model, units, sharded=shard == "params"),
         )
-        in_fp16 = [name for name in names if specs[name].compute == torch.float16]
-        if in_fp16 and first_loss_scale(precision) is None and world.rank == 0:
-            message = (
-                "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
-            )
-            logger.warning(message, listing(in_fp16, 3))
+        _check_ranks_agree(session, _facts(recipe, names))
+        _warn_of_unscaled_fp16(recipe, names)
         store = Store(recipe, names, Progress(loss_scale=first_loss_scale(precision)))
         fill(store, weights)
         rehearse(store)
@@ -197,6 +166,29 @@ def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
                 f"{owners[address]} and {name} are two parameters on the same memory, and would "
                 "drift apart. Tie them as one parameter: `second.weight = first.weight`."
             )
+
+
+def _warn_of_unscaled_fp16(recipe: Recipe, trainable: list[str]) -> None:
+    in_fp16 = [name for name in trainable if recipe.specs[name].compute == torch.float16]
+    if in_fp16 and first_loss_scale(recipe.precision) is None and recipe.team.world.rank == 0:
+        message = "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
+        logger.warning(message, listing(in_fp16, 3))
+
+
+def _facts(recipe: Recipe, trainable: list[str]) -> dict[str, Any]:
+    """What must be the same on all ranks, by the words that an error would use for it."""
+    slots, precision = recipe.slots, recipe.precision
+    rules = assign(recipe.optimizer, {name: slots.read(name) for name in trainable}, slots.aliases)
+    first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
+    facts = {key: getattr(recipe, key) for key in ("shard", "seed", "bucket_size", "offload")}
+    facts |= {"ema": recipe.ema is not None, "remat": bool(recipe.remat)}
+    facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
+    facts |= {f"buffer {name}": (tuple(b.shape), b.dtype) for name, b in slots.buffers().items()}
+    for name, spec in recipe.specs.items():
+        rule = rules.get(name)
+        role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
+        facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
+    return facts | {f"unit of {name}": unit for name, unit in recipe.unit_of.items()}
 
 
 def _check_ranks_agree(session: Session, facts: dict[str, Any]) -> None:

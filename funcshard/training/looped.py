@@ -20,15 +20,15 @@ _refused: WeakSet[Rule] = WeakSet()
 
 def prepare(
     pack: Pack, counts: np.ndarray, factor: float, lrs: dict[Rule, float], decay: float | None
-) -> Callable[[], None] | None:
-    """Compile the pack's update, and return it. `None` if the eager update must serve.
+) -> Callable[[Tensor], None] | None:
+    """Compile the pack's update, as a function of its gradient. `None` if it must run eagerly.
 
     This comes before the commit point, so it is safe to interrupt.
     """
     has_kernel = pack.kind.rule is None and pack.master.is_cuda
     if has_kernel or not all(rule.elementwise and rule not in _refused for rule in pack.rules):
         return None
-    state = [pack.home_grad, *pack.moments.values(), *([] if pack.ema is None else [pack.ema])]
+    state = [*pack.moments.values(), *([] if pack.ema is None else [pack.ema])]
     destinations = [] if pack.offload else pack.destinations
     loops = {}
     for number, count in set(zip(pack.rule_numbers.tolist(), counts.tolist(), strict=True)):
@@ -36,18 +36,19 @@ def prepare(
         update = partial(_update, pack, rule, Step(lrs[rule], count), factor, decay)
         try:
             known = _loops.setdefault(rule, Loops())
-            loops[number, count] = known.trace(update, [pack.master, *state, *destinations])
+            like = [pack.master, pack.master, *state, *destinations]
+            loops[number, count] = known.trace(update, like)
         except Exception as error:  # If the rule itself is at fault, the eager update says so.
             logger.warning("The %s rule is not compiled: %s", rule.name, error)
             _refused.add(rule)
             return None
 
-    def run() -> None:
+    def run(grad: Tensor) -> None:
         settings = np.column_stack([pack.rule_numbers, counts])
         for leaf, at, master_at, target_at in pack.segments.runs(settings, 1 << 30):
             loops[pack.rule_numbers[leaf], counts[leaf]](
                 pack.master[master_at],
-                *(buffer[at] for buffer in state),
+                *(buffer[at] for buffer in (grad, *state)),
                 *(destination[target_at] for destination in destinations),
             )
         if pack.offload:

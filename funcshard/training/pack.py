@@ -12,12 +12,16 @@ from funcshard import ops
 from funcshard.distributed.layout import Layout
 from funcshard.distributed.team import Team, is_distributed, whole_copy
 from funcshard.distributed.transport import Transport
-from funcshard.functional.precision import LeafSpec, templates
-from funcshard.functional.slots import Slots, Tree, alias
-from funcshard.optim.groups import Optimizer, assign
+from funcshard.functional.precision import templates
+from funcshard.functional.slots import Tree, alias
+from funcshard.optim.groups import assign
 from funcshard.optim.rule import LeafState, Rule
 from funcshard.training.recipe import Recipe
 from funcshard.weights.files import Rows
+
+_STAGES = 8
+"""Backward allocates a pack's gradient when it gets there, by when activations have been freed.
+So the leaves are spread over about this many packs."""
 
 
 class Kind(NamedTuple):
@@ -38,13 +42,14 @@ class Member(NamedTuple):
     """The rule's state for this leaf, as meta tensors."""
 
 
-def group_leaves(
-    names: list[str], specs: dict[str, LeafSpec], slots: Slots, optimizer: Optimizer
-) -> dict[Kind, dict[str, Member]]:
+def group_leaves(names: list[str], recipe: Recipe) -> list[tuple[Kind, dict[str, Member]]]:
     """Sort trainable leaves into packs."""
-    rules = assign(optimizer, templates({name: specs[name] for name in names}), slots.aliases)
+    specs = {name: recipe.specs[name] for name in names}
+    rules = assign(recipe.optimizer, templates(specs), recipe.slots.aliases)
+    full = max(sum(spec.shape.numel() for spec in specs.values()) // _STAGES, recipe.bucket_size)
     template_of = cache(_state_template)
-    groups: dict[Kind, dict[str, Member]] = {}
+    groups: dict[Kind, list[dict[str, Member]]] = {}
+    filled: dict[Kind, int] = {}
     for name, rule in rules.items():
         shape, master, compute, _ = specs[name]
         if compute.is_complex:
@@ -58,8 +63,13 @@ def group_leaves(
             raise ValueError(f"Cannot train {name}: {error}") from error
         moments = tuple((key, t.dtype) for key, t in template.items() if t.shape == shape)
         kind = Kind(None if rule._fused else rule, master, compute, moments, not shape)
-        groups.setdefault(kind, {})[name] = Member(rule, template)
-    return groups
+        # A rule for whole leaves deals those of a pack out to the ranks, and needs many for that.
+        if kind not in groups or (filled[kind] >= full and rule.elementwise):
+            groups.setdefault(kind, []).append({})
+            filled[kind] = 0
+        groups[kind][-1][name] = Member(rule, template)
+        filled[kind] += shape.numel()
+    return [(kind, members) for kind, packs in groups.items() for members in packs]
 
 
 def _state_template(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> LeafState:
@@ -93,6 +103,7 @@ class Pack:
         self.counts = np.zeros(len(members), dtype=np.int64)
 
         team = recipe.team
+        self.device = team.device
         self.offload = recipe.offload
         self.home = team.on_host if self.offload else team
         """The team on whose device the masters, moments and EMA are."""
@@ -116,11 +127,7 @@ class Pack:
         if self.is_whole and not layout.replicated:  # Each rank updates its own copy of a scalar.
             self.destinations += self.weights.peers
 
-        rows = layout.ranks if recipe.shard == "optimizer" else 1
-        self.grad_rows = torch.zeros(rows, layout.shard_size, dtype=kind.master, device=team.device)
-        """One row for each rank whose share of the gradient is summed here."""
-        self.grad = self.grad_rows[layout.index if rows > 1 else 0]
-        self.home_grad = zeros(kind.master) if self.offload else self.grad
+        self.host_grad = zeros(kind.master) if self.offload else None
         self.ema = None if recipe.ema is None else zeros(kind.master)
         self.moments = {key: zeros(dtype) for key, dtype in kind.moments}
         self.extras = {
@@ -137,11 +144,6 @@ class Pack:
     def whole_weights(self) -> Tree:
         leaves = self.layout.leaves if self.is_whole else {}
         return {name: alias(self.layout.whole(leaves[name], self.weights.mine)) for name in leaves}
-
-    @cached_property
-    def grads(self) -> Tree:
-        """This rank's shard of each gradient."""
-        return {name: self.shard(name, self.grad) for name in self.numbers}
 
     def shard(self, name: str, buffer: Tensor) -> Tensor:
         """This rank's shard of a leaf, in `master` or any shard buffer."""
@@ -189,10 +191,9 @@ class Pack:
         for key, tensor in self.extras[name].items():
             tensor.copy_(state[key][...])
 
-    def fetch_gradient(self) -> None:
-        """Fill `home_grad`."""
-        if self.offload:
-            self.home_grad.copy_(self.grad)
+    def bring_home(self, grad: Tensor) -> Tensor:
+        """A gradient's shard buffer, on the device of the masters."""
+        return grad if self.host_grad is None else self.host_grad.copy_(grad)
 
     def store(self, adamw: ops.AdamW | None = None, ema_decay: float | None = None) -> None:
         """Run the update kernel. With no arguments it only turns masters into weights."""
@@ -202,9 +203,9 @@ class Pack:
         destinations = [] if self.offload else self.destinations
         ops.update(self.segments, self.master, destinations, adamw=adamw, ema=ema, ema_decay=decay)
         if self.offload:
-            # The spent gradient's memory takes the masters back to the device. The copy blocks,
-            # since the host may change them again at once.
-            ops.update(self.segments, self.grad.copy_(self.master), self.destinations)
+            # The copy takes the place of the spent gradient. It blocks, since the host may change
+            # the masters again at once.
+            ops.update(self.segments, self.master.to(self.device), self.destinations)
 
 
 def take_shard(team: Team, layout: Layout, name: str, value: Rows) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from funcshard.distributed.team import Team
-from funcshard.distributed.transport import Collective
+from funcshard.distributed.transport import GPU_BUCKET_SIZE, Collective
 from funcshard.functional.messages import check_count
 from funcshard.functional.precision import Precision, as_precision, leaf_specs
 from funcshard.functional.select import Selector
@@ -18,7 +18,8 @@ from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
 from funcshard.optim.groups import Optimizer, checked
-from funcshard.training.init import BUCKET_SIZES, SHARD_LEVELS, check_options
+from funcshard.training.init import SHARD_LEVELS, check_options
+from funcshard.training.pack import Pack
 from funcshard.training.recipe import Progress, Recipe
 from funcshard.training.shown import Shown
 from funcshard.training.store import Store
@@ -63,7 +64,7 @@ def plan(
     replicas: int = 1,
     microbatches: int = 1,
     keep_gathered: bool = False,
-    bucket_size: int = BUCKET_SIZES["cuda"],
+    bucket_size: int = GPU_BUCKET_SIZE,
 ) -> Plan:
     """Predict a rank's memory and traffic at each shard level, without allocating either.
 
@@ -102,10 +103,9 @@ def plan(
         bucket_size=bucket_size,
         timeout=0,
         offload=offload,
-        unit_of=dict.fromkeys(leaves, 0),
+        units=None,
         keep_gathered=keep_gathered,
         remat=[],
-        blocks=[],
     )
     stores = {s: Store(replace(recipe, shard=s), names, Progress()) for s in SHARD_LEVELS}
     trained = sum(leaves[name].numel() for name in names)
@@ -131,12 +131,13 @@ def cost_of(store: Store, replicas: int, microbatches: int) -> Cost:
     recipe, packs = store.recipe, store.packs
     whole = (recipe.specs[name] for name in store.frozen if name not in store.sheets)
     sheets = {store.sheets[name] for name in store.frozen if name in store.sheets}
-    staged = _bytes(pack.home_grad for pack in packs if pack.offload)
+    staged = _bytes(pack.host_grad for pack in packs if pack.host_grad is not None)
+    rows = recipe.team.size if recipe.shard == "optimizer" else 1
     parts = {
         "weights": _bytes(pack.weights.mine for pack in packs),
         "frozen": _bytes(sheet.shards.mine for sheet in sheets)
         + sum(spec.shape.numel() * spec.frozen.itemsize for spec in whole),
-        "gradients": _bytes(pack.grad_rows for pack in packs) + staged,
+        "gradients": rows * sum(map(_gradient_bytes, packs)) + staged,
         "masters": _bytes(pack.master for pack in packs if not pack.own_master),
         "moments": _bytes(
             tensor
@@ -167,10 +168,14 @@ def _traffic(store: Store, replicas: int, microbatches: int) -> int:
         to_each += shard * (reductions + (pack.is_whole and not pack.layout.replicated))
         if pack.kind.rule is not None and not pack.kind.rule.elementwise:
             # Masters and moments visit the rank that updates the whole leaf. Gradients stay there.
-            visiting = 2 * _bytes([pack.grad, *pack.moments.values()]) + pack.grad.nbytes
+            visiting = 2 * _bytes(pack.moments.values()) + 3 * _gradient_bytes(pack)
             to_each += visiting // recipe.team.size
-    all_reduce = 2 * (replicas - 1) * _bytes(pack.grad for pack in store.packs) // replicas
+    all_reduce = 2 * (replicas - 1) * sum(map(_gradient_bytes, store.packs)) // replicas
     return (recipe.team.size - 1) * to_each + all_reduce
+
+
+def _gradient_bytes(pack: Pack) -> int:
+    return pack.layout.shard_size * pack.kind.master.itemsize
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

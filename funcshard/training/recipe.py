@@ -2,13 +2,16 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import nn
 
 from funcshard.distributed.session import Session
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Transport
+from funcshard.functional.blocks import ModuleSelector, assign_units
 from funcshard.functional.notes import Notes
+from funcshard.functional.parts import blocks_to_compile
 from funcshard.functional.precision import LeafSpec, Precision
 from funcshard.functional.slots import Slots
 from funcshard.optim.ema import EMA
@@ -31,11 +34,21 @@ class Recipe:
     bucket_size: int
     timeout: float
     offload: bool
-    unit_of: dict[str, int]
+    units: ModuleSelector | None
     keep_gathered: bool
     remat: list[nn.Module]
-    blocks: list[nn.Module]
-    """What is compiled when a step cannot be compiled whole."""
+
+    @cached_property
+    def unit_of(self) -> dict[str, int]:
+        if self.shard != "params" and self.units is None:
+            return {}
+        sizes = {name: spec.shape.numel() for name, spec in self.specs.items()}
+        return assign_units(self.slots, sizes, self.units, self.bucket_size)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """What is compiled when a step cannot be compiled whole."""
+        return blocks_to_compile(self.slots.model, self.units, sharded=self.shard == "params")
 
     @property
     def shards_weights(self) -> bool:

@@ -58,20 +58,17 @@ class Store:
         self._edits_seen = 0
         self._evaluations: dict[str, tuple[int, int]] = {}
 
-        groups = group_leaves(trainable, recipe.specs, recipe.slots, recipe.optimizer)
-        layouts = {
-            kind: recipe.team.layout({name: recipe.specs[name].shape for name in members})
-            for kind, members in groups.items()
-        }
+        groups = [
+            (kind, members, recipe.team.layout({n: recipe.specs[n].shape for n in members}))
+            for kind, members in group_leaves(trainable, recipe)
+        ]
         widest = [
             bucket.width * kind.master.itemsize
-            for kind, layout in layouts.items()
+            for kind, _, layout in groups
             for bucket in layout.buckets(recipe.bucket_size)
         ]
         self.transport = recipe.transport(recipe.team, max(widest, default=0))
-        self.packs = [
-            Pack(recipe, kind, groups[kind], layouts[kind], self.transport) for kind in groups
-        ]
+        self.packs = [Pack(recipe, *group, self.transport) for group in groups]
         self.pack_of = {name: pack for pack in self.packs for name in pack.numbers}
         self.buckets = [(pack, bucket) for pack in self.packs for bucket in pack.buckets]
         self.buckets_of: dict[str, list[int]] = {name: [] for name in trainable}
@@ -91,7 +88,7 @@ class Store:
             self.sheets |= {n: frozen_from.sheets[n] for n in frozen if n in frozen_from.sheets}
         elif recipe.shards_weights:
             self._allocate_sheets([name for name in frozen if recipe.specs[name].shape])
-        self.units = Units(recipe.unit_of, {name: s.layout for name, s in self.sheets.items()})
+        self.units = Units(recipe.unit_of, self.sheets, recipe.bucket_size)
 
     def _allocate_sheets(self, names: list[str]) -> None:
         specs = self.recipe.specs

@@ -1,6 +1,7 @@
-"""Summing weighted gradients over microbatches and ranks into each pack's gradient shard."""
+"""Summing weighted gradients over microbatches and ranks into a shard buffer for each pack."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from funcshard.distributed.session import Session
 from funcshard.distributed.transport import Arrival
 from funcshard.functional.slots import Tree
 from funcshard.training.loss import Scalar
+from funcshard.training.pack import Pack
 from funcshard.training.store import Store
 
 
@@ -22,7 +24,7 @@ def gradient_sum(store: Store, session: Session, *, narrow: bool = True) -> "Gra
 
 class GradientSum(ABC):
     """For each microbatch, call `begin`, `add` and `flush`, while the session serves `"reduce"`
-    with `reduce`. When all ranks are done, call `finish`."""
+    with `reduce`. When all ranks are done, call `finish`, and take the `shards`."""
 
     small = 0
     """The gradients of leaves with fewer elements than this are not needed before `flush`."""
@@ -30,9 +32,11 @@ class GradientSum(ABC):
     def __init__(self, store: Store, session: Session, narrow: bool) -> None:
         self.store, self.session, self.narrow = store, session, narrow
         self.weight: Scalar = 0.0
+        self.shards: dict[Pack, Tensor] = {}
         self._squares: dict[int, Tensor] = {}
         """The sum of squares of each bucket that has been reduced."""
         self._in_flight: tuple[int, Arrival] | None = None
+        self._shortage: RuntimeError | None = None
 
     def begin(self, weight: Scalar) -> None:
         self.weight = weight
@@ -47,6 +51,10 @@ class GradientSum(ABC):
     def _fill(self, index: int) -> None:
         """Put this rank's contribution to a bucket in the `_outbox`."""
 
+    @abstractmethod
+    def _complete(self) -> None:
+        """Make `shards` hold the sum over this rank's team, for every pack."""
+
     def reduce(self, index: int) -> None:
         """Start to reduce a bucket. It lands at the next call, so backward overlaps its transit."""
         self._land()
@@ -56,27 +64,27 @@ class GradientSum(ABC):
     def finish(self, reduced: Tree | None = None) -> Scalar:
         """Add shards that are `reduced` already. Returns this rank's part of the squared norm."""
         self._complete()
+        if self._shortage:
+            raise self._shortage
         store, team = self.store, self.store.recipe.team
         if team.size > 1 and team.replicas is None and not reduced:
-            counted = [self._squares[i] for i in sorted(self._squares) if self._counts_here(i)]
-            return torch.stack(counted).sum() if counted else 0.0
-        for index, (pack, bucket) in enumerate(store.buckets if team.size > 1 else ()):
-            if index not in self._squares:
-                pack.grad[bucket.span].zero_()
+            landed = sorted(self._squares.items())
+            return _total([sums for i, sums in landed if _is_counted(store.buckets[i][0].layout)])
         if team.replicas is not None:
             with self.session.lockstep():
                 for pack in store.packs:
-                    team.sum_over_replicas(pack.grad)
+                    team.sum_over_replicas(self.shards[pack])
         for name, shard in (reduced or {}).items():
-            store.pack_of[name].grads[name].add_(shard.to(team.device))
-        return _measure(store)
+            pack = store.pack_of[name]
+            pack.shard(name, self.shards[pack]).add_(shard.to(team.device))
+        packs = store.packs if team.replicas is None or team.replicas.rank() == 0 else []
+        return _total([ops.reduce(self.shards[pack]) for pack in packs if _is_counted(pack.layout)])
 
-    def _complete(self) -> None:
-        """Make the packs hold the sum over this rank's team."""
-        self._land()
-
-    def _counts_here(self, index: int) -> bool:
-        return _is_counted(self.store.buckets[index][0].layout)
+    def _shard(self, pack: Pack) -> Tensor:
+        if pack not in self.shards:
+            size, dtype = pack.layout.shard_size, pack.kind.master
+            self.shards[pack] = torch.empty(size, dtype=dtype, device=pack.device)
+        return self.shards[pack]
 
     def _format(self, index: int) -> tuple[int, torch.dtype]:
         pack, bucket = self.store.buckets[index]
@@ -89,9 +97,14 @@ class GradientSum(ABC):
         if self._in_flight is not None:
             (index, arrival), self._in_flight = self._in_flight, None
             pack, bucket = self.store.buckets[index]
-            self._squares[index] = ops.reduce(
-                pack.grad[bucket.span], *arrival(), accumulate=index in self._squares
-            )
+            sources, weights = arrival()
+            try:
+                out = self._shard(pack)[bucket.span]
+            except RuntimeError as error:  # Out of memory. The other ranks' transfers must end.
+                self._shortage = error
+                return
+            again = index in self._squares
+            self._squares[index] = ops.reduce(out, sources, weights, accumulate=again)
 
 
 class StreamedSum(GradientSum):
@@ -130,6 +143,14 @@ class StreamedSum(GradientSum):
         self._offer(list(self._waiting))
         self.session.settle()
 
+    def _complete(self) -> None:
+        self._land()
+        for pack in self.store.packs:
+            self._shard(pack)
+        for index, (pack, bucket) in enumerate(self.store.buckets):
+            if index not in self._squares:
+                self.shards[pack][bucket.span].zero_()
+
     def _offer(self, indices: list[int]) -> None:
         if indices:
             self.session.settle()
@@ -157,51 +178,58 @@ class LocalSum(GradientSum):
     def __init__(self, store: Store, session: Session, narrow: bool) -> None:
         super().__init__(store, session, narrow)
         self._total: Scalar = 0.0
-        for pack in store.packs:
-            pack.grad_rows.zero_()
+        self._counts: Any = False
+        """Whether the weight is not 0. If it is, the gradient may be NaN."""
+        self._rows: dict[Pack, Tensor] = {}
+        """A row for each rank's shard. This rank's own row takes the team's sum in the end."""
 
     def begin(self, weight: Scalar) -> None:
         super().begin(weight)
-        self._total = self._total + weight
+        self._total, self._counts = self._total + weight, weight != 0
 
     def add(self, name: str, grad: Tensor) -> None:
         pack, weight = self.store.pack_of[name], self.weight
         leaf = pack.layout.leaves[name]
-        if pack.layout.ranks == 1 or not leaf.width:
-            pairs = [(grad, pack.grads[name])] if leaf.width else []
+        rows = self._rows_of(pack)
+        if pack.layout.ranks == 1 or not leaf.width:  # The shard is the whole leaf, so be quick.
+            pairs = [(grad, rows.as_strided(leaf.shape, leaf.strides, leaf.shard_at))]
         else:
-            piece = Piece(leaf, 0, leaf.width, leaf.shard_at)
-            pairs = list(pack.layout.pairs(piece, grad, pack.grad_rows))
+            pairs = list(pack.layout.pairs(Piece(leaf, 0, leaf.width, leaf.shard_at), grad, rows))
         for part, place in pairs:
             if isinstance(weight, Tensor):
-                place.addcmul_(part.where(weight != 0, 0), weight)
+                place.addcmul_(torch.where(self._counts, part, 0), weight)
             else:
                 place.add_(part, alpha=weight)
 
     def flush(self) -> None:
         pass
 
+    def _rows_of(self, pack: Pack) -> Tensor:
+        if pack not in self._rows:
+            shape = pack.layout.ranks, pack.layout.shard_size
+            self._rows[pack] = torch.zeros(shape, dtype=pack.kind.master, device=pack.device)
+        return self._rows[pack]
+
     def _complete(self) -> None:
+        self.shards = {pack: self._rows_of(pack)[pack.layout.index] for pack in self.store.packs}
         if self.store.recipe.team.size > 1:
             with self.session.lockstep():
                 for index in range(len(self.store.buckets)):
                     self.reduce(index)
                 self._land()
+        self._rows = {}
 
     def _fill(self, index: int) -> None:
         pack, bucket = self.store.buckets[index]
         # The mean travels, since the weighted sum could overflow fp16.
         outbox = self._outbox(index, self._total)
-        torch.div(pack.grad_rows[:, bucket.span], self._total, out=outbox)
+        torch.div(self._rows[pack][:, bucket.span], self._total, out=outbox)
 
 
 def _is_counted(layout: Layout) -> bool:
     """Of the copies of a replicated gradient, only the first counts towards the norm."""
-    return layout.index == 0 or not layout.replicated
+    return layout.shard_size > 0 and (layout.index == 0 or not layout.replicated)
 
 
-def _measure(store: Store) -> Scalar:
-    replicas = store.recipe.team.replicas
-    packs = store.packs if replicas is None or replicas.rank() == 0 else []
-    counted = [ops.reduce(p.grad) for p in packs if p.layout.shard_size and _is_counted(p.layout)]
-    return torch.stack(counted).sum() if counted else 0.0
+def _total(squares: list[Tensor]) -> Scalar:
+    return torch.stack(squares).sum() if squares else 0.0

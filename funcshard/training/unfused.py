@@ -15,8 +15,10 @@ from funcshard.training.pack import Pack
 from funcshard.training.store import Store
 
 
-def update(pack: Pack, counts: np.ndarray, factor: float, lr: float) -> list[Exception]:
-    """`counts` has each leaf's step count, or 0 where the leaf is unused."""
+def update(
+    pack: Pack, shard: Tensor, counts: np.ndarray, factor: float, lr: float
+) -> list[Exception]:
+    """`shard` holds the gradients, and `counts` each leaf's step count, or 0 if it is unused."""
     rule = pack.kind.rule
     assert rule is not None
     errors: list[Exception] = []
@@ -31,7 +33,7 @@ def update(pack: Pack, counts: np.ndarray, factor: float, lr: float) -> list[Exc
         for run in pack.segments.runs(counts[:, None], chunk_size(pack.master)):
             if counts[run.leaf]:
                 state = {key: buffer[run.state] for key, buffer in pack.moments.items()}
-                apply(pack.master[run.master], pack.home_grad[run.state], state, run.leaf)
+                apply(pack.master[run.master], shard[run.state], state, run.leaf)
         return errors
 
     # Whole leaves go out in waves of one for each rank. Sorting makes a wave's work even.
@@ -40,7 +42,7 @@ def update(pack: Pack, counts: np.ndarray, factor: float, lr: float) -> list[Exc
     spread = 1 if pack.layout.replicated else pack.layout.ranks
     for start in range(0, len(leaves), spread):
         wave = _Wave(pack, leaves[start : start + spread], local=spread == 1)
-        param, grad = wave.collect(pack.master), wave.collect(pack.home_grad)
+        param, grad = wave.collect(pack.master), wave.collect(shard)
         moments = {key: wave.collect(buffer) for key, buffer in pack.moments.items()}
         if wave.mine is not None:
             name = wave.mine.name

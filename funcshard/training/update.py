@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from funcshard import ops
 from funcshard.distributed.session import Session
@@ -38,10 +39,10 @@ def commit(
     clip_norm: float | None,
     compile: bool = False,
 ) -> State:
-    """Apply the gradient that the packs hold, or skip it. Returns the successor state."""
+    """Apply `gradients`, and let their memory go, or skip them. Returns the successor state."""
     recipe, progress, metrics = store.recipe, store.progress, gradients.metrics
     if metrics.skipped:
-        return _skip(store, session, overflow=not math.isfinite(metrics.grad_norm))
+        return _skip(store, session, gradients)
 
     factor = gradients.factor
     if clip_norm is not None:
@@ -66,14 +67,14 @@ def commit(
         store.buffers, store.latest_notes = gradients.buffers, gradients.notes
         store.unused = metrics.unused
         for pack in store.packs:
-            pack.fetch_gradient()
+            grad = pack.bring_home(gradients.shards.pop(pack))
             pack.counts += used[pack]
             if loop := loops.get(pack):
-                loop()
+                loop(grad)
             elif pack.kind.rule is None:
-                pack.store(_adamw(pack, counts[pack], factor, lrs), decay)
+                pack.store(_adamw(pack, grad, counts[pack], factor, lrs), decay)
             else:
-                errors += unfused.update(pack, counts[pack], factor, lrs[pack.kind.rule])
+                errors += unfused.update(pack, grad, counts[pack], factor, lrs[pack.kind.rule])
                 pack.store(None, decay)
         store.publish()
     if errors:
@@ -90,21 +91,23 @@ def _plain_arithmetic(store: Store) -> Iterator[None]:
         yield
 
 
-def _adamw(pack: Pack, counts: np.ndarray, factor: float, lrs: dict[Rule, float]) -> ops.AdamW:
+def _adamw(
+    pack: Pack, grad: Tensor, counts: np.ndarray, factor: float, lrs: dict[Rule, float]
+) -> ops.AdamW:
     fused = [(rule._fused, lrs[rule]) for rule in pack.rules if rule._fused]
     by_rule = np.array([[f.sign * factor, lr, *f[1:]] for f, lr in fused])
     settings = np.column_stack([counts, by_rule[pack.rule_numbers]])
-    return ops.AdamW(pack.home_grad, pack.moments["exp_avg"], pack.moments["exp_avg_sq"], settings)
+    return ops.AdamW(grad, pack.moments["exp_avg"], pack.moments["exp_avg_sq"], settings)
 
 
-def _skip(store: Store, session: Session, overflow: bool) -> State:
-    before = store.progress
+def _skip(store: Store, session: Session, gradients: Gradients) -> State:
+    before, overflow = store.progress, not math.isfinite(gradients.metrics.grad_norm)
     progress = before.after_overflow() if overflow else before.after_idle_step()
     if progress.failures >= MAX_FAILURES:
         raise FloatingPointError(
             f"The gradient has not been finite for {MAX_FAILURES} steps in a row, in "
-            f"{listing(_non_finite(store, session))}. The state is as the last good step left it. "
-            "Look for bad data or a division by zero, or lower the learning rate."
+            f"{listing(_non_finite(store, session, gradients))}. The state is as the last good "
+            "step left it. Look for bad data or a division by zero, or lower the learning rate."
         )
     if progress.failures > before.failures and store.recipe.team.world.rank == 0:
         logger.warning("Step %d was skipped: its gradient is not finite.", before.step)
@@ -114,9 +117,9 @@ def _skip(store: Store, session: Session, overflow: bool) -> State:
     return State(store)
 
 
-def _non_finite(store: Store, session: Session) -> list[str]:
+def _non_finite(store: Store, session: Session, gradients: Gradients) -> list[str]:
     """The leaves that spoil the norm. A gradient may be finite and still overflow when squared."""
-    grads = {name: store.pack_of[name].grads[name] for name in store.names}
+    grads = {name: p.shard(name, gradients.shards[p]) for name, p in store.pack_of.items()}
     mine = [name for name, grad in grads.items() if not grad.square().sum().isfinite()]
     found = {name for names in session.share(mine) for name in names}
     return [name for name in store.names if name in found]

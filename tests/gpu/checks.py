@@ -152,8 +152,10 @@ def offload(device, options):
     before = torch.cuda.memory_allocated()
     state = fs.init(model, device=device, **shared, **options)
     held = torch.cuda.memory_allocated() - before
+    shards = fs.world_size() if options["shard"] == "optimizer" else 1
+    idle = cost.device - cost.parts["gradients"] * shards // (shards + 1)  # One is on the host.
     # The caching allocator may hand out up to 1 MiB more than a large buffer asks for.
-    assert cost.device <= held <= 1.05 * cost.device + (2 << 20), (held, cost.device)
+    assert idle <= held <= 1.05 * idle + (2 << 20), (held, idle)
     moments = [leaf["exp_avg"] for leaf in state.opt_state.values()]
     for leaf in [*state.trainable.values(), *state.ema.values(), *moments]:
         assert (leaf.to_local() if fs.world_size() > 1 else leaf).is_pinned()
