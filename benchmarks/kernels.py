@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -91,6 +92,9 @@ def main(device: torch.device) -> None:
     """On the CPU this is a small rehearsal, which times the twins."""
     on_gpu = device.type == "cuda"
     operations(device, 1 << (27 if on_gpu else 16))
+    if find_spec("transformers") is None:
+        print("The GPT-2 steps are left out, since they need transformers.")
+        return
     for compile in (False, True) if on_gpu else (False,):
         steps(device, *((6, 1024, 128) if on_gpu else (1, 16, 1)), compile)
 

@@ -66,7 +66,7 @@ def weigh(workload: str, names: list[str]) -> list[int]:
         step(batch)
         (resident.reset_peak if device.type == "cpu" else _reset_gpu_peak)()
         step(batch)
-        most = resident.peak() if device.type == "cpu" else torch.cuda.max_memory_allocated()
+        most = resident.peak() if device.type == "cpu" else _gpu_peak()
         dist.barrier()  # A rank that went on would hand its share of pages to the others.
         return most - idle
 
@@ -78,7 +78,13 @@ def weigh(workload: str, names: list[str]) -> list[int]:
 def _reset_gpu_peak() -> int:
     resident.reset_peak()  # For its garbage collection.
     torch.cuda.reset_peak_memory_stats()
-    return torch.cuda.memory_allocated()
+    return _gpu_peak()
+
+
+def _gpu_peak() -> int:
+    """With what torch's allocator does not see, such as peer memory."""
+    free, total = torch.cuda.mem_get_info()
+    return torch.cuda.max_memory_allocated() + total - free - torch.cuda.memory_reserved()
 
 
 def report(workload: str, names: list[str], options: argparse.Namespace) -> np.ndarray:

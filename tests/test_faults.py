@@ -3,11 +3,15 @@
 These tests spoil their processes, so they fork new ones from a server that has imported torch.
 """
 
+import itertools
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -15,12 +19,15 @@ import torch.distributed as dist
 
 import funcshard as fs
 from funcshard.distributed import channel, descriptors, rollcall, watchdog
+from funcshard.distributed.gatherer import Gatherer
 from funcshard.distributed.launch import environment, host_store
 from funcshard.distributed.team import Team
 from funcshard.distributed.transport import Peer
 from funcshard.distributed.world import connect
 from funcshard.training.pack import Pack
+from funcshard.training.sums import GradientSum, StreamedSum
 from tests.models import mlp, mse, regression
+from tests.plain import LEVELS
 
 TIMEOUT = 2
 PLACES = ["forward", "backward", "transfer", "update"]
@@ -197,3 +204,66 @@ def test_the_watchdog_frees_a_host_that_waits_for_its_card():
     check(reports(wait_for_a_card, die, victim=1), "Lost rank 1: its process ended", 0, 30)
     found = reports(wait_for_a_card, sleep, victim=1)
     check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
+
+
+def run_out_of_memory(place):
+    """Rank 1 cannot allocate in its first step. Returns what that step and the next one give."""
+    options = {"shard": "params" if place == "unit" else "grads", "transport": "collective"}
+    state, step = fs.init(mlp(), bucket_size=1024, **options), fs.train_step(mse)
+    owner, method = {
+        "gradient": (GradientSum, "_shard"),
+        "unit": (Gatherer, "_allocate"),
+        "transfer": (StreamedSum, "_fill"),
+    }[place]
+    full = mock.patch.object(owner, method, side_effect=torch.OutOfMemoryError("It is full"))
+    outcomes = []
+    for fault in (full if fs.rank() == 1 else nullcontext(), nullcontext()):
+        try:
+            with fault:
+                outcomes.append(step(state, regression())[1].loss)
+        except RuntimeError as error:
+            outcomes.append(f"{type(error).__name__}: {error}")
+    return outcomes
+
+
+@pytest.mark.parametrize("place", ["gradient", "unit"])
+def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
+    for first, second in reports(run_out_of_memory, place, victim=None, ranks=2, linger=True):
+        assert first.startswith("OutOfMemoryError: rank 1 failed")
+        assert second == pytest.approx(mse(mlp(), regression()).item())
+
+
+def test_ranks_do_not_go_on_with_a_transfer_that_one_of_them_never_began():
+    for outcomes in reports(run_out_of_memory, "transfer", victim=None, ranks=2, linger=True):
+        for outcome in outcomes:
+            assert re.search("cannot go on.*rank 1 failed with OutOfMemoryError", outcome)
+
+
+def train_with_another_default_device(folder):
+    """A tensor that is made without a device lands on `meta`, and spoils the result."""
+    rules = fs.optim.partition(
+        {"0.weight": fs.optim.muon(), "2.*": fs.optim.sgd(), "*": fs.optim.adamw()}
+    )
+    cases = list(itertools.product(LEVELS, ["peer", "collective"]))
+    models, batch = [mlp().append(torch.nn.BatchNorm1d(3)) for _ in 2 * cases], regression()
+
+    def train(shard, transport):
+        options = {"shard": shard, "transport": transport, "device": "cpu", "ema": fs.EMA(0.5)}
+        state = fs.init(models.pop(), rules, precision="bf16", **options)
+        state, _ = fs.train_step(mse, microbatches=2, clip_norm=0.1)(state, batch)
+        fs.save(state, folder)
+        state = fs.set_trainable(fs.load(folder, like=state), "[02].*")
+        return fs.eval_step(mse, weights="ema")(state, batch).loss
+
+    torch.set_default_device("meta")
+    found = [train(*case) for case in cases]
+    torch.set_default_device(None)
+    return found, [train(*case) for case in cases]
+
+
+def test_no_tensor_is_left_to_the_default_device(tmp_path):
+    for report in reports(
+        train_with_another_default_device, tmp_path, victim=None, ranks=2, linger=True
+    ):
+        assert isinstance(report, tuple), report
+        assert report[0] == report[1]

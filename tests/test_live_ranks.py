@@ -249,6 +249,17 @@ def assert_all_end(kernel, ending):
     assert {name for name in files if not name.startswith("history.sqlite")} <= {"README"}
 
 
+def test_closing_the_ranks_waits_for_a_background_save(live):
+    slow_save = """
+from funcshard.checkpoint.folder import Draft
+Draft.write = lambda *args, write=Draft.write: (time.sleep(1), write(*args))
+fs.save(state, "late", background=True)
+"""
+    live.run(on_ranks(TRAIN + slow_save))
+    live.run("ranks.close()")
+    live.run(f"{INIT}; state = fs.load('late', like=state); assert state.step == 3; check(state)")
+
+
 def test_ranks_end_when_one_dies_and_with_the_kernel_and_can_start_again(live):
     def kill_a_rank():
         cell = on_ranks("if fs.rank(): os.kill(os.getpid(), 9)\nstep(state, batch_at(0))")

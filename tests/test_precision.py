@@ -156,3 +156,19 @@ def test_a_users_own_autocast(shard, where):
         state, _ = step(state, regression())
         plain.step(autocast(mse)(plain.model, regression()))
     plain.check(state)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+def test_an_lstm_lists_the_bound_weights_in_one_dtype_as_cudnn_needs(shard):
+    def listed(model):
+        assert {weight.dtype for weight in model._flat_weights} == {torch.float32}
+        return list(map(id, model._flat_weights)) == list(map(id, model.parameters()))
+
+    def loss(model, x):
+        assert listed(model)
+        return model.weight_hh_l0.sum()
+
+    model = torch.nn.LSTM(256, 256)
+    fs.train_step(loss)(fs.init(model, shard=shard, precision="bf16"), torch.ones(2, 256))
+    assert listed(model)

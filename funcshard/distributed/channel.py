@@ -34,6 +34,8 @@ class Channel:
         """Why the ranks can no longer work together, once that is so."""
         self.groups = {group}
         """The process groups to hang up on then."""
+        self.transfers = 0
+        """How many collectives this rank has begun. At every exchange, all have begun as many."""
         self.roll_call = RollCall(group)
         self._giving_up = threading.Lock()
         self._group = group
@@ -105,6 +107,13 @@ class Channel:
             self.lost = self.lost or self.roll_call.take(suspects, stalled_for, self._hang_up)
         return RuntimeError(self.lost)
 
+    def abandon(self, reason: str) -> RuntimeError:
+        """Like `give_up`, where all ranks know the reason already."""
+        with self._giving_up:
+            self.lost = self.lost or reason
+            self._hang_up()
+        return RuntimeError(self.lost)
+
     def _frame(self, text: bytes) -> bytes:
         size = _PIPE_FRAME if self._readers else _GLOO_FRAME
         return (len(text).to_bytes(4) + text)[:size].ljust(size)
@@ -141,7 +150,7 @@ class Channel:
 
         Row `i` holds the frame of the rank that is `i` places after this one.
         """
-        rows = torch.empty(self.size, len(frame), dtype=torch.uint8)
+        rows = torch.empty(self.size, len(frame), dtype=torch.uint8, device="cpu")
         rows[0] = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
         started = time.monotonic()
         known, peer = 1, self.rank

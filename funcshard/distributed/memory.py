@@ -11,6 +11,8 @@ from funcshard.distributed import descriptors
 from funcshard.distributed.interrupts import held
 from funcshard.distributed.team import Team
 
+_MAY_SHARE_A_CARD = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
 
 class PeerMemory(NamedTuple):
     buffers: list[Tensor]
@@ -32,6 +34,8 @@ def why_unreachable(team: Team) -> str | None:
         others = {cards[member] for member in team.members} - {mine}
         if not all(torch.cuda.can_device_access_peer(mine, other) for other in others):
             reason = "the cards have no peer access to each other"
+        elif len(others) < team.size - 1 and os.environ.get(_MAY_SHARE_A_CARD) != "1":
+            reason = "ranks share a card, or each sees only its own"
     return next(filter(None, session.share(reason)), None)
 
 
@@ -60,12 +64,14 @@ def _symmetric(team: Team, size: int) -> PeerMemory:
     """The only use of torch's symmetric memory, whose module is private."""
     import torch.distributed._symmetric_memory as symmetric
 
+    torch.cuda.empty_cache()  # This memory comes from the driver, and not from torch's cache.
     mine = symmetric.empty(size, dtype=torch.uint8, device=team.device).zero_()
     world = team.world
 
     def barrier() -> None:
         # With no limit, the kernel would spin for good if a member died.
         handle.barrier(timeout_ms=int(world.session.timeout * 1000))
+        world.count_transfer()
 
     with world.session.lockstep():
         handle: Any = symmetric.rendezvous(mine, team.group)

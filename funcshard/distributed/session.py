@@ -185,7 +185,8 @@ class Session:
         return _Round(messages, served)
 
     def _message(self, body: dict[str, Any]) -> dict[str, Any]:
-        return {"in": [self.serial, *self._names], **body}
+        transfers = self._channel.transfers if self._channel else 0
+        return {"in": [self.serial, *self._names], "transfers": transfers, **body}
 
     def _exchange(self, body: dict[str, Any], sent: bytes | None = None) -> list[dict[str, Any]]:
         if self._channel is None:
@@ -195,6 +196,14 @@ class Session:
         self.rounds += 1
         # Ranks that fell out of step raise now, and start their next session level again.
         self.serial = max(message["in"][0] for message in messages)
+        torn = len({message["transfers"] for message in messages}) > 1
+        if torn and any("failed" in message for message in messages):
+            # The next collective would pair up with the one that a rank failed to begin.
+            error = self._relayed(messages)
+            raise self._channel.abandon(
+                f"The ranks cannot go on, since in the midst of a transfer {error}. "
+                "Restart them from a checkpoint."
+            ) from error
         return messages
 
     def _relayed(self, messages: list[dict[str, Any]]) -> BaseException:

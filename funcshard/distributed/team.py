@@ -1,6 +1,6 @@
 """The ranks that a state is sharded over, and the plain collectives among them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.distributed.layout import Layout, padded
 from funcshard.distributed.watchdog import mark_stream
-from funcshard.distributed.world import World
+from funcshard.distributed.world import World, connect
 
 _BATCH_BYTES = 16 << 20
 _TAG = 0x5F5  # Keeps these transfers apart from a user's own on the same group.
@@ -102,13 +102,18 @@ class Team:
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
         if self.device.type == "cpu":
             return self._start_pairwise(rows, mine.expand_as(rows))
-        return [_all_gather(rows.view(-1), mine, self.group, async_op=True)]
+        return [self._start(_all_gather, rows.view(-1), mine)]
 
     def start_all_to_all(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
         """Send row `i` of `rows` to member `i`, and receive its row for this rank in `out[i]`."""
         if self.device.type == "cpu":
             return self._start_pairwise(out, rows)
-        return [dist.all_to_all_single(out, rows, group=self.group, async_op=True)]
+        return [self._start(dist.all_to_all_single, out, rows)]
+
+    def _start(self, collective: Callable[..., Any], *args: Any, group: Any = None) -> dist.Work:
+        work = collective(*args, group=group or self.group, async_op=True)
+        self.world.count_transfer()
+        return work
 
     def _start_pairwise(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
         """gloo's own collectives take up to three times as long as sends and receives."""
@@ -116,20 +121,21 @@ class Team:
         with self.world.transferring():
             works = [self.group.recv([out[other]], other, _TAG) for other in others]
             works += [self.group.send([rows[other]], other, _TAG) for other in others]
+        self.world.count_transfer()
         out[self.index] = rows[self.index]
         return works
 
     def redeal(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[i]` elements of `flat` to member `i`, and receive `received[i]` from it."""
         out = flat.new_empty(sum(received))
-        self.wait(dist.all_to_all_single(out, flat, received, sent, self.group, async_op=True))
+        self.wait(self._start(dist.all_to_all_single, out, flat, received, sent))
         return out
 
     def copy_from(self, member: int, tensor: Tensor) -> None:
-        self.wait(dist.broadcast(tensor, self.members[member], self.group, async_op=True))
+        self.wait(self._start(dist.broadcast, tensor, self.members[member]))
 
     def sum_over_replicas(self, tensor: Tensor) -> None:
-        self.wait(dist.all_reduce(tensor, group=self.replicas, async_op=True))
+        self.wait(self._start(dist.all_reduce, tensor, group=self.replicas))
 
     def gather(self, layout: Layout, shards: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """Whole leaves in `dtype`, from a shard buffer. They may be views of it."""
@@ -173,7 +179,7 @@ class Team:
                 views[name].copy_(tensor.detach())
         with self.world.session.lockstep():
             group = self.world.group_for(self.device)
-            self.wait(dist.broadcast(flat, source, group, async_op=True))
+            self.wait(self._start(dist.broadcast, flat, source, group=group))
         return views
 
 
@@ -207,6 +213,7 @@ def whole_copy(leaf: Any) -> Tensor:
     mine = rows[group.rank()].clone()
     mine[: len(shard)] = shard
     _all_gather(rows.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
+    connect().count_transfer()
     whole = rows.flatten(0, 1)
     return whole if len(whole) == len(leaf) else whole[: len(leaf)].clone()
 

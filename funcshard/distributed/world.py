@@ -99,6 +99,10 @@ class World:
             stalled_for = timeout if time.monotonic() - started >= timeout else None
             raise self.channel.give_up(self.channel.ended(), stalled_for) from error
 
+    def count_transfer(self) -> None:
+        if self.channel is not None:
+            self.channel.transfers += 1
+
     @cached_property
     def watchdog(self) -> Watchdog:
         assert self.channel is not None

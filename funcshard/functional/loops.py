@@ -67,7 +67,7 @@ class Loops:
         """
         with _Recorder([tensor.new_ones(3) for tensor in like]) as recorder:
             results = [recorder.name(result) for result in function(*recorder.values)]
-        numbers = torch.tensor(recorder.numbers, dtype=like[0].dtype)
+        numbers = torch.tensor(recorder.numbers, dtype=like[0].dtype, device="cpu")
         outside = [numbers.to(like[0].device, non_blocking=True), *recorder.captured]
         key = repr((recorder.operations, results, [(t.dtype, t.device) for t in (*like, *outside)]))
         if key not in self._loops:

@@ -16,8 +16,8 @@ from funcshard.functional.slots import Slots, Tree
 
 _NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_LAYERS = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag | nn.MultiheadAttention | nn.RNNBase
-_NORMS = nn.LayerNorm | nn.RMSNorm
+_LAYERS = nn.Linear | _ConvNd | nn.Embedding | nn.EmbeddingBag | nn.MultiheadAttention
+_KEPT = nn.LayerNorm | nn.RMSNorm | nn.RNNBase  # cuDNN wants an RNN's biases and matrices alike.
 _RAW_WEIGHTS = ("_orig", "weight_g", "weight_v")
 """What the hooks of spectral norm, pruning and weight norm compute a weight from."""
 _LARGE = 1 << 16
@@ -31,9 +31,9 @@ class Precision:
         compute: The dtype of autocast, and of trainable weights and their gradients in transit.
             `torch.float32` casts nothing: each leaf computes in the dtype that it came in.
         keep_fp32: Leaves to hold in fp32. These are never cast down, so they need no mention:
-            vectors, scalars, the weights of `LayerNorm` and `RMSNorm`, reparametrized weights
-            (spectral norm, weight norm), and leaves of under 65,536 elements that belong to no
-            linear, convolution, embedding, attention or recurrent layer of `torch.nn`.
+            vectors, scalars, the weights of `LayerNorm`, `RMSNorm` and recurrent layers,
+            reparametrized weights (spectral norm, weight norm), and leaves of under 65,536
+            elements that belong to no linear, convolution, embedding or attention layer.
         frozen: A dtype to store floating-point frozen leaves in, with the same exceptions.
         buffers: A dtype to store floating-point buffers in.
         loss_scale: The first loss scale. By default 65536 for fp16, and otherwise no scaling.
@@ -129,7 +129,7 @@ def _delicate(slots: Slots, leaves: Tree) -> set[str]:
             owner = slots.model.get_submodule(path)
             reparametrized = isinstance(owner, ParametrizationList) or key.endswith(_RAW_WEIGHTS)
             bare = not isinstance(owner, _LAYERS) and leaf.numel() < _LARGE
-            if leaf.ndim < 2 or isinstance(owner, _NORMS) or reparametrized or bare:
+            if leaf.ndim < 2 or isinstance(owner, _KEPT) or reparametrized or bare:
                 found.add(name)
     return found
 

@@ -80,6 +80,7 @@ class Slots:
             raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
         self.model = model
         self.modules = list(model.modules())
+        self._recurrent = [module for module in self.modules if isinstance(module, nn.RNNBase)]
         self.aliases: dict[str, list[str]] = {}
         self.places: dict[str, list[Slot]] = {}
         self.parameter_names = self._record("_parameters")
@@ -127,6 +128,12 @@ class Slots:
         """Bind `tensors`. Call this inside `borrowed()`."""
         self._bound.update(tensors)
         self.assign(tensors)
+        self._relist()
+
+    def _relist(self) -> None:
+        """An RNN keeps a second list of its weights, which `flatten_parameters` reads on CUDA."""
+        for rnn in self._recurrent:
+            rnn._flat_weights = [getattr(rnn, key, None) for key in rnn._flat_weights_names]
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Set `tensors` as the module's own code would."""
@@ -152,6 +159,7 @@ class Slots:
             self._bound = outer
             for holder, key, tensor in own:
                 holder[key] = tensor
+            self._relist()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

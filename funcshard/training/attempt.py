@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcshard.distributed.streams import on_this_stream
 from funcshard.functional import autodiff
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
@@ -41,6 +42,8 @@ class Attempt:
         self.whole = whole if self.engine == "func" else None
         self.buffers, self.notes = call.store.buffers, call.store.progress.notes
         self.readings: list[Reading] = []
+        device = call.store.recipe.team.device
+        self._begin, self._add = (on_this_stream(device, f) for f in (sums.begin, sums.add))
 
     def run(self, microbatches: list[tuple[Any, int]], check: bool) -> str | None:
         """Returns why `torch.func` refused on some rank, or `None`."""
@@ -85,9 +88,9 @@ class Attempt:
     def _sink(self, name: str, grad: Tensor) -> None:
         reading = self.readings[-1]
         if not reading.used:
-            self.sums.begin(reading.weight)
+            self._begin(reading.weight)
         reading.used.add(name)
-        self.sums.add(name, grad.detach().to_dense())
+        self._add(name, grad.detach().to_dense())
 
 
 def _check_no_bypass(store: Store, loss: Tensor) -> None:

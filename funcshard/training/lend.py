@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from funcshard.distributed.gatherer import Gatherer, Sheet
+from funcshard.distributed.streams import on_this_stream
 from funcshard.distributed.transport import Buffer
 from funcshard.functional.lazy import Lazy, addressed
 from funcshard.functional.slots import Tree, alias, as_parameters
@@ -45,10 +46,11 @@ def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
             sheets |= dict.fromkeys(pack.numbers, Sheet(pack.layout, shards))
 
     gatherer = Gatherer(team, sheets, store.units, recipe.keep_gathered)
+    fetch = on_this_stream(team.device, gatherer.leaf)
     lazy: Tree = {}
     for name, sheet in sheets.items():
         like = sheet.shards.mine.new_empty(sheet.layout.leaves[name].shape, device="meta")
-        lazy[name] = Lazy.of(name, like, team.device, partial(gatherer.leaf, name))
+        lazy[name] = Lazy.of(name, like, team.device, partial(fetch, name))
     leaves = store.frozen | whole | lazy
     with gatherer.open() if sheets else nullcontext():
         trainable = {name: leaves[name] for name in store.names}
@@ -56,3 +58,5 @@ def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
             yield Loan(store, trainable, {name: leaves[name] for name in store.frozen})
         finally:
             addressed.clear()
+    if sheets and team.device.type == "cuda":
+        store.transport.fence()  # A peer's card may still be reading shards that the user may edit.

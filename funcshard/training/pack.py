@@ -108,8 +108,8 @@ class Pack:
         self.home = team.on_host if self.offload else team
         """The team on whose device the masters, moments and EMA are."""
 
-        def zeros(dtype: torch.dtype) -> Tensor:
-            pinned = self.offload and team.device.type == "cuda"
+        def zeros(dtype: torch.dtype, travels: bool = False) -> Tensor:
+            pinned = travels and self.offload and team.device.type == "cuda"
             return torch.zeros(
                 layout.shard_size, dtype=dtype, device=self.home.device, pin_memory=pinned
             )
@@ -120,14 +120,14 @@ class Pack:
         self.weights = transport.allocate(size, kind.compute)
         self.own_master = kind.master == kind.compute and not self.offload
         """Whether the weights are their own master."""
-        self.master = self.weights.mine if self.own_master else zeros(kind.master)
+        self.master = self.weights.mine if self.own_master else zeros(kind.master, travels=True)
         whole_master = self.own_master and self.is_whole
         self.segments = layout.segments(whole_master=whole_master, whole_target=self.is_whole)
         self.destinations = [] if self.own_master else [self.weights.mine]
         if self.is_whole and not layout.replicated:  # Each rank updates its own copy of a scalar.
             self.destinations += self.weights.peers
 
-        self.host_grad = zeros(kind.master) if self.offload else None
+        self.host_grad = zeros(kind.master, travels=True) if self.offload else None
         self.ema = None if recipe.ema is None else zeros(kind.master)
         self.moments = {key: zeros(dtype) for key, dtype in kind.moments}
         self.extras = {

@@ -79,6 +79,7 @@ def _one_process(no_cuda=None):
         for dtype, engine in product(PRECISIONS, _engines(shard)):
             cases.append(Case(checks.weighted, (dtype, engine, options)))
         cases += _large_models(options, no_cuda=no_cuda)
+    cases += [Case(checks.recurrent, (precision, {})) for precision in ("fp32", "bf16")]
     cases += [Case(checks.compiled, (engine, {"shard": "grads"}), no_cuda) for engine in ENGINES]
     return cases
 
@@ -94,6 +95,8 @@ def _several_ranks(backend, no_peer=None, no_cuda=None):
         cases.append(Case(checks.late_stream, (options,), skip))
         if shard != "optimizer":
             cases.append(Case(checkpoint, (options,), skip))
+            cases.append(Case(checks.side_stream, (options,), skip or no_cuda))
+            cases.append(Case(checks.recurrent, ("fp32", options), skip))
         cases += _large_models(options, skip, no_cuda)
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))

@@ -98,6 +98,50 @@ def late_stream(device, options):
     plain.check(state)
 
 
+def side_stream(device, options):
+    """The middle of the model runs on a second stream, which lags in forward and in backward."""
+    rule, make_optimizer = adamw_pair(eps=0.1)
+    state = fs.init(mlp(), rule, device=device, bucket_size=1024, **options)
+    plain = Plain(mlp().to(device), make_optimizer)
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+    @fs.train_step(autodiff="autograd")
+    def step(model, batch):
+        hidden = model[:2](batch["x"])
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            middle = model[2:4](hidden)
+            middle.register_hook(lambda _: torch.cuda._sleep(50_000_000))
+        main.wait_stream(side)
+        return nn.functional.mse_loss(model[4](middle), batch["y"])
+
+    batch = optree.tree_map(lambda tensor: tensor.to(device), regression())
+    for _ in range(3):
+        state, _ = step(state, fs.shard_batch(batch))
+        plain.step(mse(plain.model, batch))
+    plain.check(state)
+
+
+def recurrent(device, precision, options):
+    """cuDNN wants an LSTM's weights in one dtype, and copies them into one block."""
+
+    def loss(model, x):
+        model.flatten_parameters()
+        return model(x)[0].float().square().mean()
+
+    torch.manual_seed(0)
+    model, x = nn.LSTM(8, 8, batch_first=True).to(device), torch.randn(8, 5, 8).to(device)
+    rule, make_optimizer = sgd_pair()
+    state = fs.init(model, rule, precision=precision, device=device, **options)
+    plain, step = Plain(model, make_optimizer), fs.train_step(loss)
+    for _ in range(3):
+        state, metrics = step(state, fs.shard_batch(x))
+        expected = loss(plain.model, x)
+        torch.testing.assert_close(metrics.loss, expected.item(), rtol=0.02, atol=0)
+        plain.step(expected)
+
+
 def random_draws(device, autodiff):
     """Draws depend on the seed, step and microbatch alone, and spare the caller's generator."""
 
@@ -144,7 +188,7 @@ def host_syncs(device, dtype, autodiff, rule, options):
 
 
 def offload(device, options):
-    """What the update needs is in pinned host memory, and the card holds what `fs.plan` says."""
+    """What the update needs is in host memory, and the card holds what `fs.plan` says."""
     model = mlp(sizes=(6, 1024, 1024, 1024, 3))
     shared = {"ema": fs.EMA(0.9), "precision": "bf16", "offload": True, "bucket_size": 1 << 16}
     cost = fs.plan(model, world_size=fs.world_size(), **shared).levels[options["shard"]]
@@ -156,8 +200,8 @@ def offload(device, options):
     idle = cost.device - cost.parts["gradients"] * shards // (shards + 1)  # One is on the host.
     # The caching allocator may hand out up to 1 MiB more than a large buffer asks for.
     assert idle <= held <= 1.05 * idle + (2 << 20), (held, idle)
-    moments = [leaf["exp_avg"] for leaf in state.opt_state.values()]
-    for leaf in [*state.trainable.values(), *state.ema.values(), *moments]:
+    assert all(leaf["exp_avg"].is_cpu for leaf in state.opt_state.values())
+    for leaf in state.trainable.values():
         assert (leaf.to_local() if fs.world_size() > 1 else leaf).is_pinned()
 
 

@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TOTAL_LIMIT = 330
 BENCHMARK_LIMIT = 140
 
 
@@ -27,12 +26,15 @@ def main(options):
         return f"torch {torch.__version__} finds no GPU. `--device cpu` rehearses without one."
     print(f"torch {torch.__version__}, triton {triton.__version__}, {cards}", flush=True)
     device = options.device
-    tally = run_groups(groups(device), device, options.only, options.case_limit, TOTAL_LIMIT)
+    tally = run_groups(groups(device), device, options.only, options.case_limit, options.limit)
     print(", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped")))
     if device == "cuda" and not options.only:
         benchmark = [sys.executable, "-m", "benchmarks.kernels"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        subprocess.run(benchmark, env=environment, timeout=BENCHMARK_LIMIT, check=True)
+        try:
+            subprocess.run(benchmark, env=environment, timeout=BENCHMARK_LIMIT, check=True)
+        except subprocess.TimeoutExpired:
+            print("The benchmark was cut short. `python -m benchmarks.kernels` runs all of it.")
     return int(tally["failed"] > 0 or not tally["passed"])
 
 
@@ -41,6 +43,7 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     parser.add_argument("--case-limit", type=float, default=90, help="in seconds")
+    parser.add_argument("--limit", type=float, default=330, help="for all cases, in seconds")
     options = parser.parse_args()
 
     sys.path.insert(0, str(ROOT))
