@@ -6,9 +6,11 @@ import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import funcshard as fs
@@ -91,7 +93,7 @@ def ema_of(params: list[Tensor]) -> Callable[[], None]:
 
 
 def deepspeed(
-    workload: Workload, device: torch.device, *, stage: int, bucket: int = 1 << 22
+    workload: Workload, device: torch.device, *, stage: int, bucket: int = 1 << 22, **tuning: Any
 ) -> Step:
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
@@ -100,21 +102,21 @@ def deepspeed(
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It serves inference alone.
     model = workload.build().to(device)
     params = [param for param in model.parameters() if param.requires_grad]
-    tuning = {"reduce_bucket_size": bucket}  # The default, 500M elements, dwarfs these models.
-    tuning["memory_efficient_linear"] = (
-        False  # It replaces `F.linear` for the other contenders too.
-    )
+    tuning = {"reduce_bucket_size": bucket} | tuning  # The default, 500M, dwarfs these models.
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_clipping": CLIP,
         "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
     }
     optimizer = torch.optim.AdamW(params, LR, fused=True)
-    engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 replaces it for the whole process.
+        engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        linear = F.linear
     update_ema = ema_of(
         zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
     )
 
+    @mock.patch.object(F, "linear", linear)
     def step(batch: Batch) -> float:
         loss = workload.loss(engine, batch)
         engine.backward(loss)

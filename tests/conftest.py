@@ -7,6 +7,7 @@ process alone, and once on three processes. `run_on(count, fn, *args)` does the 
 import inspect
 import logging
 import os
+import signal
 
 import cloudpickle
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from tests.pool import close_all, run_on
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The CUDA tests are in tests/gpu.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would capture all of the compiler's.
 

@@ -102,8 +102,9 @@ def test_bf16_agrees_with_plain_autocast(name):
     start = fs.gather(state.trainable)
     for _ in range(2):
         batch = draw()
-        loss, _ = plain_step(plain, loss_fn, batch, torch.bfloat16)
-        state, metrics = step(state, fs.shard_batch(batch))
+        with torch.backends.mkldnn.flags(name != "lstm"):  # It has none for bf16 on older CPUs.
+            loss, _ = plain_step(plain, loss_fn, batch, torch.bfloat16)
+            state, metrics = step(state, fs.shard_batch(batch))
         assert metrics.loss == pytest.approx(loss, rel=0.02)
     assert update_error(state, plain, start) < 0.1
 

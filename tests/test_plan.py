@@ -129,3 +129,24 @@ def test_a_model_that_fits_nowhere_gets_the_textbook_figures():
 def test_bad_options_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fs.plan(mlp(), **options)
+
+
+@pytest.mark.ranks(1, 2)
+def test_gradients_take_their_memory_only_as_backward_reaches_them():
+    model, seen = mlp(sizes=(64,) * 17), []
+    batch = torch.ones(1, 64)
+
+    def loss(model, x):
+        for part in (model[:8], model[8:24], model[24:]):
+            x = part(x)
+            x.register_hook(lambda _: seen.append(live_bytes()))
+        return x.mean()
+
+    gc.freeze()
+    try:
+        state = fs.init(model, transport="collective", bucket_size=1024)
+        fs.train_step(loss, autodiff="autograd")(state, batch)
+    finally:
+        gc.unfreeze()
+    whole = 16 * 64 * 65 * 4 / fs.world_size()
+    assert [(size - seen[0]) / whole for size in seen] == pytest.approx([0, 0.25, 0.75], abs=0.2)

@@ -29,15 +29,20 @@ class Sheet:
         self.layout, self.shards = layout, shards
         self._parts: dict[str, list[Tensor]] = {}
         self._bytes: dict[str, Tensor] = {}
+        self.blanks = {
+            name: shards.mine.new_empty(leaf.shape, device="meta")
+            for name, leaf in layout.leaves.items()
+        }
+        """Each whole leaf's shape and dtype."""
 
     def parts(self, name: str) -> list[Tensor]:
-        """Every member's shard of a leaf, flat, in peer memory."""
+        """Every member's rows of a leaf, in peer memory."""
         if name not in self._parts:
             layout, leaf, members = self.layout, self.layout.leaves[name], list(self.shards.peers)
             members.insert(layout.index, self.shards.mine)
             spans = (layout.span(leaf, index) for index in range(layout.ranks))
             self._parts[name] = [
-                member[leaf.shard_at :][: span.stop - span.start]
+                member[leaf.shard_at :][: span.stop - span.start].view(-1, *leaf.shape[1:])
                 for member, span in zip(members, spans, strict=True)
             ]
         return self._parts[name]
@@ -122,8 +127,7 @@ class Gatherer:
         if not leaf.width:
             return mine.new_empty(leaf.shape)
         if sheet.shards.peers:
-            flat = self._scratch.empty([leaf.shape.numel()], mine.dtype)
-            return torch.cat(sheet.parts(name), out=flat).view(leaf.shape)
+            return torch.cat(sheet.parts(name), out=self._scratch.lease(leaf.shape, mine.dtype))
         rows, at = self._use(self._units.unit_of[name], kind).places[name]
         shards = rows[:, at : at + leaf.width * mine.itemsize].view(mine.dtype)
         if not shards.is_contiguous():

@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,23 +24,28 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._requests = 0
-        self._free: list[tuple[Tensor, int]] = []
+        self._free: list[tuple[np.ndarray, int]] = []
         """Each block, with the number of requests that there had been when it came back."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        leased = self.lease(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device=self._device) if leased is None else leased
+
+    def lease(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        """For an operator's `out=`. It is `None` where the usual allocator does as well."""
         size = math.prod(shape) * dtype.itemsize
         if self._device.type != "cpu" or size not in _REUSED_BYTES:
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            return None
         self._requests += 1
         free = self._free
-        fitting = [i for i, (block, _) in enumerate(free) if size <= block.numel() <= 2 * size]
-        block = free.pop(min(fitting, key=lambda i: free[i][0].numel()))[0] if fitting else None
+        fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= 2 * size]
+        block = free.pop(min(fitting, key=lambda i: free[i][0].size))[0] if fitting else None
         free[:] = [entry for entry in free if self._requests - entry[1] < _PATIENCE]
         if block is None:
-            block = torch.empty(size, dtype=torch.uint8, device="cpu")
-        lease = block.numpy()[:size]  # The new storage owns it, and so it outlives every view.
+            block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # Aligned for SIMD.
+        lease = block[:size]  # The new storage owns it, and so it outlives every view.
         weakref.finalize(lease, self._give_back, block)
-        return torch.from_numpy(lease).view(dtype).view(shape)
+        return torch.frombuffer(lease, dtype=dtype).view(shape)
 
-    def _give_back(self, block: Tensor) -> None:
+    def _give_back(self, block: np.ndarray) -> None:
         self._free.append((block, self._requests))

@@ -101,11 +101,16 @@ class Team:
         """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
         if self.device.type == "cpu":
-            return self._start_pairwise(rows, mine.expand_as(rows))
+            works = self._start_pairwise(rows, mine.expand_as(rows))
+            rows[self.index] = mine
+            return works
         return [self._start(_all_gather, rows.view(-1), mine)]
 
     def start_all_to_all(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
-        """Send row `i` of `rows` to member `i`, and receive its row for this rank in `out[i]`."""
+        """Send row `i` of `rows` to member `i`, and receive its row for this rank in `out[i]`.
+
+        This rank's own row of `out` may be left as it was.
+        """
         if self.device.type == "cpu":
             return self._start_pairwise(out, rows)
         return [self._start(dist.all_to_all_single, out, rows)]
@@ -122,7 +127,6 @@ class Team:
             works = [self.group.recv([out[other]], other, _TAG) for other in others]
             works += [self.group.send([rows[other]], other, _TAG) for other in others]
         self.world.count_transfer()
-        out[self.index] = rows[self.index]
         return works
 
     def redeal(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:

@@ -103,7 +103,9 @@ class Collective(Transport):
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
             self._drain()
-            return self._opened(inbox.unbind(), dtype)
+            rows = list(inbox)
+            rows[self.team.index] = outbox[self.team.index]
+            return self._opened(rows, dtype)
 
         return arrival
 

@@ -151,9 +151,11 @@ def _item(view: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
 
 
 def _fetched(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map(_fetched, value))
-    return value.fetch() if isinstance(value, Lazy) else value
+    if type(value) is Lazy:
+        return value.fetch()
+    if isinstance(value, list | tuple) and Lazy in map(type, value):  # Operators' lists are flat.
+        return list(map(_fetched, value))
+    return value
 
 
 def _prepare_writes(op: Any, args: tuple, kwargs: dict) -> None:

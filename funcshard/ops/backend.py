@@ -25,7 +25,7 @@ def block_size() -> int:
 def chunk_size(tensor: Tensor) -> int:
     """How many elements a chain of torch operations should take at a time.
 
-    On CPU the operands of a chunk stay in a core's L2 cache, so the chain reads memory once.
+    On CPU the operands of a chunk stay in the cache, so the chain reads memory once.
     On CUDA the chunk only bounds the temporaries.
     """
-    return 1 << 24 if tensor.is_cuda else torch.get_num_threads() << 16
+    return 1 << 24 if tensor.is_cuda else torch.get_num_threads() << 18

@@ -47,10 +47,10 @@ def lend(store: Store, weights: str = "params") -> Iterator[Loan]:
 
     gatherer = Gatherer(team, sheets, store.units, recipe.keep_gathered)
     fetch = on_this_stream(team.device, gatherer.leaf)
-    lazy: Tree = {}
-    for name, sheet in sheets.items():
-        like = sheet.shards.mine.new_empty(sheet.layout.leaves[name].shape, device="meta")
-        lazy[name] = Lazy.of(name, like, team.device, partial(fetch, name))
+    lazy: Tree = {
+        name: Lazy.of(name, sheet.blanks[name], team.device, partial(fetch, name))
+        for name, sheet in sheets.items()
+    }
     leaves = store.frozen | whole | lazy
     with gatherer.open() if sheets else nullcontext():
         trainable = {name: leaves[name] for name in store.names}

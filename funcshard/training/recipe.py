@@ -43,7 +43,8 @@ class Recipe:
         if self.shard != "params" and self.units is None:
             return {}
         sizes = {name: spec.shape.numel() for name, spec in self.specs.items()}
-        return assign_units(self.slots, sizes, self.units, self.bucket_size)
+        # Neighbours by name may run far apart, as in a UNet, so only quite small ones are joined.
+        return assign_units(self.slots, sizes, self.units, self.bucket_size // 4)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
