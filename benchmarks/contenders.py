@@ -1,6 +1,7 @@
 """Each trainer, doing the same work: AdamW, clipping and an EMA of the trainable weights."""
 
 import importlib.util
+import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -92,9 +93,7 @@ def ema_of(params: list[Tensor]) -> Callable[[], None]:
     return partial(torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY), averages, weights, None)
 
 
-def deepspeed(
-    workload: Workload, device: torch.device, *, stage: int, bucket: int = 1 << 22, **tuning: Any
-) -> Step:
+def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
@@ -102,7 +101,8 @@ def deepspeed(
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It serves inference alone.
     model = workload.build().to(device)
     params = [param for param in model.parameters() if param.requires_grad]
-    tuning = {"reduce_bucket_size": bucket} | tuning  # The default, 500M, dwarfs these models.
+    # Its default bucket, 500M elements, dwarfs these models. These are funcshard's sizes.
+    tuning = {"reduce_bucket_size": 1 << 24 if device.type == "cuda" else 1 << 22}
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_clipping": CLIP,
@@ -175,7 +175,8 @@ def usual_contenders(device: torch.device) -> list[str]:
     left_out = {"plain"}
     if device.type == "cuda":
         left_out |= {"funcshard-collective", "funcshard-params-collective"}
-    else:
+    cards = itertools.permutations(range(torch.cuda.device_count()), 2)
+    if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, cards)):
         left_out |= {"funcshard-peer", "funcshard-params-peer"}
     if importlib.util.find_spec("deepspeed") is None:
         print("DeepSpeed is left out. Install the `bench` extra to include it.")

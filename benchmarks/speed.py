@@ -82,13 +82,16 @@ def _reset_gpu_peak() -> int:
 
 
 def _gpu_peak() -> int:
-    """With what torch's allocator does not see, such as peer memory."""
+    """With what torch's allocator does not see, such as peer memory. The card must be idle."""
     free, total = torch.cuda.mem_get_info()
     return torch.cuda.max_memory_allocated() + total - free - torch.cuda.memory_reserved()
 
 
-def report(workload: str, names: list[str], options: argparse.Namespace) -> np.ndarray:
-    """Returns the quartiles of each contender's time over the first one's in the same round."""
+def report(
+    workload: str, names: list[str], options: argparse.Namespace
+) -> tuple[np.ndarray, list[str]]:
+    """Returns the quartiles of each contender's time over the first one's in the same round, and
+    the contenders that ended at another loss than the rest."""
     results = fs.launch(race, workload, names, options.rounds, nprocs=options.nprocs)
     seconds = np.max([result[0] for result in results], axis=0)  # A step ends on the last rank.
     losses = np.mean([result[1] for result in results], axis=0)
@@ -100,24 +103,23 @@ def report(workload: str, names: list[str], options: argparse.Namespace) -> np.n
     timed = seconds[:, WARM_UP:]
     ratios = np.percentile(timed / timed[0], [25, 50, 75], axis=1).T
     print(f"\n{workload}, {options.nprocs} ranks, {options.rounds} rounds")
-    print(f"{'':28}{'ms':>6}  {f'times {names[0]} (quartiles)':28}peak MB  warm-up s  last loss")
+    print(f"{'':28}{'ms':>7}  {f'times {names[0]} (quartiles)':28}peak MB  warm-up s  last loss")
     for i, name in enumerate(names):
         spread = f"{ratios[i, 1]:.2f} ({ratios[i, 0]:.2f} to {ratios[i, 2]:.2f})"
         print(
-            f"{name:28}{np.median(timed[i]) * 1e3:6.0f}  {spread:28}"
+            f"{name:28}{np.median(timed[i]) * 1e3:7.1f}  {spread:28}"
             f"{round(peaks[i] / 1e6) or '':>7}{seconds[i, :WARM_UP].sum():11.1f}{losses[i]:11.4f}",
             flush=True,
         )
-    trained = [loss for name, loss in zip(names, losses, strict=True) if name != "floor"]
-    if not np.allclose(trained, trained[:1], rtol=1e-3):
-        raise SystemExit("The contenders did not reach the same loss.")
-    return ratios
+    trained = {name: loss for name, loss in zip(names, losses, strict=True) if name != "floor"}
+    usual = np.median(list(trained.values()))
+    return ratios, [name for name, loss in trained.items() if not np.isclose(loss, usual, 1e-3)]
 
 
 def main() -> None:
     cards = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["gpt2", "lora", "unet"]
+    usual = ["gpt2", "lora", "unet"] + ["gpt2-large"] * bool(cards)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--nprocs", type=int, default=cards or 2)
@@ -127,8 +129,12 @@ def main() -> None:
     options = parser.parse_args()
     device = torch.device("cuda" if cards >= options.nprocs else "cpu")
     names = options.contenders or usual_contenders(device)
-    ratios = {workload: report(workload, names, options) for workload in options.workloads}
+    ratios, strays = {}, {}
+    for workload in options.workloads:
+        ratios[workload], strays[workload] = report(workload, names, options)
     draw(ratios, names, options.out / f"speed-{'-'.join(ratios)}.png")
+    if any(strays.values()):
+        raise SystemExit(f"These contenders did not reach the same loss as the rest: {strays}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,6 +94,9 @@ class _Residual(nn.ModuleList):
 
 WORKLOADS = {
     "gpt2": Workload(gpt2, text, next_token_loss, ("GPT2Block",)),
+    "gpt2-large": Workload(  # 311M parameters and 4,096 tokens a rank, to keep a GPU busy.
+        lambda: gpt2(24, 1024), partial(text, shape=(64, 64)), next_token_loss, ("GPT2Block",)
+    ),
     "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
     "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
     "small": Workload(

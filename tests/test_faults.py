@@ -206,35 +206,50 @@ def test_the_watchdog_frees_a_host_that_waits_for_its_card():
     check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
 
 
-def run_out_of_memory(place):
+def run_out_of_memory(owner, method, shard, has_data=True):
     """Rank 1 cannot allocate in its first step. Returns what that step and the next one give."""
-    options = {"shard": "params" if place == "unit" else "grads", "transport": "collective"}
-    state, step = fs.init(mlp(), bucket_size=1024, **options), fs.train_step(mse)
-    owner, method = {
-        "gradient": (GradientSum, "_shard"),
-        "unit": (Gatherer, "_allocate"),
-        "transfer": (StreamedSum, "_fill"),
-    }[place]
+    state = fs.init(mlp(), shard=shard, transport="collective", bucket_size=1024)
     full = mock.patch.object(owner, method, side_effect=torch.OutOfMemoryError("It is full"))
-    outcomes = []
+    batch, outcomes = regression() if has_data or fs.rank() == 0 else None, []
     for fault in (full if fs.rank() == 1 else nullcontext(), nullcontext()):
         try:
             with fault:
-                outcomes.append(step(state, regression())[1].loss)
+                outcomes.append(fs.train_step(mse)(state, batch)[1].loss)
         except RuntimeError as error:
             outcomes.append(f"{type(error).__name__}: {error}")
     return outcomes
 
 
-@pytest.mark.parametrize("place", ["gradient", "unit"])
+@pytest.mark.parametrize(
+    "place", [(GradientSum, "_shard", "grads"), (Gatherer, "_allocate", "params")]
+)
 def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
-    for first, second in reports(run_out_of_memory, place, victim=None, ranks=2, linger=True):
+    for first, second in reports(run_out_of_memory, *place, victim=None, ranks=2, linger=True):
         assert first.startswith("OutOfMemoryError: rank 1 failed")
         assert second == pytest.approx(mse(mlp(), regression()).item())
 
 
-def test_ranks_do_not_go_on_with_a_transfer_that_one_of_them_never_began():
-    for outcomes in reports(run_out_of_memory, "transfer", victim=None, ranks=2, linger=True):
+def fail_to_begin_a_queued_transfer():
+    world, outcomes = connect(), []
+    for _ in range(2):
+        with pytest.raises(RuntimeError) as raised, world.together("a call"):
+            if fs.rank() == 1:
+                raise torch.OutOfMemoryError("It is full")
+            world.count_transfer()  # NCCL returns at once from one that it has queued.
+        outcomes.append(str(raised.value))
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        (run_out_of_memory, StreamedSum, "_fill", "grads"),
+        (run_out_of_memory, Gatherer, "_allocate", "params", False),
+        (fail_to_begin_a_queued_transfer,),
+    ],
+)
+def test_ranks_do_not_go_on_with_a_transfer_that_one_of_them_never_began(job):
+    for outcomes in reports(*job, victim=None, ranks=2, linger=True):
         for outcome in outcomes:
             assert re.search("cannot go on.*rank 1 failed with OutOfMemoryError", outcome)
 

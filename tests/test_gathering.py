@@ -167,3 +167,12 @@ def test_leaves_that_are_large_enough_for_scratch_memory(transport, bucket_size)
         state, _ = fs.train_step(mse)(state, fs.shard_batch(regression()))
         plain.step(mse(plain.model, regression()))
     plain.check(state)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("transport", ["peer", "collective"])
+def test_autocast_leaves_a_gather_alone(transport):
+    model = mlp().half()
+    state = fs.init(model, trainable="4.*", shard="params", precision="bf16", transport=transport)
+    with fs.bind(state) as bound:
+        assert bound[0].weight.tolist() == model[0].weight.tolist()

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext, suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -340,3 +341,18 @@ def test_a_second_ctrl_c_after_a_while_is_not_kept_except_by_the_update(monkeypa
         with pytest.raises(KeyboardInterrupt):
             train(state)
         assert (reached, state.latest().step) == (["first", "first", "second"], 1)
+
+
+def test_a_waiting_interrupt_does_not_search_the_stack_at_every_call():
+    def busy():
+        ctrl_c()
+        for _ in range(1000):
+            abs(math.sqrt(2))
+        done.append(True)
+
+    done, library = [], {"__name__": "funcshard.slow"}
+    search = mock.patch.object(interrupts, "_obstacle", wraps=interrupts._obstacle)
+    with handled_by(signal.default_int_handler), search as searched:  # noqa: SIM117
+        with pytest.raises(KeyboardInterrupt), interrupts.guarded():
+            eval("lambda work: work()", library)(busy)
+    assert done and searched.call_count < 10

@@ -91,7 +91,7 @@ def save_to(
             else:
                 write()
                 session.share()
-                if begun:
+                if team.world.rank == 0:
                     commit()
     except BaseException:
         if begun:  # The session is over, so no rank is still writing.
@@ -149,9 +149,8 @@ def chosen_frozen(store: Store, frozen: bool | Selector) -> set[str]:
 
 def _trained(store: Store, name: str) -> Trained:
     pack = store.pack_of[name]
-    number = pack.numbers[name]
-    rule = pack.rules[pack.rule_numbers[number]]
-    return Trained(rule.name, [*pack.moments, *pack.extras[name]], int(pack.counts[number]))
+    count = int(pack.counts[pack.numbers[name]])
+    return Trained(pack.rule_of(name).name, [*pack.moments, *pack.extras[name]], count)
 
 
 def _as_json(metadata: object) -> dict[str, Any]:

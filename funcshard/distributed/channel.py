@@ -108,9 +108,10 @@ class Channel:
         return RuntimeError(self.lost)
 
     def abandon(self, reason: str) -> RuntimeError:
-        """Like `give_up`, where all ranks know the reason already."""
+        """Like `give_up`, where the reason is known."""
         with self._giving_up:
             self.lost = self.lost or reason
+            self.roll_call.declare(self.lost)
             self._hang_up()
         return RuntimeError(self.lost)
 

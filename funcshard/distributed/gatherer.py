@@ -127,7 +127,7 @@ class Gatherer:
         if not leaf.width:
             return mine.new_empty(leaf.shape)
         if sheet.shards.peers:
-            return torch.cat(sheet.parts(name), out=self._scratch.lease(leaf.shape, mine.dtype))
+            return torch.cat(sheet.parts(name), out=self._scratch.empty(leaf.shape, mine.dtype))
         rows, at = self._use(self._units.unit_of[name], kind).places[name]
         shards = rows[:, at : at + leaf.width * mine.itemsize].view(mine.dtype)
         if not shards.is_contiguous():
@@ -149,8 +149,8 @@ class Gatherer:
             if missing:
                 self._team.world.session.request([(kind, index) for index in missing])
         gathered = self._cache[unit]
-        self._team.wait(*gathered.works)
-        gathered.works.clear()
+        while gathered.works:  # With gloo, a second wait for the same transfer never ends.
+            self._team.wait(gathered.works.pop())
         return gathered
 
     def _allocate(self, unit: int) -> _Gathered:

@@ -38,6 +38,8 @@ class _Thread(threading.local):
     """The user's handler, while a signal waits for it."""
     since = 0.0
     holds = 0
+    obstacle: FrameType | None = None
+    """The frame that keeps a signal waiting, if it is known."""
 
 
 _this = _Thread()
@@ -50,7 +52,8 @@ class _Guard:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if _this.pending is None:
             _this.pending, _this.since = self.handler, time.monotonic()
-        if _is_users(frame) or time.monotonic() - _this.since > _INSISTENCE:
+        _this.obstacle = _obstacle(frame)
+        if _this.obstacle is None or time.monotonic() - _this.since > _INSISTENCE:
             deliver(frame)
         if _this.pending is not None and sys.getprofile() is None:
             sys.setprofile(_retry)
@@ -104,25 +107,34 @@ def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T
 def deliver(frame: FrameType | None = None) -> None:
     """Run the user's handler, which as a rule raises `KeyboardInterrupt`, if a signal is due."""
     if (handler := _this.pending) and not _this.holds:
-        _this.pending = None
+        _this.pending = _this.obstacle = None
         if sys.getprofile() is _retry:
             sys.setprofile(None)
         handler(signal.SIGINT, frame or sys._getframe(1))
 
 
 def _retry(frame: FrameType, event: str, callee: Any) -> None:
-    """Sees each call while a signal is pending, and delivers it at the first in the user's code."""
+    """Sees each call while a signal is pending, and delivers it at the first in the user's code.
+
+    Looking at the stack for every call would slow a compilation down many times. So that waits
+    until the obstacle has returned, or has called the user's code.
+    """
+    if (event == "return" and frame is _this.obstacle) or frame.f_code is interruptible.__code__:
+        _this.obstacle = None
     starts = event == "call" or (event == "c_call" and callee.__name__ not in _DELICATE)
-    if starts and _is_users(frame):
-        deliver(frame)
+    if starts and _this.obstacle is None:
+        _this.obstacle = _obstacle(frame)
+        if _this.obstacle is None:
+            deliver(frame)
 
 
-def _is_users(frame: FrameType | None) -> bool:
+def _obstacle(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame that must not be interrupted. There is none in the user's code."""
     while frame is not None and frame.f_code is not interruptible.__code__:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("funcshard.") or frame.f_code.co_name in _DELICATE:
-            return False
+            return frame
         if module == "__main__" and frame.f_code.co_name == "<module>":
             break  # A cell, which a live rank runs from funcshard's own code.
         frame = frame.f_back
-    return True
+    return None

@@ -44,6 +44,10 @@ class RollCall:
             return _explain([0], stalled_for)
         return _ask(lambda: self._verdict(suspects), GRACE * 1.5) or _explain(suspects, stalled_for)
 
+    def declare(self, verdict: str) -> None:
+        """Spare the other ranks their search."""
+        _ask(lambda: (self._store.compare_set("verdict", "", verdict), self._check_in(None)), GRACE)
+
     def _check_in(self, stalled_for: float | None) -> bool:
         if stalled_for is not None:
             self._store.set("stalled for", str(stalled_for))

@@ -28,14 +28,9 @@ class Scratch:
         """Each block, with the number of requests that there had been when it came back."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        leased = self.lease(shape, dtype)
-        return torch.empty(shape, dtype=dtype, device=self._device) if leased is None else leased
-
-    def lease(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-        """For an operator's `out=`. It is `None` where the usual allocator does as well."""
         size = math.prod(shape) * dtype.itemsize
         if self._device.type != "cpu" or size not in _REUSED_BYTES:
-            return None
+            return torch.empty(shape, dtype=dtype, device=self._device)
         self._requests += 1
         free = self._free
         fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= 2 * size]

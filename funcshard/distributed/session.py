@@ -51,6 +51,7 @@ _KINDS: tuple[type[BaseException], ...] = (
     TypeError,
     ValueError,
 )
+_TORN = "The ranks cannot go on, and must restart from a checkpoint. In the midst of a transfer, {}"
 
 
 class RankTraceback(Exception):
@@ -179,10 +180,21 @@ class Session:
                 raise self._verdict
             first = min(needs, default=None)
             served = {need for need in needs if first and need[0] == first[0]}
-            for kind, index in sorted(served):
-                self._servers[kind](index)
+            self._serve(served)
             self.intact = intact
         return _Round(messages, served)
+
+    def _serve(self, requests: set[Request]) -> None:
+        try:
+            for kind, index in sorted(requests):
+                self._servers[kind](index)
+        except Exception as error:
+            channel = self._channel
+            if channel is None or channel.lost or error is self._verdict:
+                raise
+            # The others may be waiting for this rank's part of a transfer, and not listening.
+            failure = f"rank {channel.rank} failed with {type(error).__name__}: {error}"[:4000]
+            raise channel.abandon(_TORN.format(failure)) from error
 
     def _message(self, body: dict[str, Any]) -> dict[str, Any]:
         transfers = self._channel.transfers if self._channel else 0
@@ -200,10 +212,7 @@ class Session:
         if torn and any("failed" in message for message in messages):
             # The next collective would pair up with the one that a rank failed to begin.
             error = self._relayed(messages)
-            raise self._channel.abandon(
-                f"The ranks cannot go on, since in the midst of a transfer {error}. "
-                "Restart them from a checkpoint."
-            ) from error
+            raise self._channel.abandon(_TORN.format(error)) from error
         return messages
 
     def _relayed(self, messages: list[dict[str, Any]]) -> BaseException:

@@ -38,7 +38,7 @@ def report(subject: object) -> Report:
 
 
 @report.register
-def _(state: State) -> Report:
+def _of_state(state: State) -> Report:
     if (latest := state.latest()) is not state:
         advice = f"`state = state.latest()` gives its successor, which is at step {latest.step}."
         return Report("State", ["donated"], notes=[advice])
@@ -59,7 +59,7 @@ def _(state: State) -> Report:
 
 
 @report.register
-def _(metrics: Metrics) -> Report:
+def _of_metrics(metrics: Metrics) -> Report:
     numbers = metrics.as_dict()
     for quiet, usual in {"skipped": 0, "unused": 0, "loss_scale": 1}.items():
         if numbers.get(quiet) == usual:
@@ -73,7 +73,7 @@ def _(metrics: Metrics) -> Report:
 
 
 @report.register
-def _(plan: Plan) -> Report:
+def _of_plan(plan: Plan) -> Report:
     facts = [_ranks(plan.world_size), *[f"{plan.replicas} replicas"] * (plan.replicas > 1)]
     facts += [f"{_count(plan.trainable)} trainable", f"{_count(plan.frozen)} frozen"]
     notes = ["Per rank. Activations and gathered weights come on top."]

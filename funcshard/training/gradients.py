@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcshard.distributed.interrupts import held
 from funcshard.distributed.session import Session
 from funcshard.functional import autodiff
 from funcshard.functional.compiler import Compiler
@@ -57,7 +58,8 @@ class Differentiator:
     def _whole(self) -> WholeGraph | None:
         if self._compiler is None:
             return None
-        from funcshard.training import whole  # This loads Dynamo, which is slow.
+        with held():  # This loads Dynamo, which is slow, and broken for good if it is cut short.
+            from funcshard.training import whole
 
         return whole.WholeGraph(self._compiler)
 

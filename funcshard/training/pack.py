@@ -145,6 +145,9 @@ class Pack:
         leaves = self.layout.leaves if self.is_whole else {}
         return {name: alias(self.layout.whole(leaves[name], self.weights.mine)) for name in leaves}
 
+    def rule_of(self, name: str) -> Rule:
+        return self.rules[self.rule_numbers[self.numbers[name]]]
+
     def shard(self, name: str, buffer: Tensor) -> Tensor:
         """This rank's shard of a leaf, in `master` or any shard buffer."""
         leaf = self.layout.leaves[name]
@@ -178,7 +181,7 @@ class Pack:
             write(self.ema, ema)
         elif self.ema is not None:
             self.shard(name, self.ema).copy_(shard)
-        rule = self.rules[self.rule_numbers[self.numbers[name]]]
+        rule = self.rule_of(name)
         if state is None and rule.elementwise:
             for key, value in rule.init(shard.view(-1)).items():
                 self.shard(name, self.moments[key]).view(-1).copy_(value)
