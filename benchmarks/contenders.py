@@ -44,7 +44,10 @@ def plain(workload: Workload, device: torch.device, *, compile: bool = False) ->
 def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return _torch_loop(workload, wrapped, **options)
+    step = _torch_loop(workload, wrapped, **options)
+    if options.get("compile") and not workload.splits:
+        return torch._dynamo.config.patch(optimize_ddp=False)(step)
+    return step
 
 
 def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:

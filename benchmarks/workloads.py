@@ -18,6 +18,8 @@ class Workload:
     loss: Callable[[Any, Batch], Tensor]
     blocks: tuple[str, ...]
     """The classes that FSDP2 wraps."""
+    splits: bool = True
+    """Whether compiled DDP may cut the graph at its buckets. That spoils the UNet's gradients."""
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -98,7 +100,9 @@ WORKLOADS = {
         lambda: gpt2(24, 1024), partial(text, shape=(64, 64)), next_token_loss, ("GPT2Block",)
     ),
     "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
-    "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
+    "unet": Workload(
+        unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel"), splits=False
+    ),
     "small": Workload(
         small_leaves,
         lambda generator: {"x": torch.randn(8, 16, generator=generator)},

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
+from benchmarks.workloads import unet
 from funcshard.distributed.gatherer import Gatherer
 from funcshard.functional import compiler, loops
 from tests.models import mlp, mse, regression
@@ -205,6 +206,29 @@ def test_a_graph_break_leaves_the_parts_compiled(has_blocks, caplog):
     assert metrics.engine == "autograd"
     assert sum("linear" in graph.code for graph in graphs) == (3 if has_blocks else 1)
     assert "is compiled in parts" in caplog.text
+
+
+def test_blocks_with_convolutions_are_compiled_for_each_resolution():
+    model = nn.Sequential(*(nn.Conv2d(2, 2, 3) for _ in range(3)))
+    step = fs.train_step(lambda model, x: model(x).mean(), autodiff="autograd", compile=True)
+    with compilations() as (graphs, _):
+        step(fs.init(model), torch.ones(2, 2, 9, 9))
+    assert len(graphs) == 3
+    assert not any("SymInt" in graph.code for graph in graphs)
+
+
+def test_with_inductor_the_gradient_passes_through_a_unets_upsampling_block():
+    model = nn.ParameterDict({"x": torch.randn(2, 256, 4, 4), "skip": torch.randn(2, 128, 4, 4)})
+    model.add_module("up", unet().up_blocks[0])
+    batch = {"skip": torch.randn(2, 256, 4, 4), "time": torch.randn(2, 256)}
+
+    def loss(model, batch):
+        return model.up(model["x"], (model["skip"], batch["skip"]), batch["time"]).square().sum()
+
+    expected = torch.autograd.grad(loss(model, batch), [model["x"], model["skip"]])
+    state = fs.init(model, units="up")
+    _, grads = fs.value_and_grad(loss, autodiff="autograd", compile=True)(state, batch)
+    assert_close((grads["x"], grads["skip"]), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_step_in_which_nothing_compiles_says_so(caplog):

@@ -16,7 +16,12 @@ from torch.autograd.graph import get_gradient_edge
 from funcshard.functional.autodiff import Edge, upstream
 from funcshard.functional.slots import writes_to
 
-_OPTIONS = {"fallback_random": True}  # Inductor's own generator would draw other numbers.
+_OPTIONS = {
+    "fallback_random": True,  # Inductor's own generator would draw other numbers.
+    # In torch 2.13 this moves the scatter in an upsampling's backward behind the kernels that read
+    # its result, and the layers before it get a gradient of zero.
+    "reorder_for_peak_memory": False,
+}
 _RECOMPILES = 64  # Blocks of one class share code, and each shape of weights is a compilation.
 _serials = itertools.count()
 

@@ -31,15 +31,18 @@ def blocks_to_compile(
 class Parts:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._compiled: dict[type, Callable[..., Any]] = {}
+        self._compiled: dict[tuple[type, bool], Callable[..., Any]] = {}
 
     def call(
         self, owner: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call `function` compiled. Owners of one type share their compilations."""
-        if type(owner) not in self._compiled:
-            self._compiled[type(owner)] = self._compiler.compile(_call)
-        return self._compiled[type(owner)](function, args, kwargs)
+        # A UNet's blocks meet several resolutions, and Inductor fails on symbolic ones.
+        layers = owner.modules() if isinstance(owner, nn.Module) else ()
+        static = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in layers)
+        if (key := (type(owner), static)) not in self._compiled:
+            self._compiled[key] = self._compiler.compile(_call, dynamic=False if static else None)
+        return self._compiled[key](function, args, kwargs)
 
     @contextmanager
     def compiling(self, blocks: list[nn.Module], sharded: bool) -> Iterator[None]:
