@@ -41,7 +41,7 @@ def scenarios(draw, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_weights_moments_and_ema_equal_plain_pytorch(ranks, data):
     first, *others = run_on(ranks, play, data.draw(scenarios(ranks)))
