@@ -91,7 +91,7 @@ def report(
     workload: str, names: list[str], options: argparse.Namespace
 ) -> tuple[np.ndarray, list[str]]:
     """Returns the quartiles of each contender's time over the first one's in the same round, and
-    the contenders that ended at another loss than the rest."""
+    the contenders that ended at another loss than the first that trains."""
     results = fs.launch(race, workload, names, options.rounds, nprocs=options.nprocs)
     seconds = np.max([result[0] for result in results], axis=0)  # A step ends on the last rank.
     losses = np.mean([result[1] for result in results], axis=0)
@@ -112,8 +112,8 @@ def report(
             flush=True,
         )
     trained = {name: loss for name, loss in zip(names, losses, strict=True) if name != "floor"}
-    usual = np.median(list(trained.values()))
-    return ratios, [name for name, loss in trained.items() if not np.isclose(loss, usual, 1e-3)]
+    first = next(iter(trained.values()), 0.0)
+    return ratios, [name for name, loss in trained.items() if not np.isclose(loss, first, 1e-3)]
 
 
 def main() -> None:
@@ -134,7 +134,9 @@ def main() -> None:
         ratios[workload], strays[workload] = report(workload, names, options)
     draw(ratios, names, options.out / f"speed-{'-'.join(ratios)}.png")
     if any(strays.values()):
-        raise SystemExit(f"These contenders did not reach the same loss as the rest: {strays}")
+        raise SystemExit(
+            f"These contenders did not reach the loss of the first that trains: {strays}"
+        )
 
 
 if __name__ == "__main__":
