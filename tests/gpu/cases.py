@@ -79,7 +79,8 @@ def _one_process(no_cuda=None):
         for dtype, engine in product(PRECISIONS, _engines(shard)):
             cases.append(Case(checks.weighted, (dtype, engine, options)))
         cases += _large_models(options, no_cuda=no_cuda)
-    cases += [Case(checks.recurrent, (precision, {})) for precision in ("fp32", "bf16")]
+    # Older CPUs have no LSTM for bf16, so that one is not rehearsed.
+    cases += [Case(checks.recurrent, ("fp32", {})), Case(checks.recurrent, ("bf16", {}), no_cuda)]
     cases += [Case(checks.compiled, (engine, {"shard": "grads"}), no_cuda) for engine in ENGINES]
     return cases
 
