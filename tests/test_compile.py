@@ -20,6 +20,7 @@ import funcshard as fs
 from benchmarks.workloads import unet
 from funcshard.distributed.gatherer import Gatherer
 from funcshard.functional import compiler, loops
+from funcshard.training.state import store_of
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, adamw_pair, sgd_pair, snapshot
 from tests.scenario import Block, Routed, Scenario, play, routed_loss
@@ -296,7 +297,18 @@ def train_rule(rule, compile, steps=4):
         return snapshot(state), [param.clone() for param in model.parameters()]
 
 
-def test_a_users_rule_becomes_one_loop_for_each_pack():
+def test_packs_of_one_kind_share_a_trace_of_the_rule():
+    traced = mock.Mock(wraps=lion)
+    states = [fs.init(mlp(), with_state(rule), bucket_size=16) for rule in (traced, lion)]
+    traced.reset_mock()
+    with compilations():
+        compiled, _ = fs.train_step(mse, compile=True)(states[0], regression())
+    eager, _ = fs.train_step(mse)(states[1], regression())
+    assert_close(snapshot(compiled), snapshot(eager))
+    assert traced.call_count == 1 < len(store_of(compiled).packs)
+
+
+def test_a_users_rule_becomes_one_loop_for_each_kind_of_pack():
     with compilations(inductor=True) as (_, updates):
         assert_close(train_rule(with_state(lion), True), train_rule(with_state(lion), False))
     assert len(updates) == 2  # The bf16 matrices, and the fp32 biases.

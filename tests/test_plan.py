@@ -104,6 +104,13 @@ def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     assert total.item() / 3 == pytest.approx(expected, rel=0.05)
 
 
+def test_the_transport_stays_small_when_the_gradient_would_fit_in_one_bucket():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16)))
+    parts = fs.plan(model, world_size=8).levels["grads"].parts
+    assert parts["transport"] == pytest.approx(parts["weights"] / 4, rel=0.01)
+
+
 def test_a_model_that_fits_nowhere_gets_the_textbook_figures():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(1 << 16, 1 << 16, bias=False) for _ in range(3)))

@@ -1,6 +1,6 @@
 """The ranks that a state is sharded over, and the plain collectives among them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -101,26 +101,25 @@ class Team:
         """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
         if self.device.type == "cpu":
-            works = self._start_pairwise(rows, mine.expand_as(rows))
+            works = self._start_pairwise(rows.unbind(), mine.expand_as(rows))
             rows[self.index] = mine
             return works
         return [self._start(_all_gather, rows.view(-1), mine)]
 
-    def start_all_to_all(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
-        """Send row `i` of `rows` to member `i`, and receive its row for this rank in `out[i]`.
-
-        This rank's own row of `out` may be left as it was.
-        """
-        if self.device.type == "cpu":
-            return self._start_pairwise(out, rows)
-        return [self._start(dist.all_to_all_single, out, rows)]
+    def start_all_to_all(self, space: Tensor, rows: Tensor) -> tuple[list[Tensor], list[dist.Work]]:
+        """Send row `i` of `rows` to member `i`. Also returns where each member's row for this rank
+        will be: in `space`, which has the shape of `rows`, or still in `rows`."""
+        if self.device.type == "cpu":  # The last row of `space` is spared, so it takes no pages.
+            received = [*space[: self.index], rows[self.index], *space[self.index : -1]]
+            return received, self._start_pairwise(received, rows)
+        return list(space), [self._start(dist.all_to_all_single, space, rows)]
 
     def _start(self, collective: Callable[..., Any], *args: Any, group: Any = None) -> dist.Work:
         work = collective(*args, group=group or self.group, async_op=True)
         self.world.count_transfer()
         return work
 
-    def _start_pairwise(self, out: Tensor, rows: Tensor) -> list[dist.Work]:
+    def _start_pairwise(self, out: Sequence[Tensor], rows: Tensor) -> list[dist.Work]:
         """gloo's own collectives take up to three times as long as sends and receives."""
         others = [(self.index + gap) % self.size for gap in range(1, self.size)]
         with self.world.transferring():

@@ -99,12 +99,11 @@ class Collective(Transport):
 
     def send(self, width: int, dtype: torch.dtype) -> Arrival:
         inbox, outbox = (self._rows(b, width * dtype.itemsize) for b in (self._inbox, self._outbox))
-        self.team.world.in_flight += self.team.start_all_to_all(inbox, outbox)
+        rows, works = self.team.start_all_to_all(inbox, outbox)
+        self.team.world.in_flight += works
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
             self._drain()
-            rows = list(inbox)
-            rows[self.team.index] = outbox[self.team.index]
             return self._opened(rows, dtype)
 
         return arrival

@@ -1,6 +1,7 @@
 """Update: clip, AdamW, EMA, cast, and store to N destinations, in one pass over a shard."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcshard.ops.backend import chunk_size, uses_triton
-from funcshard.ops.segments import Segments
+from funcshard.ops.segments import Run, Segments
 
 
 class AdamW(NamedTuple):
@@ -56,27 +57,43 @@ def twin(
     ema_decay: float,
 ) -> None:
     settings = adamw.settings if adamw else np.zeros((len(segments.table), 1))
-    for run in segments.runs(settings, chunk_size(master)):
-        weights = master[run.master]
-        if adamw and settings[run.leaf, 0]:
-            _adamw(weights, adamw, run.state, settings[run.leaf].tolist())
+    for row, runs in _chunks(segments, settings, chunk_size(master)):
+        weights = [master[run.master] for run in runs]
+        if adamw and row[0]:
+            _adamw(weights, adamw, runs, row)
         if ema is not None:
-            ema[run.state].lerp_(weights, 1 - ema_decay)
+            torch._foreach_lerp_([ema[run.state] for run in runs], weights, 1 - ema_decay)
         for destination in destinations:
-            destination[run.target].copy_(weights)
+            torch._foreach_copy_([destination[run.target] for run in runs], weights)
 
 
-def _adamw(weights: Tensor, adamw: AdamW, at: slice, settings: list[float]) -> None:
+def _chunks(
+    segments: Segments, settings: np.ndarray, size: int
+) -> Iterator[tuple[list[float], list[Run]]]:
+    """Runs that share a row of settings, and have at most `size` elements between them."""
+    rows = settings.tolist()
+    for row, runs in groupby(segments.runs(settings, size), lambda run: rows[run.leaf]):
+        chunk: list[Run] = []
+        for run in runs:
+            if chunk and run.state.stop - chunk[0].state.start > size:
+                yield row, chunk
+                chunk = []
+            chunk.append(run)
+        yield row, chunk
+
+
+def _adamw(weights: list[Tensor], adamw: AdamW, runs: list[Run], settings: list[float]) -> None:
     count, factor, lr, beta1, beta2, eps, weight_decay = settings
+    grads, means, squares = ([buffer[run.state] for run in runs] for buffer in adamw[:3])
     # The private operator behind `torch.optim.AdamW(fused=True)`. The public entry regroups its
     # arguments on every call, which costs as much as a chunk does.
     torch._fused_adamw_(
-        [weights],
-        [adamw.grad[at] * factor],
-        [adamw.exp_avg[at]],
-        [adamw.exp_avg_sq[at]],
+        weights,
+        torch._foreach_mul(grads, factor),
+        means,
+        squares,
         [],
-        [torch.scalar_tensor(count, dtype=torch.float32, device=weights.device)],
+        [torch.scalar_tensor(count, dtype=torch.float32, device=weights[0].device)] * len(runs),
         lr=lr,
         beta1=beta1,
         beta2=beta2,

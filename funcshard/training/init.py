@@ -76,7 +76,7 @@ def init(
         units: At `"params"`, the modules whose weights are gathered as one: a glob over module
             names, a class, a list of those, or `predicate(name, module)`.
         keep_gathered: At `"params"`, keeps weights whole from their first use to the step's end.
-        bucket_size: How many gradient elements are reduced at a time.
+        bucket_size: The most gradient elements that are reduced at a time.
         timeout: How many seconds a rank waits for another before it raises.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:

@@ -21,7 +21,8 @@ from funcshard.weights.files import Rows
 
 _STAGES = 8
 """Backward allocates a pack's gradient when it gets there, by when activations have been freed.
-So the leaves are spread over about this many packs."""
+So the leaves are spread over about this many packs. No bucket is larger than its pack, so this
+also keeps the transport's boxes small when little is trainable."""
 
 
 class Kind(NamedTuple):
@@ -46,7 +47,7 @@ def group_leaves(names: list[str], recipe: Recipe) -> list[tuple[Kind, dict[str,
     """Sort trainable leaves into packs."""
     specs = {name: recipe.specs[name] for name in names}
     rules = assign(recipe.optimizer, templates(specs), recipe.slots.aliases)
-    full = max(sum(spec.shape.numel() for spec in specs.values()) // _STAGES, recipe.bucket_size)
+    full = max(sum(spec.shape.numel() for spec in specs.values()), recipe.bucket_size) // _STAGES
     template_of = cache(_state_template)
     groups: dict[Kind, list[dict[str, Member]]] = {}
     filled: dict[Kind, int] = {}

@@ -58,7 +58,7 @@ def commit(
     loops = {}
     if compile:
         with _plain_arithmetic(store):
-            loops = {p: looped.prepare(p, counts[p], factor, lrs, decay) for p in store.packs}
+            loops = looped.prepare(counts, factor, lrs, decay)
 
     errors: list[Exception] = []
     with session.lockstep(), _plain_arithmetic(store):
