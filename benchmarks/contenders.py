@@ -23,12 +23,18 @@ Step = Callable[[Batch], float]
 """Trains on this rank's batch, and returns a loss whose mean over ranks is the global one."""
 
 
+def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
+    device = next(iter(batch.values())).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=workload.bf16):
+        return workload.loss(model, batch)
+
+
 def floor(workload: Workload, device: torch.device) -> Step:
     """Forward and backward alone."""
     model = workload.build().to(device)
 
     def step(batch: Batch) -> float:
-        loss = workload.loss(model, batch)
+        loss = _autocast_loss(workload, model, batch)
         loss.backward()
         model.zero_grad()
         return loss.item()
@@ -44,21 +50,19 @@ def plain(workload: Workload, device: torch.device, *, compile: bool = False) ->
 def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    step = _torch_loop(workload, wrapped, **options)
-    if options.get("compile") and not workload.splits:
-        return torch._dynamo.config.patch(optimize_ddp=False)(step)
-    return step
+    return _torch_loop(workload, wrapped, **options)
 
 
 def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = workload.build().to(device)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if workload.bf16 else None)
     for module in model.modules():
         if type(module).__name__ in workload.blocks:
-            fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     return _torch_loop(workload, model)
 
 
@@ -75,10 +79,11 @@ def _torch_loop(
         update_ema = ema_of(optimizer.optim.param_groups[0]["params"])
     else:
         optimizer, update_ema = torch.optim.AdamW(params, LR, fused=True), ema_of(params)
-    forward = torch.compile(model) if compile else model
+    # funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
+    forward = torch.compile(model, options={"reorder_for_peak_memory": False}) if compile else model
 
     def step(batch: Batch) -> float:
-        loss = workload.loss(forward, batch)
+        loss = _autocast_loss(workload, forward, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
@@ -109,6 +114,7 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_clipping": CLIP,
+        "bf16": {"enabled": workload.bf16},
         "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
     }
     optimizer = torch.optim.AdamW(params, LR, fused=True)
@@ -139,7 +145,8 @@ def funcshard(
     **options: Any,
 ) -> Step:
     model = workload.build()
-    state = fs.init(model, fs.optim.adamw(LR), ema=fs.EMA(DECAY), device=device, **options)
+    options |= {"precision": "bf16" if workload.bf16 else "fp32", "device": device}
+    state = fs.init(model, fs.optim.adamw(LR), ema=fs.EMA(DECAY), **options)
     model.to("meta")
     train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS, gpt2, next_token_loss, text
+from benchmarks.workloads import WORKLOADS, gpt2, text
 from funcshard import ops
 from funcshard.distributed.layout import Layout
 
@@ -71,14 +71,9 @@ def operations(device: torch.device, size: int) -> None:
 
 
 def steps(device: torch.device, layers: int, width: int, rows: int, compile: bool) -> None:
-    def under_autocast(model: torch.nn.Module, batch: dict) -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16):
-            return next_token_loss(model, batch)
-
-    workload = dataclasses.replace(WORKLOADS["gpt2"], build=lambda: gpt2(layers, width))
-    ours = contenders.funcshard(workload, device, precision="bf16", compile=compile)
-    mixed = dataclasses.replace(workload, loss=under_autocast)
-    theirs = contenders.plain(mixed, device, compile=compile)
+    workload = dataclasses.replace(WORKLOADS["gpt2"], build=lambda: gpt2(layers, width), bf16=True)
+    ours = contenders.funcshard(workload, device, compile=compile)
+    theirs = contenders.plain(workload, device, compile=compile)
     batch = {"input_ids": text(torch.Generator(), (rows, 64))["input_ids"].to(device)}
     ours_takes, theirs_takes = race(device, lambda: ours(batch), lambda: theirs(batch), calls=3)
     print(

@@ -112,8 +112,8 @@ def report(
             flush=True,
         )
     trained = {name: loss for name, loss in zip(names, losses, strict=True) if name != "floor"}
-    first = next(iter(trained.values()), 0.0)
-    return ratios, [name for name, loss in trained.items() if not np.isclose(loss, first, 1e-3)]
+    first, rtol = next(iter(trained.values()), 0.0), 1e-2 if WORKLOADS[workload].bf16 else 1e-3
+    return ratios, [name for name, loss in trained.items() if not np.isclose(loss, first, rtol)]
 
 
 def main() -> None:

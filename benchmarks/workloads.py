@@ -18,8 +18,8 @@ class Workload:
     loss: Callable[[Any, Batch], Tensor]
     blocks: tuple[str, ...]
     """The classes that FSDP2 wraps."""
-    splits: bool = True
-    """Whether compiled DDP may cut the graph at its buckets. That spoils the UNet's gradients."""
+    bf16: bool = False
+    """Whether each trainer runs in its own form of mixed precision, with fp32 masters."""
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -97,12 +97,14 @@ class _Residual(nn.ModuleList):
 WORKLOADS = {
     "gpt2": Workload(gpt2, text, next_token_loss, ("GPT2Block",)),
     "gpt2-large": Workload(  # 311M parameters and 4,096 tokens a rank, to keep a GPU busy.
-        lambda: gpt2(24, 1024), partial(text, shape=(64, 64)), next_token_loss, ("GPT2Block",)
+        partial(gpt2, 24, 1024),
+        partial(text, shape=(64, 64)),
+        next_token_loss,
+        ("GPT2Block",),
+        bf16=True,
     ),
     "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
-    "unet": Workload(
-        unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel"), splits=False
-    ),
+    "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
     "small": Workload(
         small_leaves,
         lambda generator: {"x": torch.randn(8, 16, generator=generator)},
