@@ -11,6 +11,7 @@ import funcshard as fs
 from funcshard.distributed import channel
 from funcshard.distributed.world import connect
 from tests.models import mlp, mse, regression
+from tests.pool import run_on
 
 SCRIPT = """
 import sys, torch, funcshard as fs
@@ -48,6 +49,31 @@ def test_launch_runs_a_closure_and_returns_results_in_rank_order():
     base = torch.tensor(10)
     results = fs.launch(lambda k: (base * k + fs.rank(), fs.world_size()), 2, nprocs=2)
     assert results == [(20, 2), (21, 2)]
+
+
+SCALE = torch.tensor(1.0)
+SENT = """
+import torch.nn.functional as F
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return F.gelu(super().forward(x)) * SCALE
+
+def losses(model):
+    global SCALE
+    forward = torch.compile(torch.nn.Sequential(model), backend="eager", fullgraph=True)
+    first, SCALE = forward(torch.ones(2)).sum().item(), SCALE * 2
+    return first, forward(torch.ones(2)).sum().item()
+"""
+
+
+@pytest.mark.parametrize("module", ["__main__", __name__])
+def test_compiled_code_reads_the_globals_that_were_sent_and_not_the_ranks_own(module):
+    script = {"__name__": module, "torch": torch, "SCALE": torch.tensor(3.0)}
+    exec(SENT, script)
+    model = script["Layer"](2, 2)
+    expected = model(torch.ones(2)).sum().item()
+    assert run_on(2, script["losses"], model) == [pytest.approx((expected, 2 * expected))] * 2
 
 
 def test_launch_raises_a_ranks_exception_with_its_traceback_and_stops_the_others(tmp_path):

@@ -125,6 +125,9 @@ def test_values_and_definitions_reach_the_ranks(live):
     live.run("%%px --local\nclass Shared:\n    size = 3")
     live.run("ranks.push(scale=torch.tensor(2), twice=lambda x: 2 * x)")
     assert live.value("(ranks.pull('twice(scale * Shared.size)').item(), Shared.size)") == (12, 3)
+    live.run("from math import sqrt as root\nranks.push(grown=lambda x: x * root(9))")
+    compiled = "torch.compile(lambda: grown(scale), backend='eager', fullgraph=True)()"
+    assert live.value(f"ranks.pull({compiled!r}).item()") == 6
     assert "all ranks" in live.attempt("%%px --targets 0\n1").error
     assert "without %%px" in live.attempt("%px fs.start_ranks(2)").error
 

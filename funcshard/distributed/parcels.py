@@ -1,4 +1,4 @@
-"""Pickling what `launch` sends to its ranks, and what they send back.
+"""Pickling what is sent to ranks, and what those of `launch` send back.
 
 Functions and classes from a script or a notebook cell travel by value, with their source lines.
 On the way back they travel as numbers: cloudpickle would overwrite the methods of the caller's
@@ -7,14 +7,16 @@ class with copies, which no longer see the notebook's variables.
 
 import inspect
 import io
+import itertools
 import linecache
 import marshal
 import os
 import pickle
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 
@@ -22,6 +24,8 @@ from funcshard.distributed.team import is_distributed
 
 Definitions = Sequence[object]
 """The functions and classes that a job took by value, in the same order on both sides."""
+
+_serials = itertools.count()
 
 
 class Outcome(NamedTuple):
@@ -62,14 +66,18 @@ def pack_job(fn: Callable[..., Any], args: tuple) -> tuple[bytes, Definitions]:
             f"fs.launch needs a function, not a {type(fn).__name__}. "
             "Write fs.launch(train, *args, nprocs=2), and not fs.launch(train(*args), nprocs=2)."
         )
-    pickler = _Pickler()
     try:
-        pickler.dump((fn, args))
+        return pack((fn, args))
     except Exception as error:
         raise TypeError(
             f"fs.launch cannot send {_unsendable(fn, args)} to the ranks. Make it inside the "
             f"function that you launch. The cause: {error}"
         ) from error
+
+
+def pack(value: object) -> tuple[bytes, Definitions]:
+    pickler = _Pickler()
+    pickler.dump(value)
     definitions = list(pickler.definitions)
     cells = {
         name: linecache.getlines(name) for name in pickler.filenames if not os.path.exists(name)
@@ -78,13 +86,31 @@ def pack_job(fn: Callable[..., Any], args: tuple) -> tuple[bytes, Definitions]:
     return pickler.file.getvalue(), definitions
 
 
-def unpack_job(job: bytes) -> tuple[Callable[..., Any], tuple, Definitions]:
-    unpickler = pickle.Unpickler(io.BytesIO(job))
-    fn, args = unpickler.load()
+def unpack(packed: bytes) -> tuple[Any, Definitions]:
+    unpickler = pickle.Unpickler(io.BytesIO(packed))
+    value = unpickler.load()
     definitions, cells = unpickler.load()
     for name, lines in cells.items():  # With no time of change, linecache never looks for a file.
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-    return fn, args, definitions
+    scopes = {id(f.__globals__): f.__globals__ for f in definitions if inspect.isfunction(f)}
+    for variables in scopes.values():
+        _Scope(variables).register()
+    return value, definitions
+
+
+class _Scope:
+    """Stands in for the module of functions that came by value, with copies of their globals.
+
+    `torch.compile` looks globals up in `sys.modules[__name__]`. The rank's own module of that name
+    lacks them, or has other values.
+    """
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+    def register(self) -> None:
+        self.__name__ = f"{vars(self).get('__name__', '__main__')}.sent_{next(_serials)}"
+        sys.modules[self.__name__] = cast(ModuleType, self)
 
 
 def pack_outcome(outcome: Outcome, definitions: Definitions) -> bytes:

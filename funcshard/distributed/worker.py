@@ -14,7 +14,7 @@ from funcshard.distributed.parcels import (
     Definitions,
     Outcome,
     pack_outcome,
-    unpack_job,
+    unpack,
     unpack_outcome,
 )
 from funcshard.distributed.world import rank, wait_for_others
@@ -44,7 +44,7 @@ def main(descriptor: int) -> None:
 def _run(job: bytes) -> bytes:
     definitions: Definitions = ()
     try:
-        fn, args, definitions = unpack_job(job)
+        (fn, args), definitions = unpack(job)
         with finishing():
             return _returned(interruptible(fn, *args), definitions)
     except BaseException as error:

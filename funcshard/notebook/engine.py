@@ -17,6 +17,7 @@ from IPython import get_ipython
 from IPython.display import publish_display_data
 
 from funcshard.distributed.ending import finishing
+from funcshard.distributed.parcels import unpack
 from funcshard.distributed.world import connect, local_gpu, rank, wait_for_others
 from funcshard.notebook import tracebacks
 from funcshard.notebook.hub import end_with_kernel
@@ -71,7 +72,7 @@ def perform(job: bytes) -> bytes | None:
         try:
             _interruptible = True
             _tell(started=True)
-            function: Callable[[], Any] = cloudpickle.loads(job)
+            function: Callable[[], Any] = unpack(job)[0]
             value = function()
             result = cloudpickle.dumps(value) if rank() == 0 else None
         finally:

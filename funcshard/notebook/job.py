@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 
+from funcshard.distributed.parcels import pack
 from funcshard.notebook import engine
 from funcshard.notebook.cluster import Cluster
 from funcshard.notebook.output import Output
@@ -32,7 +33,7 @@ class Job:
     """A function that all ranks run."""
 
     def __init__(self, cluster: Cluster, function: Callable[[], Any]) -> None:
-        self._cluster, self._pickled = cluster, cloudpickle.dumps(function)
+        self._cluster, self._pickled = cluster, pack(function)[0]
         self._inbox: queue.SimpleQueue[tuple[int, dict[str, Any]]] = queue.SimpleQueue()
         self._output = Output()
         self._results: list[Any] = []
