@@ -85,6 +85,8 @@ class _Gathered(NamedTuple):
 
 
 class Gatherer:
+    """Serves one loan of the weights: it is opened once, and refuses to gather afterwards."""
+
     def __init__(self, team: Team, sheets: Mapping[str, Sheet], units: Units, keep: bool) -> None:
         self._team, self._sheets, self._units, self._keep = team, sheets, units, keep
         self._kind: str | None = None

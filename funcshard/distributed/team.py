@@ -97,6 +97,11 @@ class Team:
         if queued:
             self.world.watchdog.expect(mark_stream(self.device), timeout)
 
+    def drain(self) -> None:
+        """Wait for the bucket in flight, if there is one."""
+        works, self.world.in_flight = self.world.in_flight, []
+        self.wait(*works)
+
     def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
         """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)

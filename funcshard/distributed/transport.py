@@ -4,7 +4,6 @@ Both run the same two kernels. With `Peer`, the kernels' sources and destination
 ranks' memory. With `Collective` they are local, and `torch.distributed` moves the bytes.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed import memory
-from funcshard.distributed.layout import Layout, travels_alone
+from funcshard.distributed.layout import Layout
+from funcshard.distributed.publisher import Publisher
 from funcshard.distributed.team import Team
 
 TRANSPORTS = ("auto", "peer", "collective")
@@ -25,6 +25,9 @@ _HEADER = 128
 
 Arrival = Callable[[], tuple[list[Tensor], list[Tensor]]]
 """Waits for a bucket, and returns the sources and weights for `ops.reduce`."""
+
+Wholes = Sequence[tuple[Layout, Tensor]]
+"""Whole buffers of weights, of which each member updates its shards."""
 
 
 class Buffer(NamedTuple):
@@ -66,8 +69,8 @@ class Transport(ABC):
         """A zeroed buffer for weights."""
 
     @abstractmethod
-    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
-        """Complete a whole buffer on every member, after each has run `ops.update` into it."""
+    def publisher(self, wholes: Wholes, bucket_size: int) -> Callable[[], None]:
+        """What to call after `ops.update`, so that every member can read all the new weights."""
 
     @abstractmethod
     def fence(self) -> None:
@@ -103,7 +106,7 @@ class Collective(Transport):
         self.team.world.in_flight += works
 
         def arrival() -> tuple[list[Tensor], list[Tensor]]:
-            self._drain()
+            self.team.drain()
             return self._opened(rows, dtype)
 
         return arrival
@@ -111,40 +114,15 @@ class Collective(Transport):
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
         return Buffer(torch.zeros(size, dtype=dtype, device=self.team.device), [])
 
-    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
-        """A large leaf that divides evenly is gathered in place. The rest go in buckets."""
-        team = self.team
-        wholes = {name: layout.whole(leaf, weights.mine) for name, leaf in layout.leaves.items()}
-        large = {
-            name: whole.view(team.size, -1)
-            for name, whole in wholes.items()
-            if travels_alone(layout.leaves[name], bucket_size) and len(whole) % team.size == 0
-        }
-        rest = team.layout({name: w.shape for name, w in wholes.items() if name not in large})
-        with team.world.session.lockstep():
-            started = (team.start_all_gather(rows, rows[team.index]) for rows in large.values())
-            team.wait(*itertools.chain.from_iterable(started))
-            for bucket in rest.buckets(bucket_size):
-                rows = weights.mine.new_empty(team.size, bucket.width)
-                for leaf, low, high, at in bucket.pieces.values():
-                    part = wholes[leaf.name].view(-1)[rest.span(leaf)][low:high]
-                    rows[team.index, at : at + len(part)] = part
-                team.wait(*team.start_all_gather(rows, rows[team.index]))
-                for name, piece in bucket.pieces.items():
-                    for place, part in rest.pairs(piece, wholes[name], rows):
-                        place.copy_(part)
+    def publisher(self, wholes: Wholes, bucket_size: int) -> Callable[[], None]:
+        return Publisher(self.team, wholes, bucket_size, self._outbox) if wholes else self.fence
 
     def fence(self) -> None:
         """No member touches another's memory."""
 
     def _next_outbox(self) -> Tensor:
-        self._drain()  # A step that failed may have left a bucket in flight.
+        self.team.drain()  # A step that failed may have left a bucket in flight.
         return self._outbox
-
-    def _drain(self) -> None:
-        world = self.team.world
-        works, world.in_flight = world.in_flight, []
-        self.team.wait(*works)
 
 
 class Peer(Transport):
@@ -179,8 +157,8 @@ class Peer(Transport):
         buffers = [buffer[: size * dtype.itemsize].view(dtype) for buffer in shared.buffers]
         return Buffer(buffers.pop(self.team.index), buffers, shared)
 
-    def publish(self, layout: Layout, weights: Buffer, bucket_size: int) -> None:
-        """The kernel has stored to every member."""
+    def publisher(self, wholes: Wholes, bucket_size: int) -> Callable[[], None]:
+        return self.fence  # The kernel has stored to every member.
 
     def fence(self) -> None:
         self._memory.barrier()

@@ -36,7 +36,7 @@ def prepare(
         for number, count in set(zip(pack.rule_numbers.tolist(), steps.tolist(), strict=True)):
             rule = pack.rules[number]
             if rule not in _refused and (pack.kind, rule, count) not in traced:
-                update = partial(_update, pack, rule, Step(lrs[rule], count), factor, decay)
+                update = partial(_update, pack.kind, rule, Step(lrs[rule], count), factor, decay)
                 like = [pack.master, pack.master, *_state(pack), *_destinations(pack)]
                 try:
                     known = _loops.setdefault(rule, Loops())
@@ -72,12 +72,12 @@ def _run(
 
 
 def _update(
-    pack: Pack, rule: Rule, step: Step, factor: float, decay: float | None, *tensors: Tensor
+    kind: Kind, rule: Rule, step: Step, factor: float, decay: float | None, *tensors: Tensor
 ) -> list[Tensor]:
     """Takes and returns the master, the gradient, the moments, the EMA and the destinations."""
     param, grad, *rest = tensors
-    moments = {key: rest.pop(0) for key in pack.moments}
+    moments = {key: rest.pop(0) for key, _ in kind.moments}
     if step.count:
         param, moments = checked_update(rule, param, grad * factor, moments, step)
     ema = [] if decay is None else [rest.pop(0).lerp(param, 1 - decay)]
-    return [param, grad, *(moments[key] for key in pack.moments), *ema, *(param for _ in rest)]
+    return [param, grad, *(moments[key] for key, _ in kind.moments), *ema, *(param for _ in rest)]

@@ -1,6 +1,6 @@
 """A store: the memory behind a `State`, which each step reuses."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
@@ -201,12 +201,15 @@ class Store:
             self.publish()
             self._edits_seen = self._edits()
 
-    def publish(self) -> None:
-        """Complete the weights on all ranks, after each has stored its shards."""
-        for pack in self.packs:
-            if pack.is_whole and pack.layout.ranks > 1 and not pack.layout.replicated:
-                self.transport.publish(pack.layout, pack.weights, self.recipe.bucket_size)
-        self.transport.fence()
+    @cached_property
+    def publish(self) -> Callable[[], None]:
+        """Completes the weights on all ranks, after each has stored its shards."""
+        wholes = [
+            (pack.layout, pack.weights.mine)
+            for pack in self.packs
+            if pack.is_whole and pack.layout.ranks > 1 and not pack.layout.replicated
+        ]
+        return self.transport.publisher(wholes, self.recipe.bucket_size)
 
     def retire(self, successor: "Store") -> None:
         """Donate this store to a differently packed one, and let its memory go."""
