@@ -19,6 +19,5 @@ def draw(ratios: dict[str, np.ndarray], names: list[str], path: Path) -> None:
         panel.margins(x=0.15, y=0.01)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"\nThe chart is in {path}.")

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import funcshard as fs
 from benchmarks.workloads import Batch, Workload
@@ -50,6 +52,8 @@ def plain(workload: Workload, device: torch.device, *, compile: bool = False) ->
 def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if workload.bf16 and device.type == "cuda":  # The others' gradients travel in bf16 too.
+        wrapped.register_comm_hook(None, default_hooks.bf16_compress_hook)
     return _torch_loop(workload, wrapped, **options)
 
 
@@ -63,7 +67,7 @@ def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
         if type(module).__name__ in workload.blocks:
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    return _torch_loop(workload, model)
+    return _torch_loop(replace(workload, bf16=False), model)  # The policy needs no autocast.
 
 
 def _torch_loop(
@@ -112,7 +116,7 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
     # Its default bucket, 500M elements, dwarfs these models. These are funcshard's sizes.
     tuning = {"reduce_bucket_size": 1 << 24 if device.type == "cuda" else 1 << 22}
     config = {
-        "train_micro_batch_size_per_gpu": 2,
+        "train_micro_batch_size_per_gpu": 1,  # Required, but only its reports use it.
         "gradient_clipping": CLIP,
         "bf16": {"enabled": workload.bf16},
         "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
@@ -177,15 +181,23 @@ CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
     "deepspeed-3": partial(deepspeed, stage=3),
     "funcshard-compiled": partial(funcshard, compile=True),
     "ddp-compiled": partial(ddp, compile=True),
+    "plain-compiled": partial(plain, compile=True),
 }
 
 
-def usual_contenders(device: torch.device) -> list[str]:
-    """Those for several ranks. On GPUs the default transport is the collective one."""
-    left_out = {"plain"}
+ALONE = {"plain", "plain-compiled"}
+"""Those that do not communicate, and so are for one process."""
+
+
+def usual_contenders(device: torch.device, nprocs: int) -> list[str]:
+    """On GPUs the default transport is the collective one."""
+    if nprocs == 1:
+        chosen = ALONE | {"floor", "funcshard", "funcshard-autograd", "funcshard-compiled"}
+        return [name for name in CONTENDERS if name in chosen]
+    left_out = set(ALONE)
     if device.type == "cuda":
         left_out |= {"funcshard-collective", "funcshard-params-collective"}
-    cards = itertools.permutations(range(torch.cuda.device_count()), 2)
+    cards = itertools.permutations(range(nprocs), 2)
     if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, cards)):
         left_out |= {"funcshard-peer", "funcshard-params-peer"}
     if importlib.util.find_spec("deepspeed") is None:

@@ -20,6 +20,8 @@ class Workload:
     """The classes that FSDP2 wraps."""
     bf16: bool = False
     """Whether each trainer runs in its own form of mixed precision, with fp32 masters."""
+    heat: int | None = None
+    """How many contenders fit on a card beside the baseline, if not all."""
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -102,6 +104,7 @@ WORKLOADS = {
         next_token_loss,
         ("GPT2Block",),
         bf16=True,
+        heat=2,
     ),
     "lora": Workload(lambda: with_lora(gpt2()), text, next_token_loss, ("GPT2Block",)),
     "unet": Workload(unet, latents, denoising_loss, ("ResnetBlock2D", "Transformer2DModel")),
