@@ -152,7 +152,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     hint = "the first is the baseline; funcshard shards gradients, unless it names another level"
     add("--contenders", nargs="+", choices=CONTENDERS, help=hint)
     add("--nprocs", type=int, default=cards or 2, help="how many ranks")
-    add("--rounds", type=int, default=12, help=f"timed steps of each, after {WARM_UP} to warm up")
+    add("--rounds", type=int, default=20, help=f"timed steps of each, after {WARM_UP} to warm up")
     add("--no-memory", dest="memory", action="store_false", help="measure time alone")
     add("--out", type=Path, default=Path("out"), help="the folder for the chart")
     options = parser.parse_args(arguments)
