@@ -33,8 +33,11 @@ class GradientSum(ABC):
         self.store, self.session, self.narrow = store, session, narrow
         self.weight: Scalar = 0.0
         self.shards: dict[Pack, Tensor] = {}
-        self._squares: dict[int, Tensor] = {}
-        """The sum of squares of each bucket that has been reduced."""
+        self._landed: set[int] = set()
+        device = store.recipe.team.device
+        self._squares = torch.zeros(len(store.buckets), dtype=torch.float64, device=device)
+        """Each bucket's part of the squared norm. On the CPU, a small tensor kept for each would
+        split the holes that freed gradients leave, and no later gradient would fit in them."""
         self._in_flight: tuple[int, Arrival] | None = None
         self._shortage: RuntimeError | None = None
 
@@ -68,8 +71,7 @@ class GradientSum(ABC):
             raise self._shortage
         store, team = self.store, self.store.recipe.team
         if team.size > 1 and team.replicas is None and not reduced:
-            landed = sorted(self._squares.items())
-            return _total([sums for i, sums in landed if _is_counted(store.buckets[i][0].layout)])
+            return self._squares.sum()
         if team.replicas is not None:
             with self.session.lockstep():
                 for pack in store.packs:
@@ -78,7 +80,8 @@ class GradientSum(ABC):
             pack = store.pack_of[name]
             pack.shard(name, self.shards[pack]).add_(shard.to(team.device))
         packs = store.packs if team.replicas is None or team.replicas.rank() == 0 else []
-        return _total([ops.reduce(self.shards[pack]) for pack in packs if _is_counted(pack.layout)])
+        squares = [ops.reduce(self.shards[pack]) for pack in packs if _is_counted(pack.layout)]
+        return torch.stack(squares).sum() if squares else 0.0
 
     def _shard(self, pack: Pack) -> Tensor:
         if pack not in self.shards:
@@ -103,8 +106,10 @@ class GradientSum(ABC):
             except RuntimeError as error:  # Out of memory. The other ranks' transfers must end.
                 self._shortage = error
                 return
-            again = index in self._squares
-            self._squares[index] = ops.reduce(out, sources, weights, accumulate=again)
+            squares = ops.reduce(out, sources, weights, accumulate=index in self._landed)
+            self._landed.add(index)
+            if _is_counted(pack.layout):
+                self._squares[index] = squares
 
 
 class StreamedSum(GradientSum):
@@ -148,7 +153,7 @@ class StreamedSum(GradientSum):
         for pack in self.store.packs:
             self._shard(pack)
         for index, (pack, bucket) in enumerate(self.store.buckets):
-            if index not in self._squares:
+            if index not in self._landed:
                 self.shards[pack][bucket.span].zero_()
 
     def _offer(self, indices: list[int]) -> None:
@@ -229,7 +234,3 @@ class LocalSum(GradientSum):
 def _is_counted(layout: Layout) -> bool:
     """Of the copies of a replicated gradient, only the first counts towards the norm."""
     return layout.shard_size > 0 and (layout.index == 0 or not layout.replicated)
-
-
-def _total(squares: list[Tensor]) -> Scalar:
-    return torch.stack(squares).sum() if squares else 0.0
