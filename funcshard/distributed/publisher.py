@@ -7,12 +7,12 @@ at a time. All views are made once, since a step would spend more on them than o
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from funcshard.distributed.layout import Layout, travels_alone
 from funcshard.distributed.team import Team
 from funcshard.ops import ALIGN
+from funcshard.ops.update import copy_each
 
 
 class _Trip(NamedTuple):
@@ -64,4 +64,4 @@ class Publisher:
 
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    torch._foreach_copy_([place for place, _ in pairs], [source for _, source in pairs])
+    copy_each([place for place, _ in pairs], [source for _, source in pairs])

@@ -64,7 +64,12 @@ def twin(
         if ema is not None:
             torch._foreach_lerp_([ema[run.state] for run in runs], weights, 1 - ema_decay)
         for destination in destinations:
-            torch._foreach_copy_([destination[run.target] for run in runs], weights)
+            copy_each([destination[run.target] for run in runs], weights)
+
+
+def copy_each(places: list[Tensor], sources: list[Tensor]) -> None:
+    """One call for many small tensors. The operator has no public name in torch 2.11."""
+    torch._foreach_copy_(places, sources)
 
 
 def _chunks(
