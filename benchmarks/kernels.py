@@ -12,7 +12,7 @@ import torch
 from benchmarks import contenders
 from benchmarks.workloads import WORKLOADS, gpt2, text
 from funcshard import ops
-from funcshard.distributed.layout import Layout
+from funcshard.parallel.layout import Layout
 
 LEAVES = 64
 
@@ -35,7 +35,7 @@ def operations(device: torch.device, size: int) -> None:
     master, grad, mean, square, ema, other, spare = torch.rand(7, size, device=device)
     weights = torch.empty(size, dtype=torch.bfloat16, device=device)
     layout = Layout({str(i): torch.Size([size // LEAVES]) for i in range(LEAVES)}, 0, 1)
-    segments = layout.segments(whole_master=False, whole_target=False)
+    segments = layout.segments(full_master=False, full_target=False)
     settings = np.tile([1, 0.5, 1e-4, 0.9, 0.999, 1e-8, 0.01], (LEAVES, 1))
     adamw, halves = ops.AdamW(grad, mean, square, settings), [grad.new_full((1,), 0.5).double()] * 2
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import funcshard as fs
-from funcshard.distributed.channel import _FAN_OUT, _GLOO_FRAME
+from funcshard.runtime.channel import _FAN_OUT, _GLOO_FRAME
 
 SIZES = (8, 64, 512)
 

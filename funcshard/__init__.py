@@ -7,21 +7,21 @@ from funcshard.checkpoint.export import export, to_module
 from funcshard.checkpoint.load import load, read_metadata
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.save import save
-from funcshard.distributed.launch import launch
-from funcshard.distributed.world import rank, world_size
+from funcshard.data.batch import shard_batch
+from funcshard.data.sampler import BatchSampler
 from funcshard.functional.precision import Precision
 from funcshard.functional.split import functionalize
+from funcshard.launcher.launch import launch
 from funcshard.optim.ema import EMA, ema_update
-from funcshard.training.batch import shard_batch
-from funcshard.training.evaluate import bind, eval_step, gather
-from funcshard.training.halves import apply_gradients, value_and_grad
-from funcshard.training.init import init
-from funcshard.training.loss import Weighted
-from funcshard.training.metrics import Metrics
-from funcshard.training.plan import Plan, plan
-from funcshard.training.sampler import BatchSampler
-from funcshard.training.state import State, set_trainable
-from funcshard.training.step import train_step
+from funcshard.parallel.world import rank, world_size
+from funcshard.state.init import init
+from funcshard.state.plan import Plan, plan
+from funcshard.state.state import State, set_trainable
+from funcshard.step.evaluate import bind, eval_step, gather
+from funcshard.step.halves import apply_gradients, value_and_grad
+from funcshard.step.loss import Weighted
+from funcshard.step.metrics import Metrics
+from funcshard.step.train import train_step
 
 __all__ = [
     "EMA",

@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-from funcshard.distributed.launch import Ranks
+from funcshard.launcher.launch import Ranks
 
 INTERPRET = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 

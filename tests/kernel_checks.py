@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard import ops
-from funcshard.distributed.layout import padded
 from funcshard.ops.backend import uses_triton
+from funcshard.parallel.layout import padded
 from tests.plain import assert_identical
 
 # In `funcshard.ops`, the functions hide the modules of the same names.

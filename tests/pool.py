@@ -1,6 +1,6 @@
 """Rank processes that tests share, because starting one costs seconds."""
 
-from funcshard.distributed.launch import Ranks
+from funcshard.launcher.launch import Ranks
 
 _pools = {}
 

@@ -12,8 +12,8 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.checkpoint import manifest
-from funcshard.distributed.world import connect
-from funcshard.training.state import store_of
+from funcshard.parallel.world import connect
+from funcshard.state.state import storage_of
 from tests.models import mse, regression
 from tests.plain import assert_identical, snapshot
 
@@ -82,8 +82,8 @@ def train(state, steps):
 
 def everything(state):
     """All that a state is, in a form that can be sent between processes."""
-    store = store_of(state)
-    return snapshot(state), dataclasses.asdict(store.progress) | {"seed": store.recipe.seed}
+    storage = storage_of(state)
+    return snapshot(state), dataclasses.asdict(storage.progress) | {"seed": storage.config.seed}
 
 
 def assert_same(state, expected):
@@ -94,7 +94,7 @@ def assert_same(state, expected):
 
 
 def meet():
-    with connect().together("a meeting in a test"):
+    with connect().collective_call("a meeting in a test"):
         pass
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import funcshard as fs
 from funcshard.checkpoint.shards import BLOCK, write_shard
-from funcshard.training.state import store_of
+from funcshard.state.state import storage_of
 from funcshard.weights.stream import CHUNK
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
@@ -56,9 +56,9 @@ def test_a_donated_like_is_stale_and_lends_its_memory(options, seed, tmp_path):
     state = train(build(**options), 2)
     fs.save(state, tmp_path)
     like = train(build(seed, **options), 1)
-    memory = store_of(like)
+    memory = storage_of(like)
     loaded = fs.load(tmp_path, like=like, donate=True)
-    assert (store_of(loaded) is memory) == (seed == 0)
+    assert (storage_of(loaded) is memory) == (seed == 0)
     with pytest.raises(RuntimeError, match="donated"):
         train(like, 1)
     assert_same(like.latest(), everything(state))

@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from benchmarks.workloads import unet
-from funcshard.distributed.gatherer import Gatherer
 from funcshard.functional import compiler, loops
-from funcshard.training.state import store_of
+from funcshard.parallel.unshard import Unsharder
+from funcshard.state.state import storage_of
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, adamw_pair, sgd_pair, snapshot
 from tests.scenario import Block, Routed, Scenario, play, routed_loss
@@ -253,7 +253,7 @@ def test_a_gradient_penalty_is_refused_and_consumes_nothing():
 
 @pytest.mark.ranks(2)
 def test_a_compiled_unit_drops_its_weights_until_backward():
-    gathered, real = [], Gatherer.leaf
+    gathered, real = [], Unsharder.leaf
 
     def leaf(self, name):
         whole = real(self, name)
@@ -267,7 +267,7 @@ def test_a_compiled_unit_drops_its_weights_until_backward():
         return loss
 
     state = fs.init(nn.Sequential(Block(4, 8), Block(4, 8)), shard="params")
-    with compilations() as (graphs, _), mock.patch.object(Gatherer, "leaf", leaf):
+    with compilations() as (graphs, _), mock.patch.object(Unsharder, "leaf", leaf):
         fs.train_step(loss_fn, compile=True)(state, torch.ones(2, 4))
     assert graphs
     assert len(gathered) > 6
@@ -290,7 +290,9 @@ def with_state(update, **options):
 def train_rule(rule, compile, steps=4):
     state = fs.init(mlp(), rule, ema=fs.EMA(0.5), precision="bf16")
     step = fs.train_step(mse, compile=compile, autodiff="autograd")
-    with mock.patch("funcshard.functional.parts.Parts.call", lambda _, __, f, *a: f(*a)):
+    with mock.patch(
+        "funcshard.functional.regional.RegionalCompiler.call", lambda _, __, f, *a: f(*a)
+    ):
         for seed in range(steps):
             state, _ = step(state, regression(seed=seed))
     with fs.bind(state) as model:
@@ -305,7 +307,7 @@ def test_packs_of_one_kind_share_a_trace_of_the_rule():
         compiled, _ = fs.train_step(mse, compile=True)(states[0], regression())
     eager, _ = fs.train_step(mse)(states[1], regression())
     assert_close(snapshot(compiled), snapshot(eager))
-    assert traced.call_count == 1 < len(store_of(compiled).packs)
+    assert traced.call_count == 1 < len(storage_of(compiled).groups)
 
 
 def test_a_users_rule_becomes_one_loop_for_each_kind_of_pack():

@@ -11,8 +11,8 @@ from IPython.core.formatters import DisplayFormatter
 from torch import nn
 
 import funcshard as fs
-from funcshard.distributed.world import connect
-from funcshard.notebook.outline import MOST_ROWS
+from funcshard.display.outline import MOST_ROWS
+from funcshard.parallel.world import connect
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -86,14 +86,14 @@ def test_the_tree_shows_roles_and_dtypes_and_folds_blocks():
 def test_one_rank_alone_shows_its_memory_without_communicating(shard):
     model = nn.Linear(256, 256, bias=False)  # 256 KiB.
     state = fs.init(model, shard=shard, ema=fs.EMA(0.9))
-    sessions = connect()._sessions
+    sessions = connect()._calls
     if fs.rank() == 1:
         memory = Page(state).row("per rank", "memory")
         assert memory["weights"] == ("128 KiB" if shard == "params" else "256 KiB")
         assert memory["gradients"] == ("256 KiB" if shard == "optimizer" else "128 KiB")
         assert (memory["moments"], memory["ema"]) == ("256 KiB", "128 KiB")
         assert "rebuilt" in str(state.replace(step=3))
-    assert connect()._sessions == sessions
+    assert connect()._calls == sessions
 
 
 def test_donated_and_rebuilt_states_can_be_shown():

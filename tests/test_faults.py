@@ -18,14 +18,14 @@ import torch
 import torch.distributed as dist
 
 import funcshard as fs
-from funcshard.distributed import channel, descriptors, rollcall, watchdog
-from funcshard.distributed.gatherer import Gatherer
-from funcshard.distributed.launch import environment, host_store
-from funcshard.distributed.team import Team
-from funcshard.distributed.transport import Peer
-from funcshard.distributed.world import connect
-from funcshard.training.pack import Pack
-from funcshard.training.sums import GradientSum, StreamedSum
+from funcshard.launcher.launch import environment, host_store
+from funcshard.parallel.shard_group import ShardGroup
+from funcshard.parallel.transport import Peer
+from funcshard.parallel.unshard import Unsharder
+from funcshard.parallel.world import connect
+from funcshard.runtime import channel, descriptors, failures, watchdog
+from funcshard.state.param_group import ParamGroup
+from funcshard.step.reduce import GradientSum, StreamedSum
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -105,8 +105,8 @@ def step_into(fault, victim, place, link, shard, fan_out=8):
         hidden.register_hook(lambda _: strike(at="backward"))
         return (model[2:](hidden) - batch["y"]).square().mean()
 
-    before(*((Peer, "send") if link == "peer" else (Team, "_start_pairwise")), at="transfer")
-    before(Pack, "store", at="update")
+    before(*((Peer, "send") if link == "peer" else (ShardGroup, "_start_pairwise")), at="transfer")
+    before(ParamGroup, "store", at="update")
     dist.barrier()
     started = time.monotonic()
     with pytest.raises(RuntimeError) as raised:
@@ -158,7 +158,7 @@ def test_a_rank_is_named_by_those_that_hear_of_it_only_through_others():
 
 def lose_the_store_too(fault):
     """Without a launcher, rank 0 hosts the store that the roll call is taken at."""
-    rollcall.GRACE = 0.5
+    failures.GRACE = 0.5
     launcher = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     if fs.rank() == 0:
         store = host_store()
@@ -191,7 +191,7 @@ def wait_for_a_card(fault):
     world, queue = connect(), QueueOnACard()
     world.channel.groups.add(queue)
     started = time.monotonic()
-    with pytest.raises(RuntimeError) as raised, world.together("a step"):
+    with pytest.raises(RuntimeError) as raised, world.collective_call("a step"):
         world.watchdog.expect(lambda: True, 0)  # What has finished is never late.
         if fs.rank() == 1:
             fault()
@@ -221,7 +221,7 @@ def run_out_of_memory(owner, method, shard, has_data=True):
 
 
 @pytest.mark.parametrize(
-    "place", [(GradientSum, "_shard", "grads"), (Gatherer, "_allocate", "params")]
+    "place", [(GradientSum, "_shard", "grads"), (Unsharder, "_allocate", "params")]
 )
 def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
     for first, second in reports(run_out_of_memory, *place, victim=None, ranks=2, linger=True):
@@ -232,7 +232,7 @@ def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
 def fail_to_begin_a_queued_transfer():
     world, outcomes = connect(), []
     for _ in range(2):
-        with pytest.raises(RuntimeError) as raised, world.together("a call"):
+        with pytest.raises(RuntimeError) as raised, world.collective_call("a call"):
             if fs.rank() == 1:
                 raise torch.OutOfMemoryError("It is full")
             world.count_transfer()  # NCCL returns at once from one that it has queued.
@@ -244,7 +244,7 @@ def fail_to_begin_a_queued_transfer():
     "job",
     [
         (run_out_of_memory, StreamedSum, "_fill", "grads"),
-        (run_out_of_memory, Gatherer, "_allocate", "params", False),
+        (run_out_of_memory, Unsharder, "_allocate", "params", False),
         (fail_to_begin_a_queued_transfer,),
     ],
 )

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import funcshard as fs
-from funcshard.distributed.gatherer import Gatherer
-from funcshard.distributed.scratch import Scratch
 from funcshard.functional.blocks import assign_units, find_blocks
 from funcshard.functional.slots import Slots
+from funcshard.parallel.unshard import Unsharder
+from funcshard.runtime.scratch import Scratch
 from tests.architectures import build
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, sgd_pair
@@ -69,7 +69,7 @@ def test_a_selector_that_finds_no_module_shows_some(option):
 def watched():
     """Records when a unit sets out, when a leaf is read, and the memory that either takes."""
     events, memory = [], []
-    gather, leaf = Gatherer._gather, Gatherer.leaf
+    gather, leaf = Unsharder._gather, Unsharder.leaf
 
     def on_gather(self, unit):
         gather(self, unit)
@@ -83,7 +83,7 @@ def watched():
         memory.append((unit, weakref.ref(whole.untyped_storage())))
         return whole
 
-    with mock.patch.multiple(Gatherer, _gather=on_gather, leaf=on_leaf):
+    with mock.patch.multiple(Unsharder, _gather=on_gather, leaf=on_leaf):
         yield events, lambda: {unit for unit, storage in memory if storage() is not None}
 
 

@@ -7,7 +7,7 @@ import funcshard as fs
 from funcshard.checkpoint.background import Saving
 from funcshard.notebook.ranks import LiveRanks
 from funcshard.optim.rule import Step
-from funcshard.training.plan import Cost
+from funcshard.state.plan import Cost
 
 RETURNED = [fs.State, fs.Metrics, fs.Plan, Cost, Saving, LiveRanks, Step]
 """Users get these from funcshard, so their constructors are no part of the interface."""

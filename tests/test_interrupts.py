@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
-from funcshard.distributed import channel, interrupts
-from funcshard.distributed.world import connect
+from funcshard.parallel.world import connect
+from funcshard.runtime import channel, interrupts
 from tests.models import mlp, mse, regression
 from tests.plain import assert_identical, snapshot
 
@@ -131,7 +131,7 @@ class Trial:
 
 def regroup():
     """A rank that was stopped before it reached the others has left them waiting in the call."""
-    with suppress(RuntimeError), connect().together("the regrouping"):
+    with suppress(RuntimeError), connect().collective_call("the regrouping"):
         return
     regroup()
 

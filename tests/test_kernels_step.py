@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import funcshard as fs
-from funcshard.distributed import memory
-from funcshard.distributed.transport import Peer
+from funcshard.parallel import peer_memory
+from funcshard.parallel.transport import Peer
 from tests.interpreter import interpreted
 from tests.kernel_checks import REDUCE, UPDATE
 from tests.kernel_training import train
@@ -83,7 +83,7 @@ def watch(job, pauses=random_pauses, sabotage=None):
     """Run `job` with pauses and without the twins. Returns its result, and the launches."""
     from funcshard.ops import reduce_kernel, update_kernel
 
-    launches, pause, allocate, outbox = Counter(), pauses(), memory.allocate, Peer.outbox
+    launches, pause, allocate, outbox = Counter(), pauses(), peer_memory.allocate, Peer.send_buffer
 
     def slow_memory(*args):
         shared = allocate(*args)
@@ -102,8 +102,8 @@ def watch(job, pauses=random_pauses, sabotage=None):
             stack.enter_context(mock.patch.object(module, f"{name}_kernel", watched))
         for module in (REDUCE, UPDATE):
             stack.enter_context(mock.patch.object(module, "twin", None))
-        stack.enter_context(mock.patch.object(memory, "allocate", slow_memory))
-        stack.enter_context(mock.patch.object(Peer, "outbox", slow_outbox))
+        stack.enter_context(mock.patch.object(peer_memory, "allocate", slow_memory))
+        stack.enter_context(mock.patch.object(Peer, "send_buffer", slow_outbox))
         return job(), launches
 
 

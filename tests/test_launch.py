@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import funcshard as fs
-from funcshard.distributed import channel
-from funcshard.distributed.world import connect
+from funcshard.parallel.world import connect
+from funcshard.runtime import channel
 from tests.models import mlp, mse, regression
 from tests.pool import run_on
 

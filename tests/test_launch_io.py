@@ -201,7 +201,7 @@ def test_what_cannot_be_sent_is_named():
 
 def test_what_cannot_be_sent_back_is_named():
     def attempt(pick):
-        from funcshard.distributed.worker import _returned
+        from funcshard.launcher.worker import _returned
 
         with pytest.raises(TypeError, match=rf"cannot send back what rank {fs.rank()}") as raised:
             _returned(pick(fs.init(mlp())), ())

@@ -9,12 +9,14 @@ import funcshard
 
 LAYERS = [
     {"notebook", "checkpoint"},
-    {"training"},
-    {"weights"},
-    {"distributed"},
+    {"launcher", "step"},
+    {"state", "data"},
+    {"weights", "display"},
+    {"parallel"},
+    {"ops"},
     {"optim"},
     {"functional"},
-    {"ops"},
+    {"runtime"},
 ]
 DEPTH = {folder: depth for depth, folders in enumerate(LAYERS) for folder in folders}
 
@@ -40,7 +42,7 @@ def test_no_folder_imports_from_one_above_or_beside_it_but_for_the_display_hook(
         for file, folder, lazy in imports()
         if folder != file.parent.name and DEPTH[folder] <= DEPTH[file.parent.name]
     ]
-    assert against == [("training/shown.py", "notebook", True)]
+    assert against == [("display/shown.py", "notebook", True)]
 
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():

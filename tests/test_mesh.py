@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import funcshard as fs
-from funcshard.training.state import store_of
+from funcshard.state.state import storage_of
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.scenario import Scenario, play
@@ -83,15 +83,16 @@ def test_offload_stages_through_memory_of_its_own_and_changes_no_bit(shard, prec
 
     (state, output), (expected, expected_output) = trained(True), trained(False)
     assert_identical((snapshot(state), output), (snapshot(expected), expected_output))
-    for pack in store_of(state).packs:  # On a GPU, these are on the two sides of the bus.
-        host = {t.untyped_storage().data_ptr() for t in (pack.master, pack.host_grad)}
-        assert len(host - {pack.weights.mine.untyped_storage().data_ptr()}) == 2
+    for group in storage_of(state).groups:  # On a GPU, these are on the two sides of the bus.
+        host = {t.untyped_storage().data_ptr() for t in (group.master, group.host_grad)}
+        assert len(host - {group.weights.mine.untyped_storage().data_ptr()}) == 2
 
 
 TWO_NODES = """
 import os, torch, funcshard as fs
 from torch.distributed.device_mesh import init_device_mesh
-from funcshard.distributed import descriptors, world
+from funcshard.runtime import descriptors
+from funcshard.parallel import world
 from tests.scenario import Scenario, play
 
 def check(**options):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
-from funcshard.distributed.team import Team
-from funcshard.training.update import commit
+from funcshard.parallel.shard_group import ShardGroup
+from funcshard.step.update import commit
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -49,7 +49,7 @@ def held(**options):
     gc.freeze()  # Hides what exists already, which also keeps the search short.
     try:
         state = fs.init(model, transport="collective", bucket_size=4096, **options)
-        with mock.patch("funcshard.training.step.commit", measured):
+        with mock.patch("funcshard.step.train.commit", measured):
             state, _ = fs.train_step(mse)(state, regression(rows=2))
         return live_bytes(), *found
     finally:
@@ -86,17 +86,17 @@ def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     options = {"keep_gathered": True, **SETTINGS[setting]}
     state = fs.init(network(), shard=shard, transport="collective", bucket_size=4096, **options)
     sent = []
-    pairwise, redeal = Team._start_pairwise, Team.redeal
+    pairwise, all_to_all = ShardGroup._start_pairwise, ShardGroup.all_to_all
 
-    def count_rows(team, out, rows):
+    def count_rows(shard_group, out, rows):
         sent.append(rows[1:].nbytes)
-        return pairwise(team, out, rows)
+        return pairwise(shard_group, out, rows)
 
-    def count_parts(team, flat, sizes, received):
-        sent.append((sum(sizes) - sizes[team.index]) * flat.itemsize)
-        return redeal(team, flat, sizes, received)
+    def count_parts(shard_group, flat, sizes, received):
+        sent.append((sum(sizes) - sizes[shard_group.index]) * flat.itemsize)
+        return all_to_all(shard_group, flat, sizes, received)
 
-    with mock.patch.multiple(Team, _start_pairwise=count_rows, redeal=count_parts):
+    with mock.patch.multiple(ShardGroup, _start_pairwise=count_rows, all_to_all=count_parts):
         fs.train_step(mse, microbatches=2, autodiff="autograd")(state, regression())
     total = torch.tensor(sum(sent))
     torch.distributed.all_reduce(total)

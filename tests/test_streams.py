@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from funcshard.distributed.streams import on_this_stream
+from funcshard.runtime.device import on_this_stream
 
 
 def test_a_call_from_a_side_stream_runs_at_home_between_two_waits():

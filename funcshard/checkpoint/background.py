@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
-from funcshard.distributed.ending import loose_ends
-from funcshard.distributed.interrupts import interruptible
-from funcshard.training.recipe import Recipe
+from funcshard.runtime.finalizers import finalizers
+from funcshard.runtime.interrupts import interruptible
+from funcshard.state.config import Config
 
 logger = logging.getLogger("funcshard")
 
@@ -27,8 +27,8 @@ _unheard: list["Saving"] = []
 class Saving:
     """What `fs.save` returns. Unless that was given `background=True`, the save is over."""
 
-    def __init__(self, recipe: Recipe, draft: Draft) -> None:
-        self._team, self._timeout, self._draft = recipe.team, recipe.timeout, draft
+    def __init__(self, config: Config, draft: Draft) -> None:
+        self._shard_group, self._timeout, self._draft = config.shard_group, config.timeout, draft
         self._error: BaseException | None = None
         self._written, self._all_written, self._ended = (threading.Event() for _ in range(3))
 
@@ -36,16 +36,16 @@ class Saving:
         """Return once the checkpoint is on the disk, or raise. All ranks must call this."""
         if self not in _unheard:
             return self._raise()
-        world = self._team.world
+        world = self._shard_group.world
         try:
-            with world.together("the wait for a save", self._timeout) as session:
+            with world.collective_call("the wait for a save", self._timeout) as coordinator:
                 interruptible(self._written.wait)
-                session.share()
+                coordinator.exchange()
                 self._all_written.set()
                 interruptible(self._ended.wait)
                 if not isinstance(self._error, Abandoned):  # The rank that knows why goes first.
                     self._raise()
-                session.share()
+                coordinator.exchange()
                 self._raise()
         except Exception as error:
             self._all_written.set()
@@ -61,7 +61,7 @@ class Saving:
     def _run(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
         self._attempt(write)
         self._written.set()
-        if self._team.world.rank == 0:
+        if self._shard_group.world.rank == 0:
             self._attempt(self._await_shards)
             if self._error is None:
                 self._attempt(commit)
@@ -78,7 +78,7 @@ class Saving:
 
     def _await_shards(self) -> None:
         """Rank 0 commits as soon as it can, so a crash before the next `wait` loses nothing."""
-        channel = self._team.world.channel
+        channel = self._shard_group.world.channel
         sizes, grew = self._draft.unfinished(range(self._draft.manifest.shards)), time.monotonic()
         while sizes and not self._all_written.wait(_POLL * len(sizes) ** 0.5):
             before, sizes = sizes, self._draft.unfinished(sizes)
@@ -117,6 +117,6 @@ def _finish_at_exit() -> None:
         os._exit(1)  # Nothing else that an exit handler does changes the exit status.
 
 
-loose_ends.append(_finish_alone)
+finalizers.append(_finish_alone)
 atexit.register(_finish_at_exit)  # On import, so that the program's own handlers run before it.
 os.register_at_fork(after_in_child=_unheard.clear)

@@ -13,13 +13,13 @@ from funcshard.checkpoint.libraries import Plain, conventions
 from funcshard.functional.messages import check_count, listing
 from funcshard.functional.select import Selector, select
 from funcshard.functional.slots import Slots, Tree, as_parameters
-from funcshard.training.evaluate import check_weights
-from funcshard.training.pack import take_whole
-from funcshard.training.state import State, opened
-from funcshard.training.store import Store
+from funcshard.state.param_group import take_full
+from funcshard.state.state import State, opened
+from funcshard.state.storage import Storage
+from funcshard.step.evaluate import check_weights
 from funcshard.weights.disk import as_path, synced
 from funcshard.weights.files import PathLike
-from funcshard.weights.publish import SUFFIX, divide, staged, write_index
+from funcshard.weights.replace import SUFFIX, divide, staged, write_index
 from funcshard.weights.stream import CODES, Form, as_bytes, chunks, header
 
 logger = logging.getLogger("funcshard")
@@ -51,12 +51,12 @@ def export(
             state holds it in, which for a trainable leaf is fp32.
         max_file_size: In a folder, weights of more bytes than this are split, with an index.
     """
-    with opened(state, f"an export of {weights}") as (store, session):
-        target, leaves = as_path(path), _leaves(store, weights)
+    with opened(state, f"an export of {weights}") as (storage, coordinator):
+        target, leaves = as_path(path), _leaves(storage, weights)
         check_count("max_file_size", max_file_size)
         if dtype is not None and dtype not in _FLOATS:
             raise ValueError(f"dtype must be one of {listing(_FLOATS)} or None, not {dtype!r}.")
-        model = store.recipe.slots.model.get_submodule(module)
+        model = storage.config.slots.model.get_submodule(module)
         model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
         one_file = target.name.endswith(SUFFIX)
         if one_file and target.is_dir():
@@ -68,23 +68,23 @@ def export(
         stem = target.name.removesuffix(SUFFIX) if one_file else library.stem
         limit = max_file_size if library.splits and not one_file else math.inf
 
-        writes = store.recipe.team.world.rank == 0
+        writes = storage.config.shard_group.world.rank == 0
         if writes and not one_file:
             library.check_folder(folder)
-        names, extras = _choose(store, leaves, library, only) if writes else ({}, {})
+        names, extras = _choose(storage, leaves, library, only) if writes else ({}, {})
         sources = {key: leaves[name] for key, name in names.items()} | extras
         forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
         files = divide(forms, stem, limit)
-        order = session.share([names.get(key) for keys in files.values() for key in keys])[0]
+        order = coordinator.exchange([names.get(key) for keys in files.values() for key in keys])[0]
         if not writes:
             for leaf in order:
-                _whole(store, leaves[leaf] if leaf else torch.empty(0))
+                _whole(storage, leaves[leaf] if leaf else torch.empty(0))
             return
         with staged(folder, stem) as stage:
-            parameters = (forms[key] for key, name in names.items() if name in store.recipe.specs)
+            parameters = (forms[key] for key, name in names.items() if name in storage.config.specs)
             library.write_config(stage, _widest_float(parameters))
             for name, contents in files.items():
-                _write(stage / name, contents, sources, store)
+                _write(stage / name, contents, sources, storage)
             if len(files) > 1:
                 write_index(stage, stem, files)
 
@@ -95,31 +95,31 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
     Returns that module. All ranks must call this, and the state stays valid. Each tensor keeps its
     dtype and device, or goes to the CPU if it was on the meta device. Tied weights stay tied.
     """
-    with opened(state, f"to_module of {weights}") as (store, _):
-        if store.bound:
+    with opened(state, f"to_module of {weights}") as (storage, _):
+        if storage.bound:
             raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
-        slots = store.recipe.slots
-        for name, leaf in _leaves(store, weights).items():
-            own, value = slots.read(name), _whole(store, leaf)
-            if name not in store.frozen or not _holds(own, value):
+        slots = storage.config.slots
+        for name, leaf in _leaves(storage, weights).items():
+            own, value = slots.read(name), _whole(storage, leaf)
+            if name not in storage.frozen or not _holds(own, value):
                 own = _with_value(own, value)
             for holder, key in slots.places[name]:
                 holder[key] = own
-        for path, notes in store.progress.notes.items():
-            vars(slots.buffer_owners[path]).update(notes)
+        for path, attributes in storage.progress.attributes.items():
+            vars(slots.buffer_owners[path]).update(attributes)
     return slots.model
 
 
-def _leaves(store: Store, weights: str) -> Tree:
-    check_weights(store, weights)
-    trained = store.masters if weights == "params" else store.ema or {}
-    return store.frozen | trained | store.buffers
+def _leaves(storage: Storage, weights: str) -> Tree:
+    check_weights(storage, weights)
+    trained = storage.masters if weights == "params" else storage.ema or {}
+    return storage.frozen | trained | storage.buffers
 
 
-def _whole(store: Store, leaf: Tensor) -> Tensor:
+def _whole(storage: Storage, leaf: Tensor) -> Tensor:
     """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
-    store.recipe.team.world.session.share()
-    return take_whole(store.recipe.team, leaf)
+    storage.config.shard_group.world.coordinator.exchange()
+    return take_full(storage.config.shard_group, leaf)
 
 
 def _holds(own: Tensor, value: Tensor) -> bool:
@@ -141,13 +141,13 @@ def _with_value(own: Tensor, value: Tensor) -> Tensor:
 
 
 def _choose(
-    store: Store, leaves: Tree, library: Plain, only: Selector | None
+    storage: Storage, leaves: Tree, library: Plain, only: Selector | None
 ) -> tuple[dict[str, str], Tree]:
     """The leaf to write under each key, and the tensors that modules add to their `state_dict`.
 
     The keys come from the model's own `state_dict`, with a meta tensor standing in for each leaf.
     """
-    slots = store.recipe.slots
+    slots = storage.config.slots
     blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in leaves.items()}
     entries = _state_dict(slots, blanks, library)
     owners = {blank.untyped_storage(): name for name, blank in blanks.items()}
@@ -167,7 +167,7 @@ def _choose(
         chosen = set(select(only, blanks, slots.aliases))
         names, extras = {key: name for key, name in names.items() if name in chosen}, {}
     elif library.partial:
-        _check_nothing_lost(store, library.model, set(names.values()))
+        _check_nothing_lost(storage, library.model, set(names.values()))
     if not names:
         raise ValueError("There is nothing to export. Check `only` and `module`.")
     return names, extras
@@ -186,10 +186,10 @@ def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
         return library.entries(tensors)
 
 
-def _check_nothing_lost(store: Store, model: nn.Module, exported: set[str]) -> None:
+def _check_nothing_lost(storage: Storage, model: nn.Module, exported: set[str]) -> None:
     inside = {id(tensor) for tensor in model.parameters()}
-    slots = store.recipe.slots
-    changed = store.altered().union(store.names) - exported
+    slots = storage.config.slots
+    changed = storage.altered().union(storage.names) - exported
     if lost := [n for n in slots.parameter_names if n in changed and id(slots.read(n)) in inside]:
         raise ValueError(
             f"These leaves train or have changed, but are no part of the adapter: {listing(lost)}. "
@@ -208,8 +208,8 @@ def _widest_float(forms: Iterable[Form]) -> torch.dtype | None:
     return reduce(torch.promote_types, floats) if floats else None
 
 
-def _write(path: Path, forms: Mapping[str, Form], sources: Tree, store: Store) -> None:
+def _write(path: Path, forms: Mapping[str, Form], sources: Tree, storage: Storage) -> None:
     with synced(path) as file:
         file.write(header(forms, {"format": "pt"}))
         for key, (dtype, _) in forms.items():
-            file.writelines(chunk.data for chunk in chunks(_whole(store, sources[key]).to(dtype)))
+            file.writelines(chunk.data for chunk in chunks(_whole(storage, sources[key]).to(dtype)))

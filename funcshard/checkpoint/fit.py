@@ -4,24 +4,24 @@ from pathlib import Path
 
 import torch
 
+from funcshard.checkpoint.local import fingerprints
 from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key
-from funcshard.checkpoint.parts import fingerprints
 from funcshard.functional.messages import listing
-from funcshard.training.pack import group_leaves
-from funcshard.training.recipe import Recipe
-from funcshard.training.store import Store
+from funcshard.state.config import Config
+from funcshard.state.param_group import group_leaves
+from funcshard.state.storage import Storage
 
 
-def check_model(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
+def check_model(folder: Path, manifest: Manifest, config: Config) -> None:
     """Buffers may have any shape, since a forward can replace them."""
-    specs, slots = recipe.specs, recipe.slots
+    specs, slots = config.specs, config.slots
     leaves: dict[str, Entry | Omitted] = {**manifest.tree("trainable"), **manifest.tree("frozen")}
     leaves |= manifest.omitted
     buffers = manifest.tree("buffers")
     wanted = dict.fromkeys(slots.buffer_names)
     lacking = [n for n in specs if n not in leaves] + [n for n in wanted if n not in buffers]
     unknown = [n for n in leaves if n not in specs] + [n for n in buffers if n not in wanted]
-    unknown += [path for path in manifest.progress.notes if path not in slots.buffer_owners]
+    unknown += [path for path in manifest.progress.attributes if path not in slots.buffer_owners]
     misfits = [
         f"{name} as {_text(dtype, shape)} and not {_text(spec.frozen, spec.shape)}"
         for name, (dtype, shape, _) in leaves.items()
@@ -33,10 +33,10 @@ def check_model(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
         raise ValueError(f"{folder} is a checkpoint of another model. {text}")
 
 
-def check_rules(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
-    names = [name for name in recipe.specs if name in manifest.trained]
+def check_rules(folder: Path, manifest: Manifest, config: Config) -> None:
+    names = [name for name in config.specs if name in manifest.trained]
     misfits: dict[tuple[str, str], list[str]] = {}
-    for _, members in group_leaves(names, recipe):
+    for _, members in group_leaves(names, config):
         for name, (rule, template) in members.items():
             kind, keys, _ = manifest.trained[name]
             shapes = {key: manifest.tensors[moment_key(name, key)].shape for key in keys}
@@ -55,16 +55,16 @@ def check_rules(folder: Path, manifest: Manifest, recipe: Recipe) -> None:
         )
 
 
-def check_base(folder: Path, manifest: Manifest, store: Store) -> None:
+def check_base(folder: Path, manifest: Manifest, storage: Storage) -> None:
     """The frozen leaves that were left out must be those of `store`. All ranks must call this."""
-    specs = store.recipe.specs
+    specs = storage.config.specs
     wrong = [
         f"{name} (then {dtype}, now {specs[name].frozen})"
         for name, (dtype, _, _) in manifest.omitted.items()
         if dtype != specs[name].frozen
     ]
     if not wrong:
-        found = fingerprints(store, [name for name in specs if name in manifest.omitted])
+        found = fingerprints(storage, [name for name in specs if name in manifest.omitted])
         wrong = [name for name, crc in found.items() if crc != manifest.omitted[name].crc32]
     if wrong:
         raise ValueError(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from funcshard.training.recipe import Progress
+from funcshard.state.config import Progress
 from funcshard.weights.stream import CODES
 
 NAME = "funcshard.json"
@@ -94,7 +94,7 @@ def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "version": VERSION, "id": manifest.id, "shards": manifest.shards}
     fields |= {"seed": manifest.seed, "step": progress.step, "updates": progress.updates}
     fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
-    fields |= {"failures": progress.failures, "notes": progress.notes}
+    fields |= {"failures": progress.failures, "notes": progress.attributes}
     fields |= {"metadata": manifest.metadata}
     fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
     fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
@@ -164,9 +164,9 @@ def _why_not(folder: Path) -> str:
 def _decode(fields: dict[str, Any]) -> Manifest:
     _require(re.fullmatch("[0-9a-f]{16}", fields["id"]), "id")
     shards = _integer(fields, "shards", 1, MAX_SHARDS)
-    scale, notes = fields["loss_scale"], fields["notes"]
+    scale, attributes = fields["loss_scale"], fields["notes"]
     _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
-    _require(all(type(v) in _SCALARS for row in notes.values() for v in row.values()), "notes")
+    _require(all(type(v) in _SCALARS for row in attributes.values() for v in row.values()), "notes")
     _require(isinstance(fields["metadata"], dict), "metadata")
     counts = {name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")}
     tensors = {
@@ -179,7 +179,7 @@ def _decode(fields: dict[str, Any]) -> Manifest:
         id=fields["id"],
         shards=shards,
         seed=_integer(fields, "seed", 0, math.inf),
-        progress=Progress(loss_scale=scale, notes=notes, **counts),
+        progress=Progress(loss_scale=scale, attributes=attributes, **counts),
         metadata=fields["metadata"],
         trained={
             name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))

@@ -10,10 +10,10 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import delete, is_checkpoint
 from funcshard.checkpoint.load import load
 from funcshard.checkpoint.save import chosen_frozen, save_to
-from funcshard.distributed.world import rank
 from funcshard.functional.messages import check_count, check_flag
 from funcshard.functional.select import Selector
-from funcshard.training.state import State, opened
+from funcshard.parallel.world import rank
+from funcshard.state.state import State, opened
 from funcshard.weights.disk import as_path
 from funcshard.weights.files import PathLike
 
@@ -58,8 +58,8 @@ class RunFolder:
 
     def resume(self, state: State) -> State:
         """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
-        with opened(state, "resume") as (store, session):
-            chosen_frozen(store, self._frozen)  # A mistake shows now, and not at the first save.
+        with opened(state, "resume") as (storage, coordinator):
+            chosen_frozen(storage, self._frozen)  # A mistake shows now, and not at the first save.
             wait_for_save()
             if is_checkpoint(self._path):
                 raise ValueError(
@@ -67,7 +67,7 @@ class RunFolder:
                     "folder that holds a run's checkpoints."
                 )
             latest = self.latest() if rank() == 0 else None
-            name = session.share(latest and latest.name)[0]
+            name = coordinator.exchange(latest and latest.name)[0]
         return state if name is None else load(self._path / name, like=state, donate=True)
 
     def save(self, state: State, *, metadata: Mapping[str, Any] | None = None) -> Saving:

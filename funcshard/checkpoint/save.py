@@ -11,14 +11,14 @@ from torch import Tensor
 
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft
+from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
-from funcshard.checkpoint.parts import fingerprints, replicated, trained_parts, weight_part
-from funcshard.distributed.session import Session
 from funcshard.functional.messages import check_flag
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
-from funcshard.training.state import State, opened
-from funcshard.training.store import Store
+from funcshard.parallel.coordinator import Coordinator
+from funcshard.state.state import State, opened
+from funcshard.state.storage import Storage
 from funcshard.weights.disk import as_path
 from funcshard.weights.files import PathLike
 
@@ -57,15 +57,17 @@ def save_to(
     """`choose_folder` runs on all ranks in the session, and `afterwards` on rank 0 on success."""
     begun = None
     try:
-        with opened(state, "save") as (store, session):
+        with opened(state, "save") as (storage, coordinator):
             check_flag("background", background)
             wait_for_save()
-            team = store.recipe.team
+            shard_group = storage.config.shard_group
             folder = choose_folder()
-            manifest, tensors = _plan(store, session, metadata, frozen, background)
+            manifest, tensors = _plan(storage, coordinator, metadata, frozen, background)
             draft = Draft(folder, manifest)
-            saving = Saving(store.recipe, draft)
-            shard = team.index if 0 in team.members else None  # Replicas hold the same.
+            saving = Saving(storage.config, draft)
+            shard = (
+                shard_group.index if 0 in shard_group.members else None
+            )  # Replicas hold the same.
 
             def write() -> None:
                 try:
@@ -78,20 +80,20 @@ def save_to(
                 draft.commit()
                 afterwards(folder)
 
-            if team.world.rank == 0:
+            if shard_group.world.rank == 0:
                 begun = draft
                 draft.begin()
-            session.share()
+            coordinator.exchange()
             draft.join(shard)
             if background:
                 tensors = {} if shard is None else _snapshot(tensors)
-                with session.lockstep():
+                with coordinator.lockstep():
                     saving._start(write, commit)
                     begun = None
             else:
                 write()
-                session.share()
-                if team.world.rank == 0:
+                coordinator.exchange()
+                if shard_group.world.rank == 0:
                     commit()
     except BaseException:
         if begun:  # The session is over, so no rank is still writing.
@@ -105,52 +107,60 @@ def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _plan(
-    store: Store, session: Session, metadata: object, frozen: bool | Selector, background: bool
+    storage: Storage,
+    coordinator: Coordinator,
+    metadata: object,
+    frozen: bool | Selector,
+    background: bool,
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """What the checkpoint holds, and the views that make up this rank's shard."""
-    recipe = store.recipe
+    config = storage.config
     metadata = _as_json(metadata)
-    kept = chosen_frozen(store, frozen) | store.altered()
-    parts = trained_parts(store)
-    parts |= {f"frozen/{name}": weight_part(store, name) for name in store.frozen if name in kept}
-    parts |= {f"buffers/{name}": replicated(buffer) for name, buffer in store.buffers.items()}
+    kept = chosen_frozen(storage, frozen) | storage.altered()
+    parts = trained_shards(storage)
+    parts |= {
+        f"frozen/{name}": weight_shard(storage, name) for name in storage.frozen if name in kept
+    }
+    parts |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
     entries = {key: part.entry for key, part in parts.items()}
 
     digest = hashlib.sha256(repr((entries, background)).encode()).hexdigest()
-    identities, digests = zip(*session.share([secrets.token_hex(8), digest]), strict=True)
+    identities, digests = zip(*coordinator.exchange([secrets.token_hex(8), digest]), strict=True)
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks would save different things. Give all the same `frozen` and `background`, "
             "and buffers of the same shapes."
         )
     omitted = {
-        name: Omitted(recipe.specs[name].frozen, recipe.specs[name].shape, crc)
-        for name, crc in fingerprints(store, [n for n in store.frozen if n not in kept]).items()
+        name: Omitted(config.specs[name].frozen, config.specs[name].shape, crc)
+        for name, crc in fingerprints(storage, [n for n in storage.frozen if n not in kept]).items()
     }
     manifest = Manifest(
         id=identities[0],
-        shards=recipe.team.size,
-        seed=recipe.seed,
-        progress=store.progress,
+        shards=config.shard_group.size,
+        seed=config.seed,
+        progress=storage.progress,
         metadata=metadata,
-        trained={name: _trained(store, name) for name in store.names},
+        trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
         tensors=entries,
     )
-    mine = (key for key, entry in entries.items() if entry.piece(recipe.team.index)[1].numel())
+    mine = (
+        key for key, entry in entries.items() if entry.piece(config.shard_group.index)[1].numel()
+    )
     return manifest, {key: parts[key].local for key in mine}
 
 
-def chosen_frozen(store: Store, frozen: bool | Selector) -> set[str]:
+def chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
     if isinstance(frozen, bool):
-        return set(store.frozen if frozen else ())
-    return set(select(frozen, templates(store.recipe.specs), store.recipe.slots.aliases))
+        return set(storage.frozen if frozen else ())
+    return set(select(frozen, templates(storage.config.specs), storage.config.slots.aliases))
 
 
-def _trained(store: Store, name: str) -> Trained:
-    pack = store.pack_of[name]
-    count = int(pack.counts[pack.numbers[name]])
-    return Trained(pack.rule_of(name).name, [*pack.moments, *pack.extras[name]], count)
+def _trained(storage: Storage, name: str) -> Trained:
+    group = storage.group_of[name]
+    count = int(group.counts[group.numbers[name]])
+    return Trained(group.rule_of(name).name, [*group.moments, *group.extras[name]], count)
 
 
 def _as_json(metadata: object) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Reader:
         self._scan(key, first_row * entry.row_bytes, out.nbytes, as_bytes(out))
         return out
 
-    def whole(self, key: str, device: torch.device) -> Tensor:
+    def full(self, key: str, device: torch.device) -> Tensor:
         dtype, shape, _ = self.manifest.tensors[key]
         return self.read(key, 0, torch.empty(shape, dtype=dtype, device=device))
 

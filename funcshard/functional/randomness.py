@@ -11,9 +11,9 @@ import torch
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
     """Random draws that depend on `key` alone. The caller's generators are put back after."""
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards, device_type="cuda"):
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, device_type="cuda"):
         torch.default_generator.manual_seed(seed)
-        for card in cards:
-            torch.cuda.default_generators[card].manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield

@@ -34,12 +34,12 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any]) -> Callable[...
             return forward(*args, **kwargs)
         # torch replays the random state of the cards that it finds among the positional arguments.
         weight = next(block.parameters(), None)
-        card = torch.empty(0, device=getattr(weight, "device", None))
+        gpu = torch.empty(0, device=getattr(weight, "device", None))
         arguments, count, keys = [*args, *kwargs.values()], len(args), list(kwargs)
         rewind = Rewind(block, arguments)
         result = checkpoint(
             lambda _, *flat: forward(*flat[:count], **dict(zip(keys, flat[count:], strict=True))),
-            card,
+            gpu,
             *arguments,
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), rewind),

@@ -16,9 +16,9 @@ from typing import Any
 
 import ipyparallel
 
-from funcshard.distributed.launch import environment, host_store
-from funcshard.distributed.world import TIMEOUT
+from funcshard.launcher.launch import environment, host_store
 from funcshard.notebook import engine, hub
+from funcshard.parallel.world import TIMEOUT
 
 Listener = Callable[[int, dict[str, Any]], None]
 """Is given a rank and one of its messages, on another thread."""

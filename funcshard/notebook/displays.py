@@ -5,14 +5,14 @@ from functools import singledispatch
 
 import torch
 
+from funcshard.display.outline import Entry, outline
+from funcshard.display.report import Report, Row, Table, shorten
 from funcshard.functional.messages import listing
-from funcshard.notebook.outline import Entry, outline
-from funcshard.notebook.report import Report, Row, Table, shorten
-from funcshard.training.metrics import Metrics
-from funcshard.training.plan import Cost, Plan, cost_of
-from funcshard.training.recipe import Recipe
-from funcshard.training.state import State
-from funcshard.training.store import Store
+from funcshard.state.config import Config
+from funcshard.state.plan import Cost, Plan, cost_of
+from funcshard.state.state import State
+from funcshard.state.storage import Storage
+from funcshard.step.metrics import Metrics
 
 # Middle tones, which stand out on white and on black, and apart for colour-blind readers.
 _BLUE, _ORANGE, _GREY = "#3b8edb", "#e69f00", "#8d959e"
@@ -43,17 +43,18 @@ def _of_state(state: State) -> Report:
         advice = f"`state = state.latest()` gives its successor, which is at step {latest.step}."
         return Report("State", ["donated"], notes=[advice])
     origin, content = state._origin(stale_ok=True), state._content
-    recipe, team = origin.recipe, origin.recipe.team
+    config = origin.config
+    ranks, device = config.shard_group.world.size, config.shard_group.device
     facts = [
         f"step {origin.progress.step:,}",
-        f"{_ranks(team.world.size)} on {team.device if team.world.size == 1 else team.device.type}",
-        f"shard={recipe.shard!r}",
+        f"{_ranks(ranks)} on {device if ranks == 1 else device.type}",
+        f"shard={config.shard!r}",
     ]
-    if not isinstance(content, Store):
+    if not isinstance(content, Storage):
         note = "It was rebuilt from leaves, and takes its own memory when it is first used."
         names = content.trees.trainable or ()
-        return Report("State", facts, [_module_table(recipe, names, ())], [note])
-    modules = _module_table(recipe, content.names, set(content.unused))
+        return Report("State", facts, [_module_table(config, names, ())], [note])
+    modules = _module_table(config, content.names, set(content.unused))
     memory = _memory_table("memory", {"per rank": cost_of(content, 1, 1)}, traffic=False)
     return Report("State", facts, [modules, memory])
 
@@ -81,9 +82,9 @@ def _of_plan(plan: Plan) -> Report:
     return Report("Plan", facts, [_memory_table("shard", plan.levels, traffic=True)], notes)
 
 
-def _module_table(recipe: Recipe, trainable: Collection[str], unused: Collection[str]) -> Table:
+def _module_table(config: Config, trainable: Collection[str], unused: Collection[str]) -> Table:
     entries, trainable = [], set(trainable)
-    for name, spec in recipe.specs.items():
+    for name, spec in config.specs.items():
         role = "unused" if name in unused else "trainable" if name in trainable else "frozen"
         dtype = spec.frozen if role == "frozen" else spec.compute
         short = _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
@@ -94,7 +95,7 @@ def _module_table(recipe: Recipe, trainable: Collection[str], unused: Collection
     rows = [
         Row(
             [
-                node.label if depth else type(recipe.slots.model).__name__,
+                node.label if depth else type(config.slots.model).__name__,
                 *(_count(node.sizes[role]) if role in node.sizes else "" for role in roles),
                 " ".join(sorted(node.dtypes)),
             ],

@@ -16,13 +16,13 @@ from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
 from IPython.display import publish_display_data
 
-from funcshard.distributed.ending import finishing
-from funcshard.distributed.parcels import unpack
-from funcshard.distributed.world import connect, local_gpu, rank, wait_for_others
+from funcshard.launcher.pickling import unpack
 from funcshard.notebook import tracebacks
 from funcshard.notebook.hub import end_with_kernel
-from funcshard.training.evaluate import gather
-from funcshard.training.state import State
+from funcshard.parallel.world import connect, local_gpu, rank, wait_for_others
+from funcshard.runtime.finalizers import finishing
+from funcshard.state.state import State
+from funcshard.step.evaluate import gather
 
 NEWS = "application/vnd.funcshard+json"
 """The type of the displays in which a rank tells the kernel how its job is going."""
@@ -80,7 +80,7 @@ def perform(job: bytes) -> bytes | None:
     except BaseException as error:
         _interruptible = False
         _tell(failure=tracebacks.describe(error))  # At once, since another rank may be stuck.
-        with suppress(BaseException), connect().together(_END, math.inf):
+        with suppress(BaseException), connect().collective_call(_END, math.inf):
             raise  # Ranks that wait in a step hear of it, and raise too.
     while True:
         with suppress(KeyboardInterrupt):  # That of another rank.
@@ -111,8 +111,8 @@ def evaluate(expression: str) -> Any:
     def fetch(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        whole = gather(leaf)
-        return whole.cpu() if rank() == 0 else None
+        full = gather(leaf)
+        return full.cpu() if rank() == 0 else None
 
     value = get_ipython().ev(expression)
     return optree.tree_map(fetch, value, is_leaf=lambda node: isinstance(node, State))

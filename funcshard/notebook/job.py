@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from funcshard.distributed.parcels import pack
+from funcshard.launcher.pickling import pack
 from funcshard.notebook import engine
 from funcshard.notebook.cluster import Cluster
 from funcshard.notebook.output import Output

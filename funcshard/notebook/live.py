@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from funcshard.distributed.world import world_size
 from funcshard.functional.messages import check_count
+from funcshard.parallel.world import world_size
 
 if TYPE_CHECKING:
     from funcshard.notebook.ranks import LiveRanks

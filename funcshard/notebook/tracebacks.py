@@ -8,9 +8,9 @@ from typing import NamedTuple
 import IPython
 import torch
 
-from funcshard.distributed.session import RankTraceback
-from funcshard.distributed.world import rank
 from funcshard.functional.messages import listing
+from funcshard.parallel.coordinator import RankTraceback
+from funcshard.parallel.world import rank
 
 _TORCH = Path(torch.__file__).parent
 _PLUMBING = (

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from funcshard.distributed.scratch import Scratch
 from funcshard.functional.messages import listing
+from funcshard.runtime.scratch import Scratch
 
 PathLike = str | os.PathLike[str]
 

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 import funcshard as fs
-from funcshard.distributed.world import connect
+from funcshard.parallel.world import connect
 from tests.plain import assert_identical
 from tests.saving import alone, assert_same, build, everything, train
 
 
 def checkpoint(device, options):
-    with connect().together("choosing a folder") as session:
-        folder = Path(session.share(tempfile.mkdtemp() if fs.rank() == 0 else None)[0])
+    with connect().collective_call("choosing a folder") as coordinator:
+        folder = Path(coordinator.share(tempfile.mkdtemp() if fs.rank() == 0 else None)[0])
     state = train(build(device=device, **options), 2)
     saved = everything(state)
     fs.save(state, folder / "now")

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-from funcshard.distributed.launch import Ranks
+from funcshard.launcher.launch import Ranks
 from tests.plain import assert_identical
 
 

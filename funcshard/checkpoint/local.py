@@ -1,0 +1,95 @@
+"""The rows of a store's tensors that this rank answers for, under their keys in a checkpoint."""
+
+import zlib
+from collections.abc import Sequence
+from functools import cache, reduce
+from operator import xor
+from typing import NamedTuple
+
+from torch import Tensor
+
+from funcshard.checkpoint.manifest import Entry, moment_key
+from funcshard.parallel.layout import Layout
+from funcshard.state.storage import Storage
+from funcshard.weights.stream import chunks
+
+_POLYNOMIAL = 0xEDB88320  # CRC-32's, in its own bit order: the highest bit stands for x^0.
+
+
+class LocalShard(NamedTuple):
+    entry: Entry
+    first_row: int
+    local: Tensor
+    """A view of the store's memory."""
+
+
+def replicated(tensor: Tensor) -> LocalShard:
+    """All ranks hold it, and shard 0 stores it."""
+    return LocalShard(
+        Entry(tensor.dtype, tensor.shape, len(tensor) if tensor.ndim else 1), 0, tensor
+    )
+
+
+def _sharded(layout: Layout, name: str, local: Tensor) -> LocalShard:
+    leaf = layout.leaves[name]
+    first_row = layout.row_span(leaf).start if leaf.shape else 0
+    return LocalShard(Entry(local.dtype, leaf.shape, leaf.rows), first_row, local)
+
+
+def trained_shards(storage: Storage) -> dict[str, LocalShard]:
+    """Masters, EMA and optimizer state."""
+    parts = {}
+    for name in storage.names:
+        group = storage.group_of[name]
+        buffers = {f"trainable/{name}": group.master, f"ema/{name}": group.ema}
+        buffers |= {moment_key(name, key): buffer for key, buffer in group.moments.items()}
+        for key, buffer in buffers.items():
+            if buffer is not None:
+                parts[key] = _sharded(group.layout, name, group.shard(name, buffer))
+        parts |= {moment_key(name, key): replicated(t) for key, t in group.extras[name].items()}
+    return parts
+
+
+def weight_shard(storage: Storage, name: str) -> LocalShard:
+    """A parameter in either role. The ranks divide one that they all hold, to share the work."""
+    if group := storage.group_of.get(name):
+        return _sharded(group.layout, name, group.shard(name, group.master))
+    if flat_shard := storage.flat_shards.get(name):
+        layout = flat_shard.layout
+        return _sharded(layout, name, layout.shard(layout.leaves[name], flat_shard.shards.mine))
+    full = storage.frozen[name]
+    layout = storage.config.shard_group.layout({name: full.shape})
+    return _sharded(layout, name, full[layout.rows(layout.leaves[name])])
+
+
+def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
+    """The CRC-32 of each whole leaf in its frozen dtype. Each rank reads only its own rows."""
+    shard_group, terms = storage.config.shard_group, []
+    for name in names:
+        dtype = storage.config.specs[name].frozen
+        entry, first_row, local = weight_shard(storage, name)
+        crc = 0
+        for chunk in chunks(local.to(dtype)) if entry.shape or shard_group.index == 0 else ():
+            crc = zlib.crc32(chunk.data, crc)
+        after = (entry.shape.numel() - first_row * entry.shape[1:].numel()) - local.numel()
+        # A CRC is linear: that of the whole is the sum of its parts', each moved to its place.
+        terms.append(_multiply(crc, _shift(after * dtype.itemsize)))
+    everyone = shard_group.world.coordinator.exchange(terms)
+    columns = zip(*(everyone[member] for member in shard_group.members), strict=True)
+    return {name: reduce(xor, column) for name, column in zip(names, columns, strict=True)}
+
+
+def _multiply(first: int, second: int) -> int:
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= second if first >> bit & 1 else 0
+        second = second >> 1 ^ (_POLYNOMIAL if second & 1 else 0)
+    return product
+
+
+@cache
+def _shift(count: int) -> int:
+    """The factor that moves a CRC past `count` bytes: x^(8 * count), modulo the polynomial."""
+    if count < 2:
+        return 1 << (31 - 8 * count)
+    return _multiply(_shift(count // 2), _shift(count - count // 2))

@@ -1,0 +1,1 @@
+"""Tables of a state, its metrics or a plan, as text and as HTML."""

@@ -1,0 +1,1 @@
+"""Starting local ranks, and sending them functions."""

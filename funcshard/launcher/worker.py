@@ -1,0 +1,71 @@
+"""The main loop of a rank that `launch` started."""
+
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from funcshard.launcher.pickling import (
+    Definitions,
+    Outcome,
+    pack_outcome,
+    unpack,
+    unpack_outcome,
+)
+from funcshard.parallel.world import rank, wait_for_others
+from funcshard.runtime.finalizers import finishing
+from funcshard.runtime.interrupts import interruptible
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    # A forked data loader that held this open would hide the rank's death from the launcher.
+    os.register_at_fork(after_in_child=connection.close)
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:  # Whole lines, so that those of two ranks do not mix.
+        stream.reconfigure(line_buffering=True, write_through=False)
+    while True:
+        try:
+            job = connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            return
+        outcome = _run(job)
+        for stream in streams:
+            with suppress(OSError, ValueError):  # The function may have closed it.
+                stream.flush()
+        connection.send_bytes(outcome)
+        wait_for_others()
+
+
+def _run(job: bytes) -> bytes:
+    definitions: Definitions = ()
+    try:
+        (fn, args), definitions = unpack(job)
+        with finishing():
+            return _returned(interruptible(fn, *args), definitions)
+    except BaseException as error:
+        return _raised(error, definitions)
+
+
+def _returned(result: object, definitions: Definitions) -> bytes:
+    try:
+        return pack_outcome(Outcome(result, None, time.monotonic()), definitions)
+    except Exception as error:
+        raise TypeError(
+            f"fs.launch cannot send back what rank {rank()} returned. Return plain values, "
+            f"tensors or modules. The cause: {error}"
+        ) from error
+
+
+def _raised(error: BaseException, definitions: Definitions) -> bytes:
+    outcome = Outcome(error, traceback.format_exc(), time.monotonic())
+    if isinstance(error, Exception):
+        with suppress(Exception):  # Not every exception survives pickling.
+            unpack_outcome(packed := pack_outcome(outcome, definitions), definitions)
+            return packed
+    stand_in = RuntimeError(f"rank {rank()} failed with {error!r}")
+    return pack_outcome(outcome._replace(value=stand_in), definitions)

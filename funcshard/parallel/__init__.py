@@ -1,0 +1,1 @@
+"""How leaves are sharded over ranks, and how the shards move."""

@@ -1,0 +1,1 @@
+"""A `State`, and the memory behind it. Start reading at `storage.py`."""

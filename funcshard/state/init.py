@@ -1,0 +1,224 @@
+"""`fs.init`: from a module to a state that all ranks agree on."""
+
+import hashlib
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from funcshard.functional.blocks import ModuleSelector
+from funcshard.functional.messages import check_choice, check_count, check_flag, listing
+from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
+from funcshard.functional.remat import blocks_to_recompute
+from funcshard.functional.select import Selector
+from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.split import trainable_names
+from funcshard.optim import adamw
+from funcshard.optim.ema import EMA
+from funcshard.optim.groups import Optimizer, assign, checked
+from funcshard.optim.rule import Step, checked_update
+from funcshard.optim.schedules import value_at
+from funcshard.parallel.coordinator import Coordinator
+from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
+from funcshard.parallel.transport import TRANSPORTS, choose_transport
+from funcshard.parallel.world import TIMEOUT, connect, local_gpu, world_size
+from funcshard.state.config import Config, Progress
+from funcshard.state.sources import Weights, fill
+from funcshard.state.state import State
+from funcshard.state.storage import Storage
+
+logger = logging.getLogger("funcshard")
+
+SHARD_LEVELS = ("optimizer", "grads", "params")
+
+
+def init(
+    model: nn.Module,
+    optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    *,
+    trainable: Selector | None = None,
+    ema: EMA | None = None,
+    shard: str = "grads",
+    precision: str | Precision = "fp32",
+    seed: int = 0,
+    device: torch.device | str | int | None = None,
+    transport: str = "auto",
+    weights: Weights | None = None,
+    mesh: DeviceMesh | None = None,
+    offload: bool = False,
+    remat: bool | ModuleSelector = False,
+    units: ModuleSelector | None = None,
+    keep_gathered: bool = False,
+    bucket_size: int | None = None,
+    timeout: float = TIMEOUT,
+) -> State:
+    """Make a sharded state from `model`, which is left as it was. Rank 0's weights win.
+
+    Args:
+        optimizer: A rule from `fs.optim`, or a partition of rules.
+        trainable: A glob, a list of globs or `predicate(name, tensor)`. By default, the
+            parameters that require a gradient.
+        ema: Keeps a moving average of the trainable leaves.
+        shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"` also
+            splits gradients, as backward produces them. `"params"` also splits all weights.
+        precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
+        seed: With the step, rank and microbatch, it fixes the random draws of a loss function.
+        device: By default this rank's GPU, or the CPU if there is none.
+        transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
+            through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
+        weights: A safetensors file or Hugging Face folder, of which each rank reads its slices.
+            Of a list, such as a base and its adapter, the last wins. `model` may be on `meta`.
+        mesh: A `DeviceMesh` of shape (shard,) or (replicate, shard).
+        offload: Keeps master weights, moments and EMA in host memory, and updates them there.
+        remat: Recomputes the model's repeated blocks in backward. Also takes what `units` takes.
+        units: At `"params"`, the modules whose weights are gathered as one: a glob over module
+            names, a class, a list of those, or `predicate(name, module)`.
+        keep_gathered: At `"params"`, keeps weights whole from their first use to the step's end.
+        bucket_size: The most gradient elements that are reduced at a time.
+        timeout: How many seconds a rank waits for another before it raises.
+    """
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    world = connect(timeout)
+    # Ranks may reach this far apart, for instance after a download.
+    with world.collective_call("init", max(timeout, TIMEOUT)) as coordinator:
+        check_choice("shard", shard, SHARD_LEVELS)
+        check_choice("transport", transport, TRANSPORTS)
+        check_count("seed", seed, least=0)
+        check_options(ema, offload, keep_gathered)
+        if bucket_size is not None:
+            check_count("bucket_size", bucket_size)
+        precision = as_precision(precision)
+        slots = Slots(model)
+        leaves = slots.parameters()
+        names = trainable_names(slots, leaves, trainable)
+        _check_tensors(leaves | slots.buffers(), names)
+        device = _choose_device(
+            getattr(mesh, "device_type", None) if device is None else device, leaves
+        )
+        if mesh is not None:
+            check_mesh(mesh, world, device)
+
+        # These decide which collectives the ranks call next, so they are compared first.
+        place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
+        _check_ranks_agree(coordinator, place)
+        shard_group = ShardGroup(world, device, mesh)
+        chosen = choose_transport(shard_group, transport)
+        config = Config(
+            slots=slots,
+            specs=leaf_specs(precision, slots, leaves),
+            optimizer=checked(optimizer),
+            ema=ema,
+            shard=shard,
+            precision=precision,
+            seed=int(seed),
+            shard_group=shard_group,
+            transport=chosen,
+            bucket_size=bucket_size or chosen.default_bucket_size(shard_group),
+            timeout=timeout,
+            offload=offload,
+            units=units,
+            keep_gathered=keep_gathered,
+            remat=blocks_to_recompute(model, remat),
+        )
+        _check_ranks_agree(coordinator, _facts(config, names))
+        _warn_of_unscaled_fp16(config, names)
+        storage = Storage(config, names, Progress(loss_scale=first_loss_scale(precision)))
+        fill(storage, weights)
+        _try_rules(storage)
+    return State(storage)
+
+
+def _try_rules(storage: Storage) -> None:
+    """Try each rule on a copy of a small leaf, so that a mistake in it shows before training."""
+    for group in storage.groups:
+        if (rule := group.kind.rule) is not None:
+            shape = min((leaf.shape for leaf in group.layout.leaves.values()), key=torch.Size.numel)
+            param = group.master.new_ones((1,) if rule.elementwise else shape)
+            checked_update(rule, param, param.clone(), rule.init(param.clone()), Step(1e-3, 1))
+
+
+def check_options(ema: object, offload: object, keep_gathered: object) -> None:
+    if ema is not None and not isinstance(ema, EMA):
+        raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
+    check_flag("offload", offload)
+    check_flag("keep_gathered", keep_gathered)
+
+
+def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
+    if device is None:
+        on_gpu = [leaf.device for leaf in leaves.values() if leaf.is_cuda]
+        alone_on_gpu = on_gpu and world_size() == 1
+        device = on_gpu[0] if alone_on_gpu else "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"device='{device}' is not available. Use 'cpu', or 'cuda' with a GPU.")
+    if device.index is None:
+        device = local_gpu()
+    if world_size() > 1:
+        torch.cuda.set_device(device)  # NCCL and `DTensor` go by the current device.
+    return device
+
+
+def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
+    if any(map(is_distributed, tensors.values())):
+        raise ValueError("The model is sharded already. Give fs.init the plain module.")
+    owners: dict[int, str] = {}
+    for name in trainable:
+        address = tensors[name].data_ptr()
+        if address and tensors[name].numel() and owners.setdefault(address, name) != name:
+            raise ValueError(
+                f"{owners[address]} and {name} are two parameters on the same memory, and would "
+                "drift apart. Tie them as one parameter: `second.weight = first.weight`."
+            )
+
+
+def _warn_of_unscaled_fp16(config: Config, trainable: list[str]) -> None:
+    in_fp16 = [name for name in trainable if config.specs[name].compute == torch.float16]
+    if (
+        in_fp16
+        and first_loss_scale(config.precision) is None
+        and config.shard_group.world.rank == 0
+    ):
+        message = "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
+        logger.warning(message, listing(in_fp16, 3))
+
+
+def _facts(config: Config, trainable: list[str]) -> dict[str, Any]:
+    """What must be the same on all ranks, by the words that an error would use for it."""
+    slots, precision = config.slots, config.precision
+    rules = assign(config.optimizer, {name: slots.read(name) for name in trainable}, slots.aliases)
+    first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
+    facts = {key: getattr(config, key) for key in ("shard", "seed", "bucket_size", "offload")}
+    facts |= {"ema": config.ema is not None, "remat": bool(config.remat)}
+    facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
+    facts |= {f"buffer {name}": (tuple(b.shape), b.dtype) for name, b in slots.buffers().items()}
+    for name, spec in config.specs.items():
+        rule = rules.get(name)
+        role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
+        facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
+    return facts | {f"unit of {name}": unit for name, unit in config.unit_of.items()}
+
+
+def _check_ranks_agree(coordinator: Coordinator, facts: dict[str, Any]) -> None:
+    texts = {subject: str(fact) for subject, fact in facts.items()}
+    digests = coordinator.exchange(hashlib.sha256(repr(texts).encode()).hexdigest())
+    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if other is None:
+        return
+    everyone = coordinator.exchange(texts)
+    first, second = everyone[0], everyone[other]
+    differences = [
+        f"\n  {subject}: {first.get(subject, 'absent')} on rank 0, "
+        f"but {second.get(subject, 'absent')} on rank {other}"
+        for subject in first | second
+        if first.get(subject) != second.get(subject)
+    ]
+    raise ValueError(
+        "The ranks built different models or passed different options. Every rank must give "
+        f"fs.init the same.{listing(differences, 5) or ' Their parameters differ in order.'}"
+    )

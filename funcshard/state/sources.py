@@ -1,0 +1,104 @@
+"""Where a new state's values come from: a file, rank 0's module, or the module's initialisers."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcshard.functional.initialise import check_nothing_left, initialise
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Slots, alias
+from funcshard.parallel.world import rank
+from funcshard.state.storage import Storage
+from funcshard.weights.files import PathLike, Rows, Stored, open_weights
+from funcshard.weights.matching import Match, loadable, match
+
+logger = logging.getLogger("funcshard")
+
+Weights = PathLike | Sequence[PathLike]
+
+
+def fill(storage: Storage, weights: Weights | None) -> None:
+    """Give every leaf and buffer of a new store its first value."""
+    config = storage.config
+    own = config.slots.parameters()
+    for name, value in _values(storage, weights):
+        if name in storage.group_of:
+            storage.group_of[name].place(name, value)
+        elif name in own:
+            mine = own[name]
+            borrow = value is mine or (isinstance(value, Tensor) and _same_bits(mine, value))
+            storage.freeze(name, alias(mine) if borrow else value, borrow=borrow)
+            if name not in storage.flat_shards:  # See `alias`.
+                vars(storage.frozen[name]).update(vars(mine))
+        else:
+            buffer = value[...].detach()
+            wanted = config.precision.buffers if buffer.is_floating_point() else None
+            storage.buffers[name] = buffer.to(config.shard_group.device, wanted, copy=True)
+    storage.buffers = {name: storage.buffers[name] for name in config.slots.buffer_names}
+    storage.refresh()
+
+
+def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Rows]]:
+    shard_group, slots = storage.config.shard_group, storage.config.slots
+    tensors = slots.parameters() | slots.buffers()
+    stored, unused = ({}, []) if weights is None else _look_up(slots, weights)
+    rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
+    # Rank 0 decides, so that the others may build their copy on the meta device.
+    mine = [list(stored), [name for name, tensor in rest.items() if tensor.is_meta]]
+    everyone = shard_group.world.coordinator.exchange(mine)
+    if any(names != everyone[0][0] for names, _ in everyone):
+        raise ValueError("The ranks found different tensors in `weights`. Give all the same files.")
+    blank = everyone[0][1]
+    if weights is not None:
+        absent = [name for name in loadable(slots) if name in rest]
+        _report_absent(storage, absent, set(blank), unused)
+
+    yield from stored.items()
+    yield from initialise(slots, blank, storage.config.seed)
+    check_nothing_left(slots)
+    for name in blank:
+        del rest[name]
+    yield from shard_group.broadcast(rest, 0) if shard_group.world.size > 1 else rest.items()
+
+
+def _look_up(slots: Slots, weights: Weights) -> Match:
+    """Where several files hold a tensor, the last one wins."""
+    paths: Sequence[Any] = weights if isinstance(weights, list | tuple) else [weights]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise TypeError(
+            "weights takes the path of a safetensors file or folder, or a list of paths. Load "
+            "tensors that are in memory with model.load_state_dict(tensors, assign=True)."
+        )
+    matches = [match(slots, open_weights(path)) for path in paths]
+    dropped = [block for each in matches for block in each.dropped_blocks()]
+    if dropped and rank() == 0:
+        logger.warning("The model has no place for these blocks of `weights`: %s", listing(dropped))
+    found = {name: entry for each in matches for name, entry in each.found.items()}
+    return Match(found, [entry for each in matches for entry in each.unused])
+
+
+def _report_absent(
+    storage: Storage, absent: list[str], blank: set[str], unused: list[Stored]
+) -> None:
+    spare = f" It holds these, unused: {listing(entry.key for entry in unused)}." if unused else ""
+    # peft keeps a frozen original beside the copy of a new head that it trains.
+    frozen = (name for name in storage.frozen if ".original_module." not in name)
+    if lost := sorted(blank.intersection(absent, frozen)):
+        raise ValueError(
+            f"`weights` lacks these frozen leaves, which would stay random for good: "
+            f"{listing(lost)}.{spare} Check that it holds this model, or make them trainable."
+        )
+    # New adapters are expected. Their hundreds of names would hide one that is a mistake.
+    odd = [name for name in absent if ".lora_" not in name]
+    if odd and storage.config.shard_group.world.rank == 0:
+        logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(odd), spare)
+
+
+def _same_bits(mine: Tensor, other: Tensor) -> bool:
+    if mine.device != other.device:
+        return False
+    return torch.equal(*(t.detach().contiguous().view(-1).view(torch.uint8) for t in (mine, other)))

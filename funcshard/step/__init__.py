@@ -1,0 +1,1 @@
+"""`train_step` and its stages. Start reading at `train.py`."""

@@ -1,0 +1,111 @@
+"""Using a state without training it: `gather`, `bind` and `eval_step`."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import optree
+from torch import Tensor
+
+from funcshard.data.batch import split
+from funcshard.functional.attributes import bound
+from funcshard.functional.messages import check_choice, check_count
+from funcshard.functional.precision import autocast
+from funcshard.parallel.shard_group import full_copy, is_distributed
+from funcshard.parallel.world import connect
+from funcshard.runtime.interrupts import guarded
+from funcshard.state.state import State, opened, storage_of
+from funcshard.state.storage import Storage
+from funcshard.step.bind import unsharded
+from funcshard.step.call import Call, LossFn, refresh_edited
+from funcshard.step.metrics import Metrics, total
+from funcshard.step.writes import forbidding_writes
+
+T = TypeVar("T")
+
+WEIGHTS = ("params", "ema")
+
+
+def gather(tree: T) -> T:
+    """Plain, whole copies of the tensors in `tree`. If any is sharded, all ranks must call this."""
+    leaves, structure = optree.tree_flatten(tree)  # type: ignore[arg-type, var-annotated]
+
+    def copies() -> Any:
+        return structure.unflatten(full_copy(x) if isinstance(x, Tensor) else x for x in leaves)
+
+    pairs = zip(structure.paths(), leaves, strict=True)
+    sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
+    if not sharded:
+        return copies()
+    digest = hashlib.sha256(repr(sharded).encode()).hexdigest()[:8]
+    with (
+        connect().collective_call(f"gather of tree {digest}") as coordinator,
+        coordinator.lockstep(),
+    ):
+        return copies()
+
+
+@contextmanager
+def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
+    """The module with the state's `"params"` or `"ema"` weights, in eval mode, without gradients.
+
+    One rank alone may bind the live weights, below `shard="params"`. Sharded weights need all
+    ranks to enter the block, though each may then run whatever it likes, or nothing. Buffer writes
+    are dropped, and the module gets its own tensors and modes back on exit.
+    """
+    storage = storage_of(state)
+    config = storage.config
+    check_weights(storage, weights)
+    with guarded(), ExitStack() as stack:
+        if weights == "ema" or storage.flat_shards or storage.edited():
+            stack.enter_context(storage.collective_call(f"bind of {weights}"))
+            refresh_edited([storage])
+        binding = stack.enter_context(unsharded(storage, weights))
+        if not storage.flat_shards:
+            stack.close()  # The weights are whole now, so this rank needs the others no longer.
+        stack.callback(setattr, storage, "bound", storage.bound)
+        storage.bound = True
+        with bound(config.slots, storage.progress.attributes), config.slots.evaluating():
+            binding.bind(storage.buffers)
+            with forbidding_writes(binding), autocast(config.precision, config.shard_group.device):
+                yield config.slots.model
+
+
+def eval_step(
+    loss_fn: LossFn | None = None, *, microbatches: int = 1, weights: str = "params"
+) -> Callable[..., Any]:
+    """Turn `loss_fn` into `evaluate(state, batch, ...) -> metrics`, which consumes nothing.
+
+    The loss and `aux` are weighted over microbatches and ranks as in `train_step`, in eval mode
+    and without gradients. To average over several batches, weight each by `metrics.weight`.
+    Each call since the last step draws new random numbers, the same for either `weights`.
+    """
+    check_count("microbatches", microbatches)
+    check_choice("weights", weights, WEIGHTS)
+    if loss_fn is None:
+        return partial(eval_step, microbatches=microbatches, weights=weights)
+
+    def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
+        with opened(state, f"an evaluation of {weights}") as (storage, coordinator):
+            check_weights(storage, weights)
+            call = Call(loss_fn, storage, args, kwargs)
+            outputs = []
+            call.salt = storage.count_evaluation(weights)
+            with call.open(weights), ExitStack() as stack:
+                for each in call.storages:
+                    stack.enter_context(each.config.slots.evaluating())
+                for number, (part, examples) in enumerate(split(batch, microbatches)):
+                    with call.microbatch(number, storage.progress.attributes):
+                        outputs.append(call.run(part, examples, storage.buffers))
+            totals = total(coordinator, outputs)
+        return Metrics(loss=totals.loss, aux=totals.aux, weight=totals.weight)
+
+    return evaluate
+
+
+def check_weights(storage: Storage, weights: str) -> None:
+    check_choice("weights", weights, WEIGHTS)
+    if weights == "ema" and storage.config.ema is None:
+        raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")

@@ -1,0 +1,77 @@
+"""Forward and backward as one compiled graph: `torch.compile` of `torch.func.grad_and_value`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcshard.functional.autodiff import leaves_behind
+from funcshard.functional.compiler import Compiler
+from funcshard.functional.precision import autocast
+from funcshard.functional.slots import Tree
+from funcshard.runtime.interrupts import interruptible
+from funcshard.step.call import Call
+from funcshard.step.loss import LossOutput, as_output, unpack
+
+
+class FullGraph:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiled = compiler.compile(_grad_and_value, fullgraph=True)
+
+    def __call__(
+        self, call: Call, batch: Any, examples: int, buffers: Tree
+    ) -> tuple[LossOutput, Tree]:
+        """What `call.run` returns, and the scaled gradients of the leaves that it used."""
+        storage, slots = call.storage, call.storage.config.slots
+        batch = call.prepare(batch, buffers)
+        weights = {name: slots.read(name) for name in storage.names}
+        scale = torch.full(
+            (), storage.progress.loss_scale or 1.0, device=storage.config.shard_group.device
+        )
+        with torch.enable_grad():
+            results = interruptible(self._compiled, call, weights, batch, scale)
+        grads, used, scalars, buffers, replaced = results
+        slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
+        slots.assign({name: buffers[name] for name in replaced})
+        grads = {name: grads[name] for name, flag in zip(grads, used.tolist(), strict=True) if flag}
+        return as_output(scalars, examples), grads
+
+
+def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tuple:
+    """Dynamo traces this. Whatever is bound inside the transform is unbound there too."""
+    config = call.storage.config
+    everyone = [storage.config.slots for storage in call.storages]
+    numbers, replaced = {}, []
+
+    def forward(tracers: Tree) -> tuple[Tensor, tuple]:
+        before = [slots.buffers() for slots in everyone]
+        for slots, buffers in zip(everyone, before, strict=True):
+            slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
+        # Dynamo thinks that the tracers themselves need no gradient, and would skip the backward
+        # of a custom `autograd.Function` that is given one. It knows better of their views.
+        config.slots.assign({name: tracer.view_as(tracer) for name, tracer in tracers.items()})
+        copies = config.slots.buffers()
+        with autocast(config.precision, config.shard_group.device):
+            scalars = unpack(call.loss_fn(config.slots.model, batch, *call.args, **call.kwargs))
+        after = config.slots.buffers()
+        replaced.extend([name for name in after if after[name] is not copies[name]])
+        config.slots.assign(weights)
+        for slots, buffers in zip(everyone, before, strict=True):
+            slots.assign(buffers)
+
+        # Only tensors may leave a transform as its results.
+        numbers.update({key: v for key, v in scalars.items() if not isinstance(v, Tensor)})
+        tensors = {key: v for key, v in scalars.items() if isinstance(v, Tensor)}
+        used = _reached(scalars["loss"], list(tracers.values()))
+        return scalars["loss"] * scale, (used, tensors, after)
+
+    grads, (_, (used, tensors, after)) = torch.func.grad_and_value(forward, has_aux=True)(weights)
+    return grads, used, {**numbers, **tensors}, after, replaced
+
+
+@torch.compiler.allow_in_graph
+def _reached(loss: Tensor, leaves: list[Tensor]) -> Tensor:
+    """`torch.func` gives an unused leaf zeros. This runs while the graph is traced, and leaves a
+    constant in it that tells them apart."""
+    found = set(map(id, leaves_behind(loss)))
+    return torch.tensor([id(leaf) in found for leaf in leaves], device="cpu")

@@ -1,1 +1,0 @@
-"""The state and the step. Start reading at `step.py`."""
