@@ -12,6 +12,7 @@ import torch
 from benchmarks import contenders
 from benchmarks.workloads import WORKLOADS, gpt2, text
 from funcshard import ops
+from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.parallel.layout import Layout
 
 LEAVES = 64
@@ -36,11 +37,14 @@ def operations(device: torch.device, size: int) -> None:
     weights = torch.empty(size, dtype=torch.bfloat16, device=device)
     layout = Layout({str(i): torch.Size([size // LEAVES]) for i in range(LEAVES)}, 0, 1)
     segments = layout.segments(full_master=False, full_target=False)
-    settings = np.tile([1, 0.5, 1e-4, 0.9, 0.999, 1e-8, 0.01], (LEAVES, 1))
-    adamw, halves = ops.AdamW(grad, mean, square, settings), [grad.new_full((1,), 0.5).double()] * 2
+    settings = {0: (FusedAdamW(0.9, 0.999, 1e-8, 0.01, maximize=False), Step(1e-4, 1))}
+    updated, half = grad.new_ones(LEAVES, dtype=torch.bool), grad.new_full((), 0.5).double()
+    scalars, halves = ops.StepScalars(updated[0], updated, half), [half] * 2
+    averages, labels = [ops.Average(ema, 0.999)], np.zeros(LEAVES, dtype=int)
+    adamw = ops.AdamW(grad, mean, square, averages, scalars, settings, labels)
 
     def update() -> None:
-        ops.update(segments, master, [weights], adamw=adamw, ema=ema, ema_decay=0.999)
+        ops.update(segments, master, [weights], adamw)
 
     copy, reduce, fused = race(
         device,
@@ -50,7 +54,7 @@ def operations(device: torch.device, size: int) -> None:
     )
     print(f"device copy: {8 * size / copy / 1e9:.0f} GB/s")
     for name, bytes_each, seconds in [("reduce", 12, reduce), ("update", 38, fused)]:
-        print(f"{name}: {bytes_each / seconds / (8 / copy):.0%} of a copy's bandwidth (target 85%)")
+        print(f"{name}: {bytes_each / seconds / (8 / copy):.0%} of a copy's bandwidth (target 90%)")
 
     params = [chunk.clone().requires_grad_() for chunk in master.chunk(LEAVES)]
     for param, chunk in zip(params, grad.chunk(LEAVES), strict=True):
@@ -58,7 +62,7 @@ def operations(device: torch.device, size: int) -> None:
     optimizer, update_ema = torch.optim.AdamW(params, 1e-4, fused=True), contenders.ema_of(params)
 
     def ours() -> None:
-        ops.reduce(grad).item()
+        ops.reduce(grad)
         update()
 
     def theirs() -> None:

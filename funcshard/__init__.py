@@ -1,5 +1,6 @@
 """Functional sharded training for PyTorch."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from funcshard import optim
@@ -55,6 +56,15 @@ __all__ = [
     "value_and_grad",
     "world_size",
 ]
+
+# Pickles of metrics, plans and samplers name the modules that these classes were first released in.
+for _old, _new in {
+    "metrics": "step.metrics",
+    "loss": "step.loss",
+    "plan": "state.plan",
+    "sampler": "data.sampler",
+}.items():
+    sys.modules[f"funcshard.training.{_old}"] = sys.modules[f"funcshard.{_new}"]
 
 if TYPE_CHECKING:
     from funcshard.notebook.live import start_ranks

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import funcshard as fs
 from funcshard import ops
 from funcshard.ops.backend import uses_triton
+from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.parallel.layout import padded
 from tests.plain import assert_identical
 
@@ -22,6 +23,7 @@ REDUCE = importlib.import_module("funcshard.ops.reduce")
 UPDATE = importlib.import_module("funcshard.ops.update")
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+FACTOR = 0.37
 MARGIN = 2 * ops.ALIGN
 
 
@@ -30,12 +32,13 @@ class Leaf(NamedTuple):
     gap: int = 0
     """The elements left out before it, in the master and the destinations."""
     count: int = 1
-    factor: float = 0.5
+    """0 if it has no gradient."""
     lr: float = 0.01
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-3
     weight_decay: float = 0.1
+    maximize: bool = False
 
 
 def wide(dtype):
@@ -61,7 +64,7 @@ def check_reduce(dtype, size, weights, accumulate, device="cpu"):
             source.fill_(math.nan)
     if not accumulate:
         before[inside] = math.nan
-    on_device = [torch.tensor([weight], dtype=torch.float64, device=device) for weight in weights]
+    on_device = [torch.tensor(weight, dtype=torch.float64, device=device) for weight in weights]
 
     kernel, twin = before.clone(), before.clone()
     kernel_squares = ops.reduce(kernel[inside], sources, on_device, accumulate=accumulate)
@@ -78,8 +81,25 @@ def check_reduce(dtype, size, weights, accumulate, device="cpu"):
         assert_identical(result[-MARGIN:], before[-MARGIN:])
 
 
+def adamw_step(leaves, grad, exp_avg, exp_avg_sq, ema, decay, applied=True):
+    kinds = list(dict.fromkeys(leaf[2:] for leaf in leaves))
+    settings = {
+        label: (FusedAdamW(*options), Step(lr, max(count, 1)))
+        for label, (count, lr, *options) in enumerate(kinds)
+    }
+    scalars = ops.StepScalars(
+        torch.tensor(applied, device=grad.device),
+        torch.tensor([applied and leaf.count > 0 for leaf in leaves], device=grad.device),
+        torch.tensor(FACTOR, dtype=torch.float64, device=grad.device),
+    )
+    averages = [] if decay is None else [ops.Average(ema, decay)]
+    labels = np.array([kinds.index(leaf[2:]) for leaf in leaves])
+    return ops.AdamW(grad, exp_avg, exp_avg_sq, averages, scalars, settings, labels)
+
+
 def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
-    """`decay` is `None` for no EMA."""
+    """`adamw` is true, false for a cast alone, or `"skipped"`. `decay` is `None` for no EMA."""
+    applied, decay = adamw is True, decay if adamw else None
     table, state_at, at = [], MARGIN, MARGIN
     for leaf in leaves:
         at += leaf.gap
@@ -89,24 +109,20 @@ def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
     torch.manual_seed(size)
     names = ("master", "grad", "exp_avg", "exp_avg_sq", "ema")
     before = {name: torch.randn(size, dtype=wide(dtype), device=device) for name in names}
+    before["grad"] = before["grad"].to(dtype)
     before["exp_avg_sq"].square_().add_(0.01)
     before |= {i: torch.randn(size, dtype=dtype, device=device) for i in range(destinations)}
     assert uses_triton(before["master"])
     for leaf, (start, *_) in zip(leaves, table, strict=True):
-        if not leaf.count:
+        if not (leaf.count and applied):
             before["grad"][start : start + leaf.length] = math.nan
 
     def result_of(update):
         buffers = {name: tensor.clone() for name, tensor in before.items()}
-        settings = np.array([leaf[2:] for leaf in leaves], dtype=np.float64)
-        update(
-            ops.Segments(np.array(table, dtype=np.int64)),
-            buffers["master"],
-            [buffers[i] for i in range(destinations)],
-            adamw=ops.AdamW(*(buffers[name] for name in names[1:4]), settings) if adamw else None,
-            ema=None if decay is None else buffers["ema"],
-            ema_decay=1.0 if decay is None else decay,
-        )
+        segments = ops.Segments(np.array(table, dtype=np.int64))
+        step = adamw_step(leaves, *(buffers[name] for name in names[1:]), decay, applied)
+        targets = [buffers[i] for i in range(destinations)]
+        update(segments, buffers["master"], targets, step if adamw else None)
         return buffers
 
     kernel, twin = result_of(ops.update), result_of(UPDATE.twin)
@@ -114,14 +130,14 @@ def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
     may_change = {name: torch.zeros(size, dtype=torch.bool, device=device) for name in before}
     for leaf, (*starts, length) in zip(leaves, table, strict=True):
         state, master, target = (slice(start, start + length) for start in starts)
-        if adamw and leaf.count:
+        if applied and leaf.count:
             _plain_adamw(leaf, plain["master"][master], *(plain[n][state] for n in names[1:4]))
             may_change["master"][master] = True
             may_change["exp_avg"][state] = may_change["exp_avg_sq"][state] = True
-        if decay is not None:
+        if decay is not None and applied:
             plain["ema"][state] = fs.ema_update(plain["ema"][state], plain["master"][master], decay)
             may_change["ema"][state] = decay < 1
-        for result in (kernel, twin):
+        for result in () if adamw == "skipped" else (kernel, twin):
             if decay == 0:
                 assert_identical(result["ema"][state], result["master"][master])
             for i in range(destinations):
@@ -132,14 +148,21 @@ def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
         assert_close({name: kernel[name]}, {name: twin[name]}, **tolerance(dtype))
         assert_close({name: twin[name]}, {name: plain[name]}, **tolerance(dtype))
     for name, mask in may_change.items():
-        for result in (kernel, twin):
+        # On a skipped step, the twin casts the same masters again.
+        for result in [kernel] if adamw == "skipped" and name not in names else [kernel, twin]:
             assert_identical({name: result[name][~mask]}, {name: before[name][~mask]})
 
 
 def _plain_adamw(leaf, weights, grad, exp_avg, exp_avg_sq):
-    weights.grad = grad * leaf.factor
+    weights.grad = grad.to(weights) * FACTOR
     optimizer = torch.optim.AdamW(
-        [weights], leaf.lr, (leaf.beta1, leaf.beta2), leaf.eps, leaf.weight_decay, foreach=False
+        [weights],
+        leaf.lr,
+        (leaf.beta1, leaf.beta2),
+        leaf.eps,
+        leaf.weight_decay,
+        foreach=False,
+        maximize=leaf.maximize,
     )
     step = torch.tensor(leaf.count - 1.0)
     optimizer.state[weights] = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
@@ -151,8 +174,10 @@ def check_casts(dtype, device="cpu"):
     every = torch.arange(-(1 << 15), 1 << 15, device=device).to(torch.int16).view(dtype)
     loaded = torch.empty(len(every), device=device)
     assert uses_triton(loaded)
-    ops.reduce(loaded, [every], [loaded.new_ones(1, dtype=torch.float64)], accumulate=False)
+    ops.reduce(loaded, [every], [loaded.new_ones((), dtype=torch.float64)], accumulate=False)
     assert_identical(loaded, every.float())
+    small = every[every.abs() < 100]
+    assert_close(ops.reduce(small), small.double().square().sum(), rtol=1e-5, atol=0)
 
     half = 1 << (15 if dtype == torch.bfloat16 else 12)
     bits = every.float().view(torch.int32)

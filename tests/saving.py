@@ -83,7 +83,10 @@ def train(state, steps):
 def everything(state):
     """All that a state is, in a form that can be sent between processes."""
     storage = storage_of(state)
-    return snapshot(state), dataclasses.asdict(storage.progress) | {"seed": storage.config.seed}
+    return snapshot(state), {
+        "notes" if k == "attributes" else k: v
+        for k, v in dataclasses.asdict(storage.progress).items()
+    }
 
 
 def assert_same(state, expected):

@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from benchmarks.workloads import unet
-from funcshard.functional import compiler, loops
+from funcshard.functional import compiler
 from funcshard.parallel.unshard import Unsharder
-from funcshard.state.state import storage_of
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, adamw_pair, sgd_pair, snapshot
 from tests.scenario import Block, Routed, Scenario, play, routed_loss
@@ -33,18 +32,11 @@ def compilations(inductor=False):
     """Yields the graphs of the model, and those of the update, as they are compiled."""
     graphs, updates, real = [], [], compiler.compile_graph
 
-    def compile_model(graph, inputs):
-        graphs.append(graph)
+    def compile_graph(graph, inputs):
+        (updates if "l_updated_" in graph.code else graphs).append(graph)
         return (real if inductor else torch._dynamo.lookup_backend("aot_eager"))(graph, inputs)
 
-    def compile_update(graph, inputs):
-        updates.append(graph)
-        return real(graph, inputs) if inductor else graph
-
-    with (
-        mock.patch.object(compiler, "compile_graph", compile_model),
-        mock.patch.object(loops, "compile_graph", compile_update),
-    ):
+    with mock.patch.object(compiler, "compile_graph", compile_graph):
         yield graphs, updates
 
 
@@ -76,7 +68,7 @@ def test_with_inductor_new_rates_and_counts_compile_nothing(shard, engine):
         batch = {"tokens": torch.randint(7, (6,)), "labels": torch.randint(7, (6,))}
         with compilations(inductor=True) as (graphs, updates):
             state, metrics = step(state, fs.shard_batch(batch), [0, 2])
-        assert (len(graphs), bool(updates)) == ((1, True) if number == 0 else (0, False))
+        assert (len(graphs), updates) == (number == 0, [])  # AdamW is fused already.
         plain.optimizer.param_groups[0]["lr"] = schedule(number)
         plain.step(routed_loss(plain.model, batch, [0, 2]), 0.1)
         assert (metrics.engine, metrics.unused) == (engine, plain.unused)
@@ -275,7 +267,7 @@ def test_a_compiled_unit_drops_its_weights_until_backward():
 
 def lion(param, grad, state, step):
     direction = state["mean"].lerp(grad, 0.1).sign()
-    warm = step.lr * (1 - math.exp(-step.count))
+    warm = step.lr * (1 - math.e**-step.count)
     new = param.mul(1 - warm).sub_(direction.clamp(-warm, warm), alpha=2)
     return new, {"mean": 0.99 * state["mean"] + grad / step.count, "previous": param}
 
@@ -287,7 +279,7 @@ def with_state(update, **options):
     return fs.optim.Rule(init, update, lr=fs.optim.linear(0.1, 30), elementwise=True, **options)
 
 
-def train_rule(rule, compile, steps=4):
+def train_rule(rule, compile, steps=5):
     state = fs.init(mlp(), rule, ema=fs.EMA(0.5), precision="bf16")
     step = fs.train_step(mse, compile=compile, autodiff="autograd")
     with mock.patch(
@@ -299,39 +291,34 @@ def train_rule(rule, compile, steps=4):
         return snapshot(state), [param.clone() for param in model.parameters()]
 
 
-def test_packs_of_one_kind_share_a_trace_of_the_rule():
-    traced = mock.Mock(wraps=lion)
-    states = [fs.init(mlp(), with_state(rule), bucket_size=16) for rule in (traced, lion)]
-    traced.reset_mock()
-    with compilations():
-        compiled, _ = fs.train_step(mse, compile=True)(states[0], regression())
-    eager, _ = fs.train_step(mse)(states[1], regression())
-    assert_close(snapshot(compiled), snapshot(eager))
-    assert traced.call_count == 1 < len(storage_of(compiled).groups)
-
-
-def test_a_users_rule_becomes_one_loop_for_each_kind_of_pack():
+def test_a_users_rule_is_one_loop_for_each_dtype_whatever_the_rate_and_count():
     with compilations(inductor=True) as (_, updates):
         assert_close(train_rule(with_state(lion), True), train_rule(with_state(lion), False))
-    assert len(updates) == 2  # The bf16 matrices, and the fp32 biases.
+    assert 2 <= len(updates) <= 3  # For bf16 matrices, for fp32 biases, and for any size.
 
 
 @pytest.mark.parametrize(
-    ("scale", "reason"),
-    [
-        (lambda grad, step: float(grad.abs().max() >= 0), "reads the values"),
-        (lambda grad, step: torch.ones(grad.shape), "depends on the shape"),
-        (lambda grad, step: torch.ones_like(grad) ** (2.5 + step.count), "other operators"),
-    ],
+    "rule", [adamw_pair(amsgrad=True)[0], sgd_pair(dampening=0.3)[0]], ids=["amsgrad", "sgd"]
 )
-def test_a_rule_that_cannot_be_a_loop_says_why_and_runs_eagerly(scale, reason, caplog):
+def test_the_rules_without_a_kernel_compile(rule, caplog):
+    with compilations() as (_, updates):
+        assert_close(train_rule(rule, True), train_rule(rule, False))
+    assert 2 <= len(updates) <= 3
+    assert "not compiled" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda grad, step: 1 if grad.any() else 2, lambda grad, step: 1 if step.count > 1 else 2],
+)
+def test_a_rule_that_branches_on_a_value_says_so_and_runs_eagerly(scale, caplog):
     def update(scale, param, grad, state, step):
         return param - step.lr * grad * scale(grad, step), state
 
     rule = with_state(functools.partial(update, scale))
     with compilations(), caplog.at_level(logging.WARNING):
-        assert_close(train_rule(rule, True, steps=10), train_rule(rule, False, steps=10))
-    assert caplog.text.count(reason) == 1
+        assert_close(train_rule(rule, True), train_rule(rule, False))
+    assert caplog.text.count("rule is not compiled") == 1
 
 
 @pytest.mark.ranks(2)

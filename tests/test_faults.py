@@ -20,12 +20,12 @@ import torch.distributed as dist
 import funcshard as fs
 from funcshard.launcher.launch import environment, host_store
 from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import Peer
+from funcshard.parallel.transport import Peer, Transport
 from funcshard.parallel.unshard import Unsharder
 from funcshard.parallel.world import connect
 from funcshard.runtime import channel, descriptors, failures, watchdog
 from funcshard.state.param_group import ParamGroup
-from funcshard.step.reduce import GradientSum, StreamedSum
+from funcshard.step.reduce import Reducer
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -105,8 +105,8 @@ def step_into(fault, victim, place, link, shard, fan_out=8):
         hidden.register_hook(lambda _: strike(at="backward"))
         return (model[2:](hidden) - batch["y"]).square().mean()
 
-    before(*((Peer, "send") if link == "peer" else (ShardGroup, "_start_pairwise")), at="transfer")
-    before(ParamGroup, "store", at="update")
+    before(*((Peer, "_send") if link == "peer" else (ShardGroup, "_start_pairwise")), at="transfer")
+    before(ParamGroup, "write_weights", at="update")
     dist.barrier()
     started = time.monotonic()
     with pytest.raises(RuntimeError) as raised:
@@ -178,7 +178,7 @@ def test_the_rank_that_hosts_the_store_is_named_too():
     check(found, f"No answer from rank 0 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
 
 
-class QueueOnACard:
+class QueueOnAGpu:
     """Stands in for NCCL: the host is stuck behind a collective until the group is aborted."""
 
     def __init__(self):
@@ -186,23 +186,23 @@ class QueueOnACard:
         self.abort, self.size, self.rank = self.aborted.set, lambda: 1, lambda: 0
 
 
-def wait_for_a_card(fault):
+def wait_for_a_gpu(fault):
     watchdog._PATIENCE = 0.1
-    world, queue = connect(), QueueOnACard()
+    world, queue = connect(), QueueOnAGpu()
     world.channel.groups.add(queue)
     started = time.monotonic()
     with pytest.raises(RuntimeError) as raised, world.collective_call("a step"):
-        world.watchdog.expect(lambda: True, 0)  # What has finished is never late.
+        world.watchdog.expect(mock.Mock(query=lambda: True), 0)  # What has finished is never late.
         if fs.rank() == 1:
             fault()
-        world.watchdog.expect(lambda: False, 600 if fault is die else TIMEOUT)
+        world.watchdog.expect(mock.Mock(query=lambda: False), 600 if fault is die else TIMEOUT)
         assert queue.aborted.wait(60)
     return time.monotonic() - started, str(raised.value)
 
 
-def test_the_watchdog_frees_a_host_that_waits_for_its_card():
-    check(reports(wait_for_a_card, die, victim=1), "Lost rank 1: its process ended", 0, 30)
-    found = reports(wait_for_a_card, sleep, victim=1)
+def test_the_watchdog_frees_a_host_that_waits_for_its_gpu():
+    check(reports(wait_for_a_gpu, die, victim=1), "Lost rank 1: its process ended", 0, 30)
+    found = reports(wait_for_a_gpu, sleep, victim=1)
     check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
 
 
@@ -221,7 +221,7 @@ def run_out_of_memory(owner, method, shard, has_data=True):
 
 
 @pytest.mark.parametrize(
-    "place", [(GradientSum, "_shard", "grads"), (Unsharder, "_allocate", "params")]
+    "place", [(Reducer, "_shard", "grads"), (Unsharder, "_allocate", "params")]
 )
 def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
     for first, second in reports(run_out_of_memory, *place, victim=None, ranks=2, linger=True):
@@ -243,7 +243,7 @@ def fail_to_begin_a_queued_transfer():
 @pytest.mark.parametrize(
     "job",
     [
-        (run_out_of_memory, StreamedSum, "_fill", "grads"),
+        (run_out_of_memory, Transport, "reduce_scatter", "grads"),
         (run_out_of_memory, Unsharder, "_allocate", "params", False),
         (fail_to_begin_a_queued_transfer,),
     ],

@@ -74,8 +74,8 @@ def watched():
     def on_gather(self, unit):
         gather(self, unit)
         events.append(("gather", unit))
-        parcels = self._cache[unit].parcels if unit in self._cache else ()
-        memory.extend((unit, weakref.ref(rows.untyped_storage())) for rows, _ in parcels)
+        transfers = self._cache[unit].transfers if unit in self._cache else ()
+        memory.extend((unit, weakref.ref(rows.untyped_storage())) for rows, _ in transfers)
 
     def on_leaf(self, name):
         whole, unit = leaf(self, name), self._units.unit_of[name]
@@ -160,7 +160,7 @@ def test_scratch_memory_lets_a_block_go_that_only_one_leaf_needed():
 @pytest.mark.parametrize("bucket_size", [1 << 12, 1 << 20])
 def test_leaves_that_are_large_enough_for_scratch_memory(transport, bucket_size):
     rule, optimizer = sgd_pair()
-    model = mlp(sizes=(6, 256, 200, 256, 208, 3))
+    model = mlp(sizes=(6, 256, 200, 516, 513, 512, 3))
     plain = Plain(model, optimizer)
     state = fs.init(model, rule, shard="params", transport=transport, bucket_size=bucket_size)
     for _ in range(2):

@@ -17,7 +17,7 @@ leaves = st.builds(
     length=lengths,
     gap=st.sampled_from([0, 0, 16, 3]),
     count=st.sampled_from([1, 0, 2, 1000]),
-    factor=st.sampled_from([1.0, 0.01, -0.5]),
+    maximize=st.booleans(),
     lr=st.sampled_from([0.01, 0.1, 0.0]),
     beta1=st.sampled_from([0.9, 0.3, 0.0]),
     beta2=st.sampled_from([0.999, 0.5]),
@@ -51,7 +51,7 @@ def test_reduce_is_a_weighted_sum(run, dtype, size, weights, accumulate):
 @given(
     leaves=st.lists(leaves, min_size=1, max_size=4),
     destinations=st.sampled_from([1, 0, 2, 9]),
-    adamw=st.sampled_from([True, True, False]),
+    adamw=st.sampled_from([True, True, False, "skipped"]),
     decay=st.sampled_from([0.9, None, 0.0, 1.0, 0.3]),
 )
 @example(
@@ -61,6 +61,8 @@ def test_reduce_is_a_weighted_sum(run, dtype, size, weights, accumulate):
     decay=0.0,
 )
 @example(leaves=[Leaf(32), Leaf(5, count=0)], destinations=1, adamw=True, decay=1.0)
+@example(leaves=[Leaf(32), Leaf(16, gap=3), Leaf(5)], destinations=1, adamw=True, decay=0.9)
+@example(leaves=[Leaf(32), Leaf(5, gap=3)], destinations=1, adamw="skipped", decay=0.0)
 def test_update_is_adamw_then_ema_then_a_cast(run, dtype, leaves, destinations, adamw, decay):
     run(check_update, dtype, leaves, destinations, adamw, decay)
 

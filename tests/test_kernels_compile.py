@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from funcshard import ops
-from tests.kernel_checks import DTYPES, wide
+from tests.kernel_checks import DTYPES, Leaf, adamw_step, wide
 
 triton = pytest.importorskip("triton")
 
@@ -57,7 +57,7 @@ def assert_no_spills(kernel, folder):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_reduce_moves_all_data_in_vectors(dtype, count, card, tmp_path):
     out = torch.zeros(SIZE, dtype=wide(dtype))
-    sources, weights = [out.to(dtype)] * count, [torch.ones(1, dtype=torch.float64)] * count
+    sources, weights = [out.to(dtype)] * count, [torch.ones((), dtype=torch.float64)] * count
     kernel = compiled(reduce_kernel, card, out, sources, weights, True)
     block = reduce_kernel.BLOCK
     expected = block * (out.itemsize + count * dtype.itemsize), block * out.itemsize
@@ -71,12 +71,12 @@ def test_reduce_moves_all_data_in_vectors(dtype, count, card, tmp_path):
 def test_update_moves_all_aligned_data_in_vectors(dtype, count, card, tmp_path):
     master = torch.zeros(SIZE, dtype=wide(dtype))
     segments = ops.Segments(np.array([[0, 0, 0, SIZE]]))
-    adamw = ops.AdamW(master, master, master, np.array([[1, 1, 0.1, 0.9, 0.99, 1e-8, 0]]))
+    adamw = adamw_step([Leaf(SIZE)], master.to(dtype), master, master, master, 0.9)
     destinations = [master.to(dtype)] * count
-    kernel = compiled(update_kernel, card, segments, master, destinations, adamw, master, 0.9)
+    kernel = compiled(update_kernel, card, segments, master, destinations, adamw)
     # It reads the master, gradient, two moments and EMA, and writes all but the gradient.
-    buffer, destination = (update_kernel.BLOCK * t.itemsize for t in (master, dtype))
-    assert vector_bytes(kernel, update_kernel) == (5 * buffer, 4 * buffer + count * destination)
+    buffer, narrow = (update_kernel.BLOCK * t.itemsize for t in (master, dtype))
+    assert vector_bytes(kernel, update_kernel) == (4 * buffer + narrow, 4 * buffer + count * narrow)
     assert_no_spills(kernel, tmp_path)
 
 
@@ -84,10 +84,12 @@ def test_the_launches_that_leave_buffers_out_compile():
     master = torch.zeros(SIZE)
     measure = compiled(reduce_kernel, 90, master, [], [], True)
     assert vector_bytes(measure, reduce_kernel) == (4 * reduce_kernel.BLOCK, 0)
+    measure = compiled(reduce_kernel, 90, master.bfloat16(), [], [], True)
+    assert vector_bytes(measure, reduce_kernel) == (2 * reduce_kernel.BLOCK, 0)
     segments = ops.Segments(np.array([[0, 0, 0, SIZE]]))
-    cast = compiled(update_kernel, 90, segments, master, [master.bfloat16()], None, None, 1.0)
+    cast = compiled(update_kernel, 90, segments, master, [master.bfloat16()], None)
     assert vector_bytes(cast, update_kernel) == (4 * update_kernel.BLOCK, 2 * update_kernel.BLOCK)
-    idle = compiled(update_kernel, 90, segments, master, [], None, None, 1.0)
+    idle = compiled(update_kernel, 90, segments, master, [], None)
     assert vector_bytes(idle, update_kernel) == (0, 0)
 
 

@@ -64,7 +64,10 @@ class Watched:
         def launch(*args, **kwargs):
             # The compile tests assume this much, since Triton specialises on it.
             for arg in optree.tree_leaves(args):
-                assert (arg if isinstance(arg, int) else arg.data_ptr()) % 16 == 0
+                if (
+                    isinstance(arg, int) or arg.itemsize > 1
+                ):  # Not the flags, which may lie anywhere.
+                    assert (arg if isinstance(arg, int) else arg.data_ptr()) % 16 == 0
             self.launches[self.name] += 1
             with pausing(self.pause, self.name):
                 self.kernel[grid](*args, **kwargs)
@@ -83,18 +86,23 @@ def watch(job, pauses=random_pauses, sabotage=None):
     """Run `job` with pauses and without the twins. Returns its result, and the launches."""
     from funcshard.ops import reduce_kernel, update_kernel
 
-    launches, pause, allocate, outbox = Counter(), pauses(), peer_memory.allocate, Peer.send_buffer
+    launches, pause, allocate, send_buffer = (
+        Counter(),
+        pauses(),
+        peer_memory.allocate,
+        Peer._send_buffer,
+    )
 
     def slow_memory(*args):
         shared = allocate(*args)
         barrier = (lambda: None) if sabotage == "no barrier" else shared.barrier
         return shared._replace(barrier=pausing(pause, "barrier")(barrier))
 
-    def slow_outbox(self, *args):
-        if sabotage == "one outbox":
+    def slow_send_buffer(self, *args):
+        if sabotage == "one send buffer":
             self._turn = 0
         with pausing(pause, "staging"):
-            return outbox(self, *args)
+            return send_buffer(self, *args)
 
     with ExitStack() as stack:
         for name, module in [("reduce", reduce_kernel), ("update", update_kernel)]:
@@ -103,7 +111,7 @@ def watch(job, pauses=random_pauses, sabotage=None):
         for module in (REDUCE, UPDATE):
             stack.enter_context(mock.patch.object(module, "twin", None))
         stack.enter_context(mock.patch.object(peer_memory, "allocate", slow_memory))
-        stack.enter_context(mock.patch.object(Peer, "send_buffer", slow_outbox))
+        stack.enter_context(mock.patch.object(Peer, "_send_buffer", slow_send_buffer))
         return job(), launches
 
 
@@ -134,7 +142,7 @@ def test_launches_do_not_grow_with_the_number_of_leaves(run, shard):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "late"), [("no barrier", "staging"), ("one outbox", "reduce")]
+    ("sabotage", "late"), [("no barrier", "staging"), ("one send buffer", "reduce")]
 )
 def test_these_checks_catch_a_race(run, sabotage, late):
     options = {"shard": "optimizer", "transport": "peer", "bucket_size": 192}

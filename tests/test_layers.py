@@ -36,13 +36,13 @@ def imports():
                         yield file.relative_to(root), parts[1], node in lazy
 
 
-def test_no_folder_imports_from_one_above_or_beside_it_but_for_the_display_hook():
+def test_no_folder_imports_from_one_above_or_beside_it():
     against = [
         (file.as_posix(), folder, lazy)
         for file, folder, lazy in imports()
         if folder != file.parent.name and DEPTH[folder] <= DEPTH[file.parent.name]
     ]
-    assert against == [("display/shown.py", "notebook", True)]
+    assert against == []
 
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():

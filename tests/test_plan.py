@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
 from funcshard.parallel.shard_group import ShardGroup
-from funcshard.step.update import commit
+from funcshard.step.update import update_and_average
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
 
@@ -44,12 +44,12 @@ def held(**options):
 
     def measured(*args):
         found.append(live_bytes())
-        return commit(*args)
+        return update_and_average(*args)
 
     gc.freeze()  # Hides what exists already, which also keeps the search short.
     try:
         state = fs.init(model, transport="collective", bucket_size=4096, **options)
-        with mock.patch("funcshard.step.train.commit", measured):
+        with mock.patch("funcshard.step.train.update_and_average", measured):
             state, _ = fs.train_step(mse)(state, regression(rows=2))
         return live_bytes(), *found
     finally:

@@ -8,10 +8,10 @@ import torch
 from funcshard.runtime.device import on_this_stream
 
 
-def test_a_call_from_a_side_stream_runs_at_home_between_two_waits():
+def test_a_call_from_a_side_stream_runs_at_main_between_two_waits():
     events = mock.Mock()
-    home, side = events.home, events.side
-    current = [home]
+    main, side = events.main, events.side
+    current = [main]
 
     @contextmanager
     def switched(stream):
@@ -33,10 +33,10 @@ def test_a_call_from_a_side_stream_runs_at_home_between_two_waits():
             assert call(torch.tensor(1)) == 2
 
     assert events.mock_calls == [
-        mock.call.home.work(),
-        mock.call.home.wait_stream(side),
-        mock.call.home.keep(1),
-        mock.call.home.work(),
-        mock.call.side.wait_stream(home),
+        mock.call.main.work(),
+        mock.call.main.wait_stream(side),
+        mock.call.main.keep(1),
+        mock.call.main.work(),
+        mock.call.side.wait_stream(main),
         mock.call.side.keep(2),
     ]

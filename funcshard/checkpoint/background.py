@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
+from funcshard.parallel.world import World
 from funcshard.runtime.finalizers import finalizers
 from funcshard.runtime.interrupts import interruptible
-from funcshard.state.config import Config
 
 logger = logging.getLogger("funcshard")
 
@@ -27,8 +27,8 @@ _unheard: list["Saving"] = []
 class Saving:
     """What `fs.save` returns. Unless that was given `background=True`, the save is over."""
 
-    def __init__(self, config: Config, draft: Draft) -> None:
-        self._shard_group, self._timeout, self._draft = config.shard_group, config.timeout, draft
+    def __init__(self, world: World, timeout: float, draft: Draft) -> None:
+        self._world, self._timeout, self._draft = world, timeout, draft
         self._error: BaseException | None = None
         self._written, self._all_written, self._ended = (threading.Event() for _ in range(3))
 
@@ -36,9 +36,8 @@ class Saving:
         """Return once the checkpoint is on the disk, or raise. All ranks must call this."""
         if self not in _unheard:
             return self._raise()
-        world = self._shard_group.world
         try:
-            with world.collective_call("the wait for a save", self._timeout) as coordinator:
+            with self._world.collective_call("the wait for a save", self._timeout) as coordinator:
                 interruptible(self._written.wait)
                 coordinator.exchange()
                 self._all_written.set()
@@ -61,7 +60,7 @@ class Saving:
     def _run(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
         self._attempt(write)
         self._written.set()
-        if self._shard_group.world.rank == 0:
+        if self._world.rank == 0:
             self._attempt(self._await_shards)
             if self._error is None:
                 self._attempt(commit)
@@ -78,7 +77,7 @@ class Saving:
 
     def _await_shards(self) -> None:
         """Rank 0 commits as soon as it can, so a crash before the next `wait` loses nothing."""
-        channel = self._shard_group.world.channel
+        channel = self._world.channel
         sizes, grew = self._draft.unfinished(range(self._draft.manifest.shards)), time.monotonic()
         while sizes and not self._all_written.wait(_POLL * len(sizes) ** 0.5):
             before, sizes = sizes, self._draft.unfinished(sizes)

@@ -1,4 +1,4 @@
-"""`fs.export` and `fs.to_module`: whole weights, for use outside funcshard."""
+"""`fs.export` and `fs.to_module`: unsharded weights, for use outside funcshard."""
 
 import logging
 import math
@@ -39,7 +39,7 @@ def export(
 ) -> None:
     """Write ordinary safetensors under the model's `state_dict` names. All ranks must call this.
 
-    Rank 0 writes, and holds one whole leaf at a time.
+    Rank 0 writes, and holds one full leaf at a time.
 
     Args:
         path: A file that ends in `.safetensors`, or else a folder. For a model of transformers,
@@ -51,12 +51,13 @@ def export(
             state holds it in, which for a trainable leaf is fp32.
         max_file_size: In a folder, weights of more bytes than this are split, with an index.
     """
-    with opened(state, f"an export of {weights}") as (storage, coordinator):
+    with opened(state, f"an export of {weights}") as storage:
+        coordinator = storage.coordinator
         target, leaves = as_path(path), _leaves(storage, weights)
         check_count("max_file_size", max_file_size)
         if dtype is not None and dtype not in _FLOATS:
             raise ValueError(f"dtype must be one of {listing(_FLOATS)} or None, not {dtype!r}.")
-        model = storage.config.slots.model.get_submodule(module)
+        model = storage.model.slots.model.get_submodule(module)
         model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
         one_file = target.name.endswith(SUFFIX)
         if one_file and target.is_dir():
@@ -68,7 +69,7 @@ def export(
         stem = target.name.removesuffix(SUFFIX) if one_file else library.stem
         limit = max_file_size if library.splits and not one_file else math.inf
 
-        writes = storage.config.shard_group.world.rank == 0
+        writes = storage.shard_group.world.rank == 0
         if writes and not one_file:
             library.check_folder(folder)
         names, extras = _choose(storage, leaves, library, only) if writes else ({}, {})
@@ -78,10 +79,10 @@ def export(
         order = coordinator.exchange([names.get(key) for keys in files.values() for key in keys])[0]
         if not writes:
             for leaf in order:
-                _whole(storage, leaves[leaf] if leaf else torch.empty(0))
+                _full(storage, leaves[leaf] if leaf else torch.empty(0))
             return
         with staged(folder, stem) as stage:
-            parameters = (forms[key] for key, name in names.items() if name in storage.config.specs)
+            parameters = (forms[key] for key, name in names.items() if name in storage.model.leaves)
             library.write_config(stage, _widest_float(parameters))
             for name, contents in files.items():
                 _write(stage / name, contents, sources, storage)
@@ -95,17 +96,17 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
     Returns that module. All ranks must call this, and the state stays valid. Each tensor keeps its
     dtype and device, or goes to the CPU if it was on the meta device. Tied weights stay tied.
     """
-    with opened(state, f"to_module of {weights}") as (storage, _):
-        if storage.bound:
+    with opened(state, f"to_module of {weights}") as storage:
+        if storage.in_bind:
             raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
-        slots = storage.config.slots
+        slots = storage.model.slots
         for name, leaf in _leaves(storage, weights).items():
-            own, value = slots.read(name), _whole(storage, leaf)
-            if name not in storage.frozen or not _holds(own, value):
+            own, value = slots.read(name), _full(storage, leaf)
+            if name not in storage.frozen.tree or not _holds(own, value):
                 own = _with_value(own, value)
             for holder, key in slots.places[name]:
                 holder[key] = own
-        for path, attributes in storage.progress.attributes.items():
+        for path, attributes in storage.attributes.items():
             vars(slots.buffer_owners[path]).update(attributes)
     return slots.model
 
@@ -113,13 +114,13 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
 def _leaves(storage: Storage, weights: str) -> Tree:
     check_weights(storage, weights)
     trained = storage.masters if weights == "params" else storage.ema or {}
-    return storage.frozen | trained | storage.buffers
+    return storage.frozen.tree | trained | storage.buffers
 
 
-def _whole(storage: Storage, leaf: Tensor) -> Tensor:
+def _full(storage: Storage, leaf: Tensor) -> Tensor:
     """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
-    storage.config.shard_group.world.coordinator.exchange()
-    return take_full(storage.config.shard_group, leaf)
+    storage.coordinator.exchange()
+    return take_full(storage.shard_group, leaf)
 
 
 def _holds(own: Tensor, value: Tensor) -> bool:
@@ -147,7 +148,7 @@ def _choose(
 
     The keys come from the model's own `state_dict`, with a meta tensor standing in for each leaf.
     """
-    slots = storage.config.slots
+    slots = storage.model.slots
     blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in leaves.items()}
     entries = _state_dict(slots, blanks, library)
     owners = {blank.untyped_storage(): name for name, blank in blanks.items()}
@@ -188,7 +189,7 @@ def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
 
 def _check_nothing_lost(storage: Storage, model: nn.Module, exported: set[str]) -> None:
     inside = {id(tensor) for tensor in model.parameters()}
-    slots = storage.config.slots
+    slots = storage.model.slots
     changed = storage.altered().union(storage.names) - exported
     if lost := [n for n in slots.parameter_names if n in changed and id(slots.read(n)) in inside]:
         raise ValueError(
@@ -212,4 +213,4 @@ def _write(path: Path, forms: Mapping[str, Form], sources: Tree, storage: Storag
     with synced(path) as file:
         file.write(header(forms, {"format": "pt"}))
         for key, (dtype, _) in forms.items():
-            file.writelines(chunk.data for chunk in chunks(_whole(storage, sources[key]).to(dtype)))
+            file.writelines(chunk.data for chunk in chunks(_full(storage, sources[key]).to(dtype)))

@@ -7,14 +7,13 @@ import torch
 from funcshard.checkpoint.local import fingerprints
 from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key
 from funcshard.functional.messages import listing
-from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
 from funcshard.state.storage import Storage
 
 
-def check_model(folder: Path, manifest: Manifest, config: Config) -> None:
+def check_model(folder: Path, manifest: Manifest, storage: Storage) -> None:
     """Buffers may have any shape, since a forward can replace them."""
-    specs, slots = config.specs, config.slots
+    specs, slots = storage.model.leaves, storage.model.slots
     leaves: dict[str, Entry | Omitted] = {**manifest.tree("trainable"), **manifest.tree("frozen")}
     leaves |= manifest.omitted
     buffers = manifest.tree("buffers")
@@ -33,11 +32,12 @@ def check_model(folder: Path, manifest: Manifest, config: Config) -> None:
         raise ValueError(f"{folder} is a checkpoint of another model. {text}")
 
 
-def check_rules(folder: Path, manifest: Manifest, config: Config) -> None:
-    names = [name for name in config.specs if name in manifest.trained]
+def check_rules(folder: Path, manifest: Manifest, storage: Storage) -> None:
+    names = [name for name in storage.model.leaves if name in manifest.trained]
     misfits: dict[tuple[str, str], list[str]] = {}
-    for _, members in group_leaves(names, config):
-        for name, (rule, template) in members.items():
+    for group in group_leaves(names, storage.config, storage.model, storage.shard_group):
+        for name, rule in group.rules.items():
+            template = group.states[name]
             kind, keys, _ = manifest.trained[name]
             shapes = {key: manifest.tensors[moment_key(name, key)].shape for key in keys}
             if (kind, shapes) != (rule.name, {key: t.shape for key, t in template.items()}):
@@ -56,8 +56,8 @@ def check_rules(folder: Path, manifest: Manifest, config: Config) -> None:
 
 
 def check_base(folder: Path, manifest: Manifest, storage: Storage) -> None:
-    """The frozen leaves that were left out must be those of `store`. All ranks must call this."""
-    specs = storage.config.specs
+    """The frozen leaves that were left out must be those of `storage`. All ranks must call this."""
+    specs = storage.model.leaves
     wrong = [
         f"{name} (then {dtype}, now {specs[name].frozen})"
         for name, (dtype, _, _) in manifest.omitted.items()

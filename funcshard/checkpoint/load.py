@@ -18,7 +18,8 @@ from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
 from funcshard.parallel.coordinator import Coordinator
-from funcshard.state.config import Config, Progress
+from funcshard.state.config import Config
+from funcshard.state.progress import Progress
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.weights.disk import as_path
@@ -44,30 +45,32 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
         donate: Reuse the memory of `like`, which is then stale, so that two states need not fit
             at once. The files are then read twice: to check them, and to load them.
     """
-    with opened(like, "load") as (old, coordinator):
+    with opened(like, "load") as old:
+        coordinator = old.coordinator
         check_flag("donate", donate)
-        if donate and old.bound:
+        if donate and old.in_bind:
             raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
         wait_for_save()
         reader = _open(as_path(path), old, coordinator, donate)
         manifest = reader.manifest
-        config = dataclasses.replace(old.config, seed=manifest.seed)
-        progress = _progress(manifest.progress, config)
-        names = [name for name in config.specs if name in manifest.trained]
+        progress = _progress(manifest.progress, old.config)
+        model, shard_group = old.model, old.shard_group
+        names = [name for name in model.leaves if name in manifest.trained]
         reused = _reusable_frozen(reader, old, coordinator)
         buffers = {
-            name: reader.full(f"buffers/{name}", config.shard_group.device)
-            for name in config.slots.buffer_names
+            name: reader.full(f"buffers/{name}", shard_group.device)
+            for name in model.slots.buffer_names
         }
-        same_frozen = names == old.names and len(reused) == len(old.frozen)
-        altered = old.altered() | config.specs.keys() - reused
-        if donate and same_frozen:
-            _overwrite(old, reader, coordinator, config, progress, buffers)
-            old.inherited = altered
+        same = names == old.names and len(reused) == len(old.frozen.tree)
+        altered = old.altered() | model.leaves.keys() - reused
+        if donate and same:
+            _overwrite(old, reader, progress, buffers, altered)
             return State(old)
-        storage = Storage(config, names, progress, old if same_frozen else None)
-        storage.inherited = altered
-        for name in () if same_frozen else storage.frozen:
+        frozen = old.frozen if same else None
+        storage = Storage(
+            old.config, model, shard_group, names, progress, frozen=frozen, altered=altered
+        )
+        for name in () if same else storage.frozen.tree:
             _freeze(storage, name, reader, old, name in reused)
         _fill(storage, reader, buffers)
         if donate:
@@ -78,15 +81,15 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
 
 def _open(folder: Path, old: Storage, coordinator: Coordinator, donate: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    config, world = old.config, old.config.shard_group.world
+    config, world = old.config, old.shard_group.world
     manifest = read(folder)
     if any(other != [manifest.id, donate] for other in coordinator.exchange([manifest.id, donate])):
         raise ValueError(
             f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
             "pass the same folder, on a file system that they share."
         )
-    check_model(folder, manifest, config)
-    check_rules(folder, manifest, config)
+    check_model(folder, manifest, old)
+    check_rules(folder, manifest, old)
     reader = Reader(folder, manifest)
     reader.check_files(range(world.rank, manifest.shards, world.size))
     coordinator.exchange()
@@ -117,9 +120,9 @@ def _progress(saved: Progress, config: Config) -> Progress:
 def _reusable_frozen(reader: Reader, old: Storage, coordinator: Coordinator) -> set[str]:
     """The frozen leaves that `old` has already. A base model need not be held twice."""
     stored = reader.manifest.tree("frozen")
-    candidates = [name for name in old.frozen if name in stored]
-    parts = ((f"frozen/{name}", weight_shard(old, name)) for name in candidates)
-    equal = [reader.equals(key, part.first_row, part.local) for key, part in parts]
+    candidates = [name for name in old.frozen.tree if name in stored]
+    shards = ((f"frozen/{name}", weight_shard(old, name)) for name in candidates)
+    equal = [reader.equals(key, shard.first_row, shard.tensor) for key, shard in shards]
     verdicts = zip(candidates, *coordinator.exchange(list(map(int, equal))), strict=True)
     return {name for name, *flags in verdicts if all(flags)} | reader.manifest.omitted.keys()
 
@@ -141,49 +144,35 @@ class _Saved:
 
 
 def _freeze(storage: Storage, name: str, reader: Reader, old: Storage, reuse: bool) -> None:
+    before = old.frozen.tree.get(name)
     if reuse:
-        was_frozen = name in old.frozen
-        storage.freeze(name, (old.frozen if was_frozen else old.masters)[name], borrow=was_frozen)
-        return
-    saved = _Saved(reader, f"frozen/{name}", storage.config.specs[name].shape)
-    storage.freeze(name, saved, borrow=False)
-    if name in old.frozen and name not in storage.flat_shards:  # See `alias`.
-        vars(storage.frozen[name]).update(vars(old.frozen[name]))
+        value = old.masters[name] if before is None else before
+        storage.frozen.place(name, value, borrow=before is not None)
+    else:
+        saved = _Saved(reader, f"frozen/{name}", storage.model.leaves[name].shape)
+        storage.frozen.place(name, saved, borrow=False, like=before)
 
 
 def _fill(storage: Storage, reader: Reader, buffers: Tree) -> None:
-    """Read straight into the packs."""
-    parts = trained_shards(storage)
-    for key, part in parts.items():
+    """Read straight into the flat buffers."""
+    shards = trained_shards(storage)
+    for key, shard in shards.items():
         if key in reader.manifest.tensors:
-            reader.read(key, part.first_row, part.local)
+            reader.read(key, shard.first_row, shard.tensor)
         else:
-            part.local.copy_(parts[key.replace("ema/", "trainable/", 1)].local)
-    for name, group in storage.group_of.items():
-        group.counts[group.numbers[name]] = reader.manifest.trained[name].step
-    storage.buffers = buffers
-    storage.refresh()
+            shard.tensor.copy_(shards[key.replace("ema/", "trainable/", 1)].tensor)
+    storage.start(buffers, {name: leaf.step for name, leaf in reader.manifest.trained.items()})
 
 
 def _overwrite(
-    storage: Storage,
-    reader: Reader,
-    coordinator: Coordinator,
-    config: Config,
-    progress: Progress,
-    buffers: Tree,
+    storage: Storage, reader: Reader, progress: Progress, buffers: Tree, altered: set[str]
 ) -> None:
-    for key, part in trained_shards(storage).items():
+    for key, shard in trained_shards(storage).items():
         if key in reader.manifest.tensors:
-            reader.verify(key, part.first_row, part.local.numel())
-    with coordinator.lockstep():
-        storage.version += 1  # The commit point. Up to here, an error has consumed nothing.
-        storage.config, storage.progress, storage.latest_attributes = (
-            config,
-            progress,
-            progress.attributes,
-        )
-        storage.transport.fence()  # A peer's card may still be reading its weights.
+            reader.verify(key, shard.first_row, shard.tensor.numel())
+    with storage.coordinator.lockstep():
+        storage.advance(progress, buffers, altered=altered)
+        storage.transport.fence()  # A peer's GPU may still be reading its weights.
         try:
             _fill(storage, reader, buffers)
         except Exception as error:

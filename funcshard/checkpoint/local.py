@@ -1,4 +1,4 @@
-"""The rows of a store's tensors that this rank answers for, under their keys in a checkpoint."""
+"""The rows of a storage's tensors that this rank answers for, under their keys in a checkpoint."""
 
 import zlib
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ _POLYNOMIAL = 0xEDB88320  # CRC-32's, in its own bit order: the highest bit stan
 class LocalShard(NamedTuple):
     entry: Entry
     first_row: int
-    local: Tensor
-    """A view of the store's memory."""
+    tensor: Tensor
+    """A view of the storage's memory."""
 
 
 def replicated(tensor: Tensor) -> LocalShard:
@@ -38,16 +38,16 @@ def _sharded(layout: Layout, name: str, local: Tensor) -> LocalShard:
 
 def trained_shards(storage: Storage) -> dict[str, LocalShard]:
     """Masters, EMA and optimizer state."""
-    parts = {}
+    shards = {}
     for name in storage.names:
         group = storage.group_of[name]
-        buffers = {f"trainable/{name}": group.master, f"ema/{name}": group.ema}
+        buffers = {f"trainable/{name}": group.master}
+        buffers |= {f"{key}/{name}": buffer for key, buffer in group.averages.items()}
         buffers |= {moment_key(name, key): buffer for key, buffer in group.moments.items()}
         for key, buffer in buffers.items():
-            if buffer is not None:
-                parts[key] = _sharded(group.layout, name, group.shard(name, buffer))
-        parts |= {moment_key(name, key): replicated(t) for key, t in group.extras[name].items()}
-    return parts
+            shards[key] = _sharded(group.layout, name, group.shard(name, buffer))
+        shards |= {moment_key(name, key): replicated(t) for key, t in group.extras[name].items()}
+    return shards
 
 
 def weight_shard(storage: Storage, name: str) -> LocalShard:
@@ -57,16 +57,16 @@ def weight_shard(storage: Storage, name: str) -> LocalShard:
     if flat_shard := storage.flat_shards.get(name):
         layout = flat_shard.layout
         return _sharded(layout, name, layout.shard(layout.leaves[name], flat_shard.shards.mine))
-    full = storage.frozen[name]
-    layout = storage.config.shard_group.layout({name: full.shape})
+    full = storage.frozen.tree[name]
+    layout = storage.shard_group.layout({name: full.shape})
     return _sharded(layout, name, full[layout.rows(layout.leaves[name])])
 
 
 def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
-    """The CRC-32 of each whole leaf in its frozen dtype. Each rank reads only its own rows."""
-    shard_group, terms = storage.config.shard_group, []
+    """The CRC-32 of each full leaf in its frozen dtype. Each rank reads only its own rows."""
+    shard_group, terms = storage.shard_group, []
     for name in names:
-        dtype = storage.config.specs[name].frozen
+        dtype = storage.model.leaves[name].frozen
         entry, first_row, local = weight_shard(storage, name)
         crc = 0
         for chunk in chunks(local.to(dtype)) if entry.shape or shard_group.index == 0 else ():
@@ -74,8 +74,8 @@ def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
         after = (entry.shape.numel() - first_row * entry.shape[1:].numel()) - local.numel()
         # A CRC is linear: that of the whole is the sum of its parts', each moved to its place.
         terms.append(_multiply(crc, _shift(after * dtype.itemsize)))
-    everyone = shard_group.world.coordinator.exchange(terms)
-    columns = zip(*(everyone[member] for member in shard_group.members), strict=True)
+    everyone = storage.coordinator.exchange(terms)
+    columns = zip(*(everyone[rank] for rank in shard_group.ranks), strict=True)
     return {name: reduce(xor, column) for name, column in zip(names, columns, strict=True)}
 
 

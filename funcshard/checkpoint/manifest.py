@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from funcshard.state.config import Progress
+from funcshard.state.progress import Progress
 from funcshard.weights.stream import CODES
 
 NAME = "funcshard.json"
@@ -70,7 +70,6 @@ class Trained(NamedTuple):
 class Manifest:
     id: str
     shards: int
-    seed: int
     progress: Progress
     metadata: dict[str, Any]
     trained: dict[str, Trained]
@@ -92,7 +91,7 @@ def encode(manifest: Manifest) -> bytes:
 
     progress = manifest.progress
     fields = {"format": FORMAT, "version": VERSION, "id": manifest.id, "shards": manifest.shards}
-    fields |= {"seed": manifest.seed, "step": progress.step, "updates": progress.updates}
+    fields |= {"seed": progress.seed, "step": progress.step, "updates": progress.updates}
     fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
     fields |= {"failures": progress.failures, "notes": progress.attributes}
     fields |= {"metadata": manifest.metadata}
@@ -169,6 +168,7 @@ def _decode(fields: dict[str, Any]) -> Manifest:
     _require(all(type(v) in _SCALARS for row in attributes.values() for v in row.values()), "notes")
     _require(isinstance(fields["metadata"], dict), "metadata")
     counts = {name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")}
+    counts["seed"] = _integer(fields, "seed", 0, math.inf)
     tensors = {
         key: Entry(*_form(key, row), _integer(row, "rows"))
         for key, row in fields["tensors"].items()
@@ -178,7 +178,6 @@ def _decode(fields: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         id=fields["id"],
         shards=shards,
-        seed=_integer(fields, "seed", 0, math.inf),
         progress=Progress(loss_scale=scale, attributes=attributes, **counts),
         metadata=fields["metadata"],
         trained={

@@ -58,7 +58,8 @@ class RunFolder:
 
     def resume(self, state: State) -> State:
         """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
-        with opened(state, "resume") as (storage, coordinator):
+        with opened(state, "resume") as storage:
+            coordinator = storage.coordinator
             chosen_frozen(storage, self._frozen)  # A mistake shows now, and not at the first save.
             wait_for_save()
             if is_checkpoint(self._path):

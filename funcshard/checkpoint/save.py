@@ -1,6 +1,5 @@
 """`fs.save`."""
 
-import hashlib
 import json
 import secrets
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
-from funcshard.functional.messages import check_flag
+from funcshard.functional.messages import check_flag, digest
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
 from funcshard.parallel.coordinator import Coordinator
@@ -54,20 +53,19 @@ def save_to(
     background: bool,
     afterwards: Callable[[Path], None] = lambda folder: None,
 ) -> Saving:
-    """`choose_folder` runs on all ranks in the session, and `afterwards` on rank 0 on success."""
+    """`choose_folder` runs on all ranks, and `afterwards` on rank 0 on success."""
     begun = None
     try:
-        with opened(state, "save") as (storage, coordinator):
+        with opened(state, "save") as storage:
+            coordinator = storage.coordinator
             check_flag("background", background)
             wait_for_save()
-            shard_group = storage.config.shard_group
+            shard_group = storage.shard_group
             folder = choose_folder()
             manifest, tensors = _plan(storage, coordinator, metadata, frozen, background)
             draft = Draft(folder, manifest)
-            saving = Saving(storage.config, draft)
-            shard = (
-                shard_group.index if 0 in shard_group.members else None
-            )  # Replicas hold the same.
+            saving = Saving(shard_group.world, storage.config.timeout, draft)
+            shard = shard_group.index if 0 in shard_group.ranks else None  # Replicas hold the same.
 
             def write() -> None:
                 try:
@@ -96,7 +94,7 @@ def save_to(
                 if shard_group.world.rank == 0:
                     commit()
     except BaseException:
-        if begun:  # The session is over, so no rank is still writing.
+        if begun:  # The collective call is over, so no rank is still writing.
             begun.discard()
         raise
     return saving
@@ -114,53 +112,54 @@ def _plan(
     background: bool,
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """What the checkpoint holds, and the views that make up this rank's shard."""
-    config = storage.config
+    specs, shard_group = storage.model.leaves, storage.shard_group
     metadata = _as_json(metadata)
     kept = chosen_frozen(storage, frozen) | storage.altered()
-    parts = trained_shards(storage)
-    parts |= {
-        f"frozen/{name}": weight_shard(storage, name) for name in storage.frozen if name in kept
+    local = trained_shards(storage)
+    local |= {
+        f"frozen/{name}": weight_shard(storage, name)
+        for name in storage.frozen.tree
+        if name in kept
     }
-    parts |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
-    entries = {key: part.entry for key, part in parts.items()}
+    local |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
+    entries = {key: shard.entry for key, shard in local.items()}
 
-    digest = hashlib.sha256(repr((entries, background)).encode()).hexdigest()
-    identities, digests = zip(*coordinator.exchange([secrets.token_hex(8), digest]), strict=True)
+    summary = digest((entries, background))
+    identities, digests = zip(*coordinator.exchange([secrets.token_hex(8), summary]), strict=True)
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks would save different things. Give all the same `frozen` and `background`, "
             "and buffers of the same shapes."
         )
     omitted = {
-        name: Omitted(config.specs[name].frozen, config.specs[name].shape, crc)
-        for name, crc in fingerprints(storage, [n for n in storage.frozen if n not in kept]).items()
+        name: Omitted(specs[name].frozen, specs[name].shape, crc)
+        for name, crc in fingerprints(
+            storage, [n for n in storage.frozen.tree if n not in kept]
+        ).items()
     }
     manifest = Manifest(
         id=identities[0],
-        shards=config.shard_group.size,
-        seed=config.seed,
+        shards=shard_group.size,
         progress=storage.progress,
         metadata=metadata,
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
         tensors=entries,
     )
-    mine = (
-        key for key, entry in entries.items() if entry.piece(config.shard_group.index)[1].numel()
-    )
-    return manifest, {key: parts[key].local for key in mine}
+    mine = (key for key, entry in entries.items() if entry.piece(shard_group.index)[1].numel())
+    return manifest, {key: local[key].tensor for key in mine}
 
 
 def chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
     if isinstance(frozen, bool):
-        return set(storage.frozen if frozen else ())
-    return set(select(frozen, templates(storage.config.specs), storage.config.slots.aliases))
+        return set(storage.frozen.tree if frozen else ())
+    return set(select(frozen, templates(storage.model.leaves), storage.model.slots.aliases))
 
 
 def _trained(storage: Storage, name: str) -> Trained:
     group = storage.group_of[name]
-    count = int(group.counts[group.numbers[name]])
-    return Trained(group.rule_of(name).name, [*group.moments, *group.extras[name]], count)
+    count = int(storage.counts[storage.number_of[name]])
+    return Trained(group.rules[name].name, [*group.moments, *group.extras[name]], count)
 
 
 def _as_json(metadata: object) -> dict[str, Any]:

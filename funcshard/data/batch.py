@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcshard.functional.messages import listing
 from funcshard.parallel.world import rank, world_size
+from funcshard.runtime.device import upload
 
 
 def shard_batch(batch: Any) -> Any:
@@ -43,12 +44,7 @@ def split(batch: Any, parts: int) -> list[tuple[Any, int]]:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Also rebuilds the containers, so a loss function that pops a key spoils nothing."""
 
-    def move(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.to(device, non_blocking=device.type == "cuda")
-
-    return _map(move, batch)
+    return _map(lambda _, leaf: upload(leaf, device) if isinstance(leaf, Tensor) else leaf, batch)
 
 
 def _is_strings(node: object) -> bool:

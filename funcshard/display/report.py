@@ -49,6 +49,25 @@ class Report:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
+class Displayed:
+    """Shows its `_report` when it is printed, or is the value of a notebook's cell."""
+
+    __slots__ = ()
+
+    def _report(self) -> Report:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self._report().text()
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        """Inside a list or a tuple, IPython keeps to the one line of `repr`."""
+        return {"text/plain": str(self)}
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+
 def shorten(text: str) -> str:
     text, half = _printable(text), _LONGEST_CELL // 2
     return text if len(text) <= _LONGEST_CELL else f"{text[: half - 3]}...{text[-half:]}"

@@ -1,41 +1,49 @@
 """The two autodiff engines, behind one signature.
 
 An engine calls `forward(leaves)` on differentiable aliases of the trainable leaves. `forward`
-returns the loss, and the cotangent to pull back or `None` for no backward pass. Each gradient
+returns the loss, and whether it is worth a backward pass. Each gradient
 goes to `sink(name, grad)` as soon as backward produces it and is not kept. A leaf that the loss
 does not reach never goes to `sink`, and with reentrant checkpointing a leaf may go twice.
-Leaves of fewer than `small` elements may wait until backward ends, which saves a hook for each.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from funcshard.functional.slots import INERT, MODULE_INTERNALS, Tree
 
-Forward = Callable[[Tree], tuple[Tensor, float | None]]
+Forward = Callable[[Tree], tuple[Tensor, bool]]
 Sink = Callable[[str, Tensor], None]
 Edge = tuple[Any, int]
 """A node of an autograd graph, and the number of one of its inputs."""
 
 
-def with_func(
-    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module], small: int
-) -> Tensor:
+class Options(NamedTuple):
+    loss_scale: Tensor | None
+    modules: Sequence[nn.Module]
+    """All that forward may leave a tensor in."""
+    streams: bool
+    """If not, gradients may wait until backward ends, which saves a hook for each."""
+
+    def cotangent(self, loss: Tensor) -> Tensor:
+        return torch.ones_like(loss) if self.loss_scale is None else self.loss_scale.to(loss)
+
+
+def with_func(forward: Forward, leaves: Tree, sink: Sink, options: Options) -> Tensor:
     """Differentiate with `torch.func`. Returns the loss."""
     tracers: Tree = {}
-    cotangent: float | None = None
+    counts = False
 
     def traced(*tensors: Tensor) -> Tensor:
-        nonlocal cotangent
+        nonlocal counts
         tracers.update(zip(leaves, tensors, strict=True))
-        with _tensor_attributes_wrapped(modules):
-            loss, cotangent = forward(tracers)
+        with _tensor_attributes_wrapped(options.modules):
+            loss, counts = forward(tracers)
         return loss
 
     def divert(name: str, stand_in: Tensor, grad: Tensor | None) -> Tensor | None:
@@ -48,22 +56,20 @@ def with_func(
     try:
         # `torch.func.grad` would keep the graph of backward too, which doubles the peak memory.
         loss, pull_back = torch.func.vjp(traced, *leaves.values())[:2]
-        if cotangent is not None:
+        if counts:
             # Hooks go on after forward, so that a gradient penalty inside it does not fire them.
             for name, tracer in tracers.items():
                 # `vjp` collects what the hooks return, so they return a tensor without memory.
                 # Made during backward, it would split the holes that freed gradients leave.
                 stand_in = leaves[name].new_empty(()).expand(tracer.shape)
                 tracer.register_hook(partial(divert, name, stand_in))
-            pull_back(torch.full_like(loss, cotangent), retain_graph=False, create_graph=False)
+            pull_back(options.cotangent(loss), retain_graph=False, create_graph=False)
         return loss
     finally:
-        release_cached_tensors(modules)
+        release_cached_tensors(options.modules)
 
 
-def with_autograd(
-    forward: Forward, leaves: Tree, sink: Sink, modules: Sequence[nn.Module], small: int
-) -> Tensor:
+def with_autograd(forward: Forward, leaves: Tree, sink: Sink, options: Options) -> Tensor:
     """Differentiate with `.backward()`, which accepts code that `torch.func` refuses."""
 
     def divert(name: str, leaf: Tensor) -> None:
@@ -74,17 +80,16 @@ def with_autograd(
     aliases = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
     try:
         with torch.enable_grad():
-            loss, cotangent = forward(aliases)
-        if cotangent is not None and loss.requires_grad:
-            for name, leaf in aliases.items():
-                if leaf.numel() >= small:
-                    leaf.register_post_accumulate_grad_hook(partial(divert, name))
-            loss.backward(torch.full_like(loss, cotangent))
-            for name, leaf in aliases.items() if small else ():
+            loss, counts = forward(aliases)
+        if counts and loss.requires_grad:
+            for name, leaf in aliases.items() if options.streams else ():
+                leaf.register_post_accumulate_grad_hook(partial(divert, name))
+            loss.backward(options.cotangent(loss))
+            for name, leaf in () if options.streams else aliases.items():
                 divert(name, leaf)
         return loss
     finally:
-        release_cached_tensors(modules)
+        release_cached_tensors(options.modules)
 
 
 ENGINES = {"func": with_func, "autograd": with_autograd}

@@ -1,5 +1,6 @@
-"""Wording that error messages share."""
+"""What error messages, and the checks behind them, share."""
 
+import hashlib
 from collections.abc import Collection, Iterable
 from numbers import Integral
 
@@ -9,6 +10,11 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     items = [str(name) for name in names]
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def digest(value: object) -> str:
+    """A short text by which ranks compare a long `repr`."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:

@@ -1,13 +1,14 @@
-"""Compiling a model block by block, for steps that cannot be compiled whole.
+"""Compiling a model block by block, for steps that cannot be one graph.
 
 Backward still hands over each block's gradients as it finishes with it. A block whose weights are
-fully sharded gets them whole for its call, and gathers them again for its backward.
+fully sharded gets them unsharded for its call, and gathers them again for its backward.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -32,17 +33,23 @@ class RegionalCompiler:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._compiled: dict[tuple[type, bool], Callable[..., Any]] = {}
+        self._convolves: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
     def call(
         self, owner: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call `function` compiled. Owners of one type share their compilations."""
-        # A UNet's blocks meet several resolutions, and Inductor fails on symbolic ones.
-        layers = owner.modules() if isinstance(owner, nn.Module) else ()
-        static = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in layers)
+        static = isinstance(owner, nn.Module) and self._has_convolutions(owner)
         if (key := (type(owner), static)) not in self._compiled:
             self._compiled[key] = self._compiler.compile(_call, dynamic=False if static else None)
         return self._compiled[key](function, args, kwargs)
+
+    def _has_convolutions(self, block: nn.Module) -> bool:
+        """A UNet's blocks meet several resolutions, and Inductor fails on symbolic ones."""
+        if block not in self._convolves:
+            layers = block.modules()
+            self._convolves[block] = any(isinstance(m, nn.Conv2d | nn.Conv3d) for m in layers)
+        return self._convolves[block]
 
     @contextmanager
     def compiling(self, blocks: list[nn.Module], sharded: bool) -> Iterator[None]:

@@ -2,6 +2,6 @@
 
 from funcshard.ops.reduce import reduce
 from funcshard.ops.segments import ALIGN, Segments
-from funcshard.ops.update import AdamW, update
+from funcshard.ops.update import AdamW, Average, StepScalars, update
 
-__all__ = ["ALIGN", "AdamW", "Segments", "reduce", "update"]
+__all__ = ["ALIGN", "AdamW", "Average", "Segments", "StepScalars", "reduce", "update"]

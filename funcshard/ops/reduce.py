@@ -7,6 +7,8 @@ from torch import Tensor
 
 from funcshard.ops.backend import chunk_size, uses_triton
 
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def reduce(
     out: Tensor,
@@ -17,10 +19,9 @@ def reduce(
 ) -> Tensor:
     """Add `weight * source` to `out` for each source in order, in the dtype of `out`.
 
-    All tensors are flat. Each weight is one float64 element on the device, so that reading it
-    never stalls the host. A source of weight 0 is ignored, whatever it holds. With
-    `accumulate=False`, `out` starts from zero. Returns the float64 sum of squares of `out`, so
-    `reduce(out)` just measures it.
+    All tensors are flat. Each weight is a float64 scalar on the device. A source of weight 0 is
+    ignored, whatever it holds. With `accumulate=False`, `out` starts from zero. Returns the float64
+    sum of squares of `out`, so `reduce(out)` just measures it, and then `out` may be 16-bit.
     """
     if uses_triton(out):
         from funcshard.ops.reduce_kernel import launch
@@ -33,21 +34,17 @@ def reduce(
 def twin(
     out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
 ) -> Tensor:
-    terms = [
-        (source, weight)
-        for source, weight in zip(sources, map(float, weights), strict=True)
-        if weight
-    ]
-    size = chunk_size(out)
-    squares = 0.0  # Summed in double: one fp32 norm over 16M elements is off by 1e-3.
-    for start in range(0, len(out), size):
-        chunk, rest = out[start : start + size], terms
-        if not accumulate and terms and terms[0][0].dtype == out.dtype:
-            (source, weight), *rest = terms
-            torch.mul(source[start : start + size], weight, out=chunk)
-        elif not accumulate:
+    size, wide = chunk_size(out), torch.promote_types(out.dtype, torch.float32)
+    squares = []
+    for start in range(0, max(len(out), 1), size):
+        chunk = out[start : start + size]
+        if not accumulate:
             chunk.zero_()
-        for source, weight in rest:
-            chunk.add_(source[start : start + size], alpha=weight)
-        squares += chunk.dot(chunk).item()
-    return torch.tensor(squares, dtype=torch.float64, device=out.device)
+        for source, weight in zip(sources, weights, strict=True):
+            # 0 times NaN is NaN, so it is the bits that are multiplied. `where` is slow on a CPU.
+            bits = source[start : start + size].view(_BITS[source.itemsize]) * weight.bool()
+            chunk.addcmul_(bits.view(source.dtype), weight)
+        chunk = chunk.to(wide)
+        squares.append(chunk.dot(chunk))
+    # Summed in double: one fp32 norm over 16M elements is off by 1e-3.
+    return torch.stack(squares).sum(dtype=torch.float64)

@@ -33,7 +33,7 @@ def reduce_kernel(
     at = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     if ACCUMULATE:
-        total = tl.load(out + at, mask=inside, other=0.0)
+        total = load_as(out + at, inside, squares.dtype.element_ty)
     else:
         total = tl.zeros([BLOCK], out.dtype.element_ty)
     for i in tl.static_range(SOURCES):
@@ -51,7 +51,7 @@ def launch(
     out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
 ) -> Tensor:
     programs = triton.cdiv(len(out), BLOCK)
-    squares = out.new_empty(programs)
+    squares = out.new_empty(programs, dtype=torch.promote_types(out.dtype, torch.float32))
     for first in range(0, max(len(sources), 1), MAX_SOURCES):
         batch = slice(first, first + MAX_SOURCES)
         reduce_kernel[(programs,)](

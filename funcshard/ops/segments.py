@@ -1,6 +1,5 @@
 """Where a rank's shard of each leaf lies in the flat buffers that an update touches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,17 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.runtime.device import upload
+
 ALIGN = 16
 """Flat buffers are padded to this many elements, which lets kernels use 128-bit accesses."""
 
 
-class Run(NamedTuple):
-    """A stretch of elements that share the settings of leaf number `leaf`."""
+class Chunk(NamedTuple):
+    """A stretch of the state buffers, all of which is updated as leaf number `leaf` is."""
 
     leaf: int
     state: slice
-    master: slice
-    target: slice
+    masters: list[slice]
+    """Where its elements are in the masters, in order."""
+    targets: list[slice]
+    """Where they are in the destinations."""
 
 
 @dataclass
@@ -30,30 +33,36 @@ class Segments:
     """
 
     table: np.ndarray
+    _chunks: tuple[object, list[Chunk]] = field(default=(None, []), repr=False)
     _blocks: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict, repr=False)
 
-    def runs(self, settings: np.ndarray, limit: int) -> Iterator[Run]:
-        """Cover the leaves in runs of at most `limit`, joining neighbours with equal settings."""
-        offsets, lengths = self.table[:, :3], self.table[:, 3]
-        adjacent = (offsets[:-1] + lengths[:-1, None] == offsets[1:]).all(axis=1)
-        alike = (settings[:-1] == settings[1:]).all(axis=1)
-        firsts = np.flatnonzero(np.concatenate([[True], ~(adjacent & alike)]))
-        totals = np.add.reduceat(lengths, firsts)
-        for leaf, starts, total in zip(
-            firsts.tolist(), offsets[firsts].tolist(), totals.tolist(), strict=True
-        ):
-            for low in range(0, total, limit):
-                high = min(low + limit, total)
-                yield Run(leaf, *(slice(start + low, start + high) for start in starts))
+    def chunks(self, labels: np.ndarray, limit: int) -> list[Chunk]:
+        """Cover the leaves in chunks of at most `limit`, joining neighbours with equal labels."""
+        if self._chunks[0] != (key := (labels.tobytes(), limit)):
+            chunks: list[Chunk] = []
+            for leaf, state, master, target, length in self._pieces(limit).tolist():
+                last = chunks[-1] if chunks else None
+                adjacent = last and last.state.stop == state and labels[last.leaf] == labels[leaf]
+                if not (last and adjacent and state + length - last.state.start <= limit):
+                    chunks.append(last := Chunk(leaf, slice(state, state), [], []))
+                chunks[-1] = last._replace(state=slice(last.state.start, state + length))
+                for spans, start in ((last.masters, master), (last.targets, target)):
+                    first = spans.pop().start if spans and spans[-1].stop == start else start
+                    spans.append(slice(first, start + length))
+            self._chunks = key, chunks
+        return self._chunks[1]
 
     def blocks(self, size: int, device: torch.device) -> Tensor:
-        """One row per kernel program: the leaf's number, three offsets and a length."""
+        """A row of `_pieces` for each kernel program."""
         if (size, device) not in self._blocks:
-            counts = -(-self.table[:, 3] // size)
-            leaves = np.repeat(np.arange(len(counts)), counts)
-            skipped = (np.arange(len(leaves)) - (np.cumsum(counts) - counts)[leaves]) * size
-            offsets = self.table[leaves, :3] + skipped[:, None]
-            lengths = np.minimum(self.table[leaves, 3] - skipped, size)
-            rows = np.ascontiguousarray(np.column_stack([leaves, offsets, lengths]))
-            self._blocks[size, device] = torch.from_numpy(rows).to(device)
+            self._blocks[size, device] = upload(torch.from_numpy(self._pieces(size)), device)
         return self._blocks[size, device]
+
+    def _pieces(self, size: int) -> np.ndarray:
+        """A row for every `size` elements of each leaf: its number, three offsets and a length."""
+        counts = -(-self.table[:, 3] // size)
+        leaves = np.repeat(np.arange(len(counts)), counts)
+        skipped = (np.arange(len(leaves)) - (np.cumsum(counts) - counts)[leaves]) * size
+        offsets = self.table[leaves, :3] + skipped[:, None]
+        lengths = np.minimum(self.table[leaves, 3] - skipped, size)
+        return np.ascontiguousarray(np.column_stack([leaves, offsets, lengths]))

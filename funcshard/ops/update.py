@@ -1,109 +1,97 @@
 """Update: clip, AdamW, EMA, cast, and store to N destinations, in one pass over a shard."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.ops import foreach
 from funcshard.ops.backend import chunk_size, uses_triton
-from funcshard.ops.segments import Run, Segments
+from funcshard.ops.segments import Chunk, Segments
+from funcshard.optim.ema import ema_update
+from funcshard.optim.rule import FusedAdamW, Step
+
+
+class StepScalars(NamedTuple):
+    """What steers an update. These are tensors on the device, which the host does not read."""
+
+    applied: Tensor
+    """False to skip the step."""
+    updated: Tensor
+    """For each leaf, whether the step is applied and has a gradient for it."""
+    factor: Tensor
+    """What multiplies the gradient, in float64: averaging, unscaling and clipping in one."""
+
+
+class Average(NamedTuple):
+    buffer: Tensor
+    decay: float
+
+    def advance(self, span: slice, weights: Tensor, applied: Tensor) -> None:
+        decay = applied.new_ones((), dtype=torch.float64).masked_fill_(applied, self.decay)
+        self.buffer[span] = ema_update(self.buffer[span], weights, decay)
 
 
 class AdamW(NamedTuple):
-    """The flat buffers of AdamW, and a float64 row of `settings` for each leaf.
-
-    A row holds the leaf's step count (1 on its first update, and 0 to leave it untouched), a
-    factor for its gradient (clipping, unscaling and averaging in one), lr, beta1, beta2, eps and
-    weight decay.
-    """
+    """One step of AdamW on flat buffers, and of the averages that follow it."""
 
     grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    settings: np.ndarray
+    averages: Sequence[Average]
+    scalars: StepScalars
+    settings: dict[int, tuple[FusedAdamW, Step]]
+    labels: np.ndarray
+    """Each leaf's key in `settings`. Leaves with one label are equal in `scalars.updated` too."""
 
 
 def update(
-    segments: Segments,
-    master: Tensor,
-    destinations: Sequence[Tensor] = (),
-    *,
-    adamw: AdamW | None = None,
-    ema: Tensor | None = None,
-    ema_decay: float = 1.0,
+    segments: Segments, master: Tensor, destinations: Sequence[Tensor], adamw: AdamW | None = None
 ) -> None:
-    """Step `master` in place, move `ema` towards it, and store it in each destination's dtype.
-
-    Without `adamw`, another rule has stepped `master` already and only the rest is done.
-    """
+    """Step `master` in place, if there is an `adamw`, and store it in each destination's dtype."""
     if uses_triton(master):
         from funcshard.ops.update_kernel import launch
 
         with torch.cuda.device_of(master):
-            launch(segments, master, destinations, adamw, ema, ema_decay)
+            launch(segments, master, destinations, adamw)
     else:
-        twin(segments, master, destinations, adamw, ema, ema_decay)
+        twin(segments, master, destinations, adamw)
 
 
 def twin(
-    segments: Segments,
-    master: Tensor,
-    destinations: Sequence[Tensor],
-    adamw: AdamW | None,
-    ema: Tensor | None,
-    ema_decay: float,
+    segments: Segments, master: Tensor, destinations: Sequence[Tensor], adamw: AdamW | None
 ) -> None:
-    settings = adamw.settings if adamw else np.zeros((len(segments.table), 1))
-    for row, runs in _chunks(segments, settings, chunk_size(master)):
-        weights = [master[run.master] for run in runs]
-        if adamw and row[0]:
-            _adamw(weights, adamw, runs, row)
-        if ema is not None:
-            torch._foreach_lerp_([ema[run.state] for run in runs], weights, 1 - ema_decay)
+    labels = adamw.labels if adamw else np.zeros(len(segments.table))
+    for chunk in segments.chunks(labels, chunk_size(master)):
+        masters = [master[span] for span in chunk.masters]
+        weights = masters[0] if len(masters) == 1 else torch.cat(masters)
+        if adamw:
+            _step(weights, adamw, chunk)
+            if len(masters) > 1:
+                foreach.split_columns(weights, masters)
         for destination in destinations:
-            copy_each([destination[run.target] for run in runs], weights)
+            foreach.split_columns(
+                weights.to(destination.dtype), [destination[span] for span in chunk.targets]
+            )
 
 
-def copy_each(places: list[Tensor], sources: list[Tensor]) -> None:
-    """One call for many small tensors. The operator has no public name in torch 2.11."""
-    torch._foreach_copy_(places, sources)
-
-
-def _chunks(
-    segments: Segments, settings: np.ndarray, size: int
-) -> Iterator[tuple[list[float], list[Run]]]:
-    """Runs that share a row of settings, and have at most `size` elements between them."""
-    rows = settings.tolist()
-    for row, runs in groupby(segments.runs(settings, size), lambda run: rows[run.leaf]):
-        chunk: list[Run] = []
-        for run in runs:
-            if chunk and run.state.stop - chunk[0].state.start > size:
-                yield row, chunk
-                chunk = []
-            chunk.append(run)
-        yield row, chunk
-
-
-def _adamw(weights: list[Tensor], adamw: AdamW, runs: list[Run], settings: list[float]) -> None:
-    count, factor, lr, beta1, beta2, eps, weight_decay = settings
-    grads, means, squares = ([buffer[run.state] for run in runs] for buffer in adamw[:3])
+def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
+    (rule, step), scalars = adamw.settings[adamw.labels[chunk.leaf]], adamw.scalars
     # The private operator behind `torch.optim.AdamW(fused=True)`. The public entry regroups its
     # arguments on every call, which costs as much as a chunk does.
     torch._fused_adamw_(
-        weights,
-        torch._foreach_mul(grads, factor),
-        means,
-        squares,
+        [weights],
+        [adamw.grad[chunk.state].to(weights.dtype) * scalars.factor],
+        [adamw.exp_avg[chunk.state]],
+        [adamw.exp_avg_sq[chunk.state]],
         [],
-        [torch.scalar_tensor(count, dtype=torch.float32, device=weights[0].device)] * len(runs),
-        lr=lr,
-        beta1=beta1,
-        beta2=beta2,
-        weight_decay=weight_decay,
-        eps=eps,
+        [weights.new_full((), step.count, dtype=torch.float32)],
+        lr=step.lr,
         amsgrad=False,
-        maximize=False,
+        found_inf=(~scalars.updated[chunk.leaf]).float(),
+        **rule._asdict(),
     )
+    for average in adamw.averages:
+        average.advance(chunk.state, weights, scalars.applied)

@@ -21,13 +21,13 @@ class Step:
 
 
 class FusedAdamW(NamedTuple):
-    """Marks a rule that `ops.update` computes by itself."""
+    """The hyperparameters of a rule that `ops.update` computes by itself."""
 
-    sign: float
     beta1: float
     beta2: float
     eps: float
     weight_decay: float
+    maximize: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,18 +69,18 @@ def checked_update(
     rule: Rule, param: Tensor, grad: Tensor, state: LeafState, step: Step
 ) -> tuple[Tensor, LeafState]:
     """Call `rule.update`, and check that it kept the names and shapes that it was given."""
-
-    def shapes(param: object, state: LeafState) -> tuple[object, dict[str, object]]:
-        return getattr(param, "shape", None), {
-            k: getattr(v, "shape", None) for k, v in state.items()
-        }
-
     result = rule.update(param, grad, dict(state), step)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise TypeError(f"`update` of the {rule.name} rule must return (new_param, new_state).")
-    if shapes(*result) != shapes(param, state):
+    given, returned = _shapes(param, state), _shapes(*result)
+    if given.keys() != returned.keys() or any(given[key] != returned[key] for key in given):
         raise ValueError(
             f"`update` of the {rule.name} rule must return tensors of the names and shapes that "
-            f"it was given, {shapes(param, state)}, but returned {shapes(*result)}."
+            f"it was given, {given}, but returned {returned}."
         )
     return result
+
+
+def _shapes(param: object, state: LeafState) -> dict[str, object]:
+    tensors = {"the leaf": param, **state}
+    return {key: getattr(tensor, "shape", None) for key, tensor in tensors.items()}

@@ -38,13 +38,13 @@ def adamw(
         new = {"exp_avg": mean, "exp_avg_sq": square}
         if amsgrad:
             square = new["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
-        spread = square.sqrt() / math.sqrt(1 - beta2**step.count) + eps
+        spread = square.sqrt() / (1 - beta2**step.count) ** 0.5 + eps
         decayed = param * (1 - step.lr * weight_decay)
-        return decayed.addcdiv(mean, spread, value=-step.lr / (1 - beta1**step.count)), new
+        return decayed - step.lr / (1 - beta1**step.count) * mean / spread, new
 
     rule = Rule(init, update, lr=lr, elementwise=True, name="adamw")
     if not amsgrad:
-        fused = FusedAdamW(-1.0 if maximize else 1.0, beta1, beta2, eps, weight_decay)
+        fused = FusedAdamW(beta1, beta2, eps, weight_decay, bool(maximize))
         object.__setattr__(rule, "_fused", fused)
     return rule
 
@@ -73,12 +73,12 @@ def sgd(
         if weight_decay:
             direction = direction.add(param, alpha=weight_decay)
         if momentum:
-            velocity = direction
-            if step.count > 1:
-                velocity = (state["momentum_buffer"] * momentum).add(direction, alpha=1 - dampening)
+            later = step.count > 1  # No branch, since a compiled rule's count is a tensor.
+            velocity = state["momentum_buffer"] * (momentum * later)
+            velocity = velocity + direction * (1 - dampening * later)
             direction = direction.add(velocity, alpha=momentum) if nesterov else velocity
             state = {"momentum_buffer": velocity}
-        return param.add(direction, alpha=-step.lr), state
+        return param - step.lr * direction, state
 
     return Rule(init, update, lr=lr, elementwise=True, name="sgd")
 

@@ -1,73 +1,62 @@
-"""Completing whole buffers through `torch.distributed`, after each member has updated its shards.
+"""Completing full buffers through `torch.distributed`, after each rank has written its shards."""
 
-A large leaf that divides evenly is gathered in place. The rest are copied through a box, a bucket
-at a time. All views are made once, since a step would spend more on them than on the copies.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.ops import ALIGN
-from funcshard.ops.update import copy_each
-from funcshard.parallel.layout import Layout, travels_alone
+from funcshard.ops import ALIGN, foreach
+from funcshard.parallel.buckets import copy_out
+from funcshard.parallel.layout import Layout, is_large
 from funcshard.parallel.shard_group import ShardGroup
 
+FullBuffers = Sequence[tuple[Layout, Tensor]]
 
-class _Trip(NamedTuple):
-    """One all-gather of `rows`. Each pair of views is a destination and its source."""
 
+class _Transfer(NamedTuple):
     rows: Tensor
-    before: list[tuple[Tensor, Tensor]]
-    after: list[tuple[Tensor, Tensor]]
+    own_shards: list[tuple[Tensor, Tensor]]
+    """Places in this rank's row, each with its source."""
+    copy_out: Callable[[], None]
 
 
-class WeightAllGather:
-    def __init__(
-        self,
-        shard_group: ShardGroup,
-        full_buffers: Sequence[tuple[Layout, Tensor]],
-        bucket_size: int,
-        box: Tensor,
-    ) -> None:
+class AllGather:
+    """A large leaf that divides evenly is gathered in place, and the rest a bucket at a time.
+
+    `staging` has two rows, whose size is that of a bucket.
+    """
+
+    def __init__(self, shard_group: ShardGroup, buffers: FullBuffers, staging: Tensor) -> None:
         self._shard_group = shard_group
-        self._large: list[Tensor] = []
-        self._trips: list[_Trip] = []
-        for layout, buffer in full_buffers:
+        self._in_place: list[Tensor] = []
+        self._transfers: list[_Transfer] = []
+        for layout, buffer in buffers:
             small = {}
             for name, leaf in layout.leaves.items():
                 full = layout.full(leaf, buffer)
-                if travels_alone(leaf, bucket_size) and len(full) % shard_group.size == 0:
-                    self._large.append(full.view(shard_group.size, -1))
+                large = is_large(leaf, buffer.device) or full.nbytes > staging[0].nbytes
+                if large and len(full) % shard_group.size == 0:
+                    self._in_place.append(full.view(shard_group.size, -1))
                 else:
                     small[name] = full
-            self._trips += self._plan(small, box.view(buffer.dtype))
+            self._transfers += self._plan(small, *staging.view(buffer.dtype))
 
-    def _plan(self, full_buffers: dict[str, Tensor], box: Tensor) -> Iterator[_Trip]:
-        shard_group = self._shard_group
-        layout = shard_group.layout({name: full.shape for name, full in full_buffers.items()})
-        for bucket in layout.buckets(len(box) - len(box) % (shard_group.size * ALIGN)):
-            trip = _Trip(box[: shard_group.size * bucket.width].view(shard_group.size, -1), [], [])
+    def _plan(self, leaves: dict[str, Tensor], space: Tensor, spare: Tensor) -> Iterator[_Transfer]:
+        layout = self._shard_group.layout({name: full.shape for name, full in leaves.items()})
+        for bucket in layout.buckets(len(space) - len(space) % (layout.ranks * ALIGN)):
+            rows, own = space[: layout.ranks * bucket.width].view(layout.ranks, -1), []
             for name, piece in bucket.pieces.items():
-                part = full_buffers[name].view(-1)[layout.span(piece.leaf)][piece.low : piece.high]
-                trip.before.append((trip.rows[shard_group.index, piece.at :][: len(part)], part))
-                trip.after.extend(layout.pairs(piece, full_buffers[name], trip.rows))
-            yield trip
+                shard = leaves[name].view(-1)[layout.span(piece.leaf)][piece.low : piece.high]
+                own.append((rows[layout.index, piece.at :][: len(shard)], shard))
+            yield _Transfer(rows, own, copy_out(layout, bucket, leaves, rows, spare))
 
     def __call__(self) -> None:
-        shard_group = self._shard_group
-        shard_group.drain()  # The box may be that of a bucket in flight.
-        with shard_group.world.coordinator.lockstep():
-            started = [
-                shard_group.start_all_gather(rows, rows[shard_group.index]) for rows in self._large
-            ]
-            shard_group.wait(*(work for works in started for work in works))
-            for rows, before, after in self._trips:
-                _copy(before)
-                shard_group.wait(*shard_group.start_all_gather(rows, rows[shard_group.index]))
-                _copy(after)
-
-
-def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    copy_each([place for place, _ in pairs], [source for _, source in pairs])
+        """All ranks must call this in lockstep."""
+        group = self._shard_group
+        group.drain()  # The staging rows may be those of a bucket in flight.
+        started = [group.start_all_gather(rows, rows[group.index]) for rows in self._in_place]
+        group.wait(*(work for works in started for work in works))
+        for rows, own_shards, finish in self._transfers:
+            foreach.copy_(own_shards)
+            group.wait(*group.start_all_gather(rows, rows[group.index]))
+            finish()

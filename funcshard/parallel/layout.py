@@ -3,7 +3,7 @@
 A leaf is cut along dim 0 as `torch.chunk` cuts it, which is `DTensor`'s `Shard(0)`. Scalars have
 no dim 0, so they go in a replicated layout, where every rank's shard is the whole leaf.
 
-There are two kinds of flat buffer. A *whole* buffer holds whole leaves, one after another. A
+There are two kinds of flat buffer. A *full* buffer holds unsharded leaves, one after another. A
 *shard* buffer holds one rank's shard of each leaf, at offsets that are the same on all ranks.
 """
 
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from funcshard.ops import ALIGN, Segments
+
+LARGE_LEAF = {"cpu": 1 << 18, "gpu": 1 << 23}
 
 
 def padded(count: int) -> int:
@@ -35,9 +37,9 @@ class Leaf(NamedTuple):
     full_at: int
 
 
-def travels_alone(leaf: Leaf, bucket_size: int) -> bool:
-    """Whether a transfer of its own costs a leaf less than a copy out of a shared one."""
-    return leaf.shape.numel() * 16 > bucket_size
+def is_large(leaf: Leaf, device: torch.device) -> bool:
+    """Whether an all-gather of its own costs a leaf less than a copy out of a shared one."""
+    return leaf.shape.numel() >= LARGE_LEAF["cpu" if device.type == "cpu" else "gpu"]
 
 
 class Piece(NamedTuple):
@@ -90,11 +92,11 @@ class Layout:
         return slice(min(start, count), min(start + leaf.rows, count))
 
     def rows(self, leaf: Leaf) -> slice | EllipsisType:
-        """The index that takes this rank's shard from the whole leaf."""
+        """The index that takes this rank's shard from the full leaf."""
         return ... if self.replicated else self.row_span(leaf)
 
     def full(self, leaf: Leaf, buffer: Tensor) -> Tensor:
-        """The leaf's place in a whole buffer."""
+        """The leaf's place in a full buffer."""
         return buffer[leaf.full_at : leaf.full_at + leaf.shape.numel()].view(leaf.shape)
 
     def shard(self, leaf: Leaf, buffer: Tensor) -> Tensor:
@@ -111,7 +113,7 @@ class Layout:
         for leaf in self.leaves.values():
             span = self.span(leaf)
             full_at, length = leaf.full_at + span.start, span.stop - span.start
-            # Taking in the padding keeps blocks aligned and lets neighbours join. In a whole
+            # Taking in the padding keeps blocks aligned and lets neighbours join. In a full
             # buffer, though, what follows a shard is padding only at the end of the leaf.
             if length == leaf.shape.numel() or not (full_master or full_target):
                 length = padded(length)
@@ -139,12 +141,9 @@ class Layout:
         return buckets
 
     def pairs(self, piece: Piece, full: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Matching views of a whole leaf, and of a bucket that has one row for each rank."""
+        """Matching views of a full leaf, and of a bucket that has one row for each rank."""
         leaf, low, high, at = piece
         flat, columns = full.reshape(-1), rows[:, at : at + high - low]
-        if self.replicated:
-            yield flat.expand(self.ranks, 1), columns
-            return
         count, rest = divmod(len(flat), leaf.width)
         yield flat[: count * leaf.width].view(count, leaf.width)[:, low:high], columns[:count]
         if rest > low:

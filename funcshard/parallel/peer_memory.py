@@ -1,4 +1,4 @@
-"""Peer memory: a zeroed buffer on each member of a team, which all members can address."""
+"""Peer memory: a zeroed buffer on each rank of a shard group, which all of them can address."""
 
 import os
 from collections.abc import Callable
@@ -16,26 +16,28 @@ _MAY_SHARE_A_GPU = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 class PeerMemory(NamedTuple):
     buffers: list[Tensor]
-    """Every member's bytes, in the team's order."""
+    """Every rank's bytes, in the group's order."""
     barrier: Callable[[], object]
-    """What any member wrote before this, all can read after it. On CUDA it orders the streams."""
+    """What any rank wrote before this, all can read after it. On CUDA it orders the streams."""
+    ordered_by_rounds: bool
+    """Whether any round of the coordinator does as well as `barrier`."""
 
 
 def why_unreachable(shard_group: ShardGroup) -> str | None:
-    """Why some rank cannot address the memory of its team, or `None`. The same on all ranks."""
+    """Why some rank cannot address the memory of its group, or `None`. The same on all ranks."""
     channel, coordinator = shard_group.world.channel, shard_group.world.coordinator
     assert channel is not None
     reason = None
-    if not channel.neighbours.issuperset(shard_group.members):
+    if not channel.neighbours.issuperset(shard_group.ranks):
         reason = "the ranks are not processes of one Linux host that can open each other's memory"
     gpus = coordinator.exchange(shard_group.device.index)
     if reason is None and shard_group.device.type == "cuda":
         mine = shard_group.device.index
-        others = {gpus[member] for member in shard_group.members} - {mine}
+        others = {gpus[rank] for rank in shard_group.ranks} - {mine}
         if not all(torch.cuda.can_device_access_peer(mine, other) for other in others):
-            reason = "the cards have no peer access to each other"
+            reason = "the GPUs have no peer access to each other"
         elif len(others) < shard_group.size - 1 and os.environ.get(_MAY_SHARE_A_GPU) != "1":
-            reason = "ranks share a card, or each sees only its own"
+            reason = "ranks share a GPU, or each sees only its own"
     return next(filter(None, coordinator.exchange(reason)), None)
 
 
@@ -52,14 +54,12 @@ def _memfd(shard_group: ShardGroup, size: int) -> PeerMemory:
         with held():  # The path lasts only while the descriptor is open, so no rank may leave.
             paths = world.coordinator.exchange(descriptors.path_of(descriptor))
             options: dict[str, Any] = {"size": size, "dtype": torch.uint8, "device": "cpu"}
-            buffers = [
-                torch.from_file(paths[m], shared=True, **options) for m in shard_group.members
-            ]
+            buffers = [torch.from_file(paths[r], shared=True, **options) for r in shard_group.ranks]
             world.coordinator.exchange()
     finally:
         os.close(descriptor)
     # A round goes through the kernel, which orders memory on any architecture.
-    return PeerMemory(buffers, lambda: world.coordinator.exchange())
+    return PeerMemory(buffers, lambda: world.coordinator.exchange(), True)
 
 
 def _symmetric(shard_group: ShardGroup, size: int) -> PeerMemory:
@@ -71,16 +71,16 @@ def _symmetric(shard_group: ShardGroup, size: int) -> PeerMemory:
     world = shard_group.world
 
     def barrier() -> None:
-        # With no limit, the kernel would spin for good if a member died.
+        # With no limit, the kernel would spin for good if a rank died.
         handle.barrier(timeout_ms=int(world.coordinator.timeout * 1000))
         world.count_transfer()
 
     with world.coordinator.lockstep():
-        handle: Any = symmetric.rendezvous(mine, shard_group.group)
-        barrier()  # Or one member's zeroing could land on another's first store.
-    # The views of other members own nothing. They live as long as `handle`, held by `barrier`.
+        handle: Any = symmetric.rendezvous(mine, shard_group.process_group)
+        barrier()  # Or one rank's zeroing could land on another's first store.
+    # The views of other ranks own nothing. They live as long as `handle`, held by `barrier`.
     buffers = [
         mine if index == shard_group.index else handle.get_buffer(index, (size,), torch.uint8)
         for index in range(shard_group.size)
     ]
-    return PeerMemory(buffers, barrier)
+    return PeerMemory(buffers, barrier, False)

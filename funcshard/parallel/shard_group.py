@@ -1,6 +1,6 @@
 """The ranks that a state is sharded over, and the plain collectives among them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from funcshard.parallel.layout import Layout, padded
+from funcshard.parallel.layout import Layout
 from funcshard.parallel.world import World, connect
-from funcshard.runtime.watchdog import mark_stream
+from funcshard.runtime.device import record_event
 
-_BATCH_BYTES = 16 << 20
 _TAG = 0x5F5  # Keeps these transfers apart from a user's own on the same group.
 
 # torch 2.13 deprecates the second name for the first, which 2.11 lacks.
@@ -24,23 +23,23 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 class ShardGroup:
     """The ranks that hold one copy of a state between them. This one is number `index`.
 
-    A two-dimensional mesh has a team in each row, and the teams are `replicas` of each other.
+    A two-dimensional mesh has one in each row, and `replicate_group` runs down this rank's column.
     """
 
     def __init__(self, world: World, device: torch.device, mesh: DeviceMesh | None = None) -> None:
         self.world, self.device = world, device
-        self.members = [world.rank]
+        self.ranks = [world.rank]
         self.mesh: DeviceMesh | None = None
-        self.group: Any = None
-        self.replicas: dist.ProcessGroup | None = None
+        self.process_group: Any = None
+        self.replicate_group: dist.ProcessGroup | None = None
         if world.channel is not None:
             self.mesh = mesh or DeviceMesh.from_group(world.group_for(device), device.type)
-            self.group = self.mesh.get_group(self.mesh.ndim - 1)
-            self.members = dist.get_process_group_ranks(self.group)
-            if len(self.members) < world.size:
-                self.replicas = self.mesh.get_group(0)
+            self.process_group = self.mesh.get_group(self.mesh.ndim - 1)
+            self.ranks = dist.get_process_group_ranks(self.process_group)
+            if len(self.ranks) < world.size:
+                self.replicate_group = self.mesh.get_group(0)
             world.channel.groups |= {world.group_for(device), *self.mesh.get_all_groups()}
-        self.index, self.size = self.members.index(world.rank), len(self.members)
+        self.index, self.size = self.ranks.index(world.rank), len(self.ranks)
 
     @cached_property
     def on_host(self) -> "ShardGroup":
@@ -57,6 +56,15 @@ class ShardGroup:
         return ShardGroup(
             self.world, cpu, DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=names)
         )
+
+    @cached_property
+    def _everyone(self) -> "ShardGroup":
+        return ShardGroup(self.world, self.device)
+
+    @property
+    def _pairwise(self) -> bool:
+        """gloo's own collectives take up to three times as long as sends and receives."""
+        return self.device.type == "cpu"
 
     def layout(self, shapes: Mapping[str, torch.Size]) -> Layout:
         """A layout of leaves that are all scalars, or none of them."""
@@ -90,12 +98,14 @@ class ShardGroup:
         if not works:
             return
         timeout = self.world.coordinator.timeout
-        queued = self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(self.group)
+        queued = self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(
+            self.process_group
+        )
         with self.world.transferring():
             for work in works:
                 work.wait() if queued else work.wait(timedelta(seconds=timeout))
         if queued:
-            self.world.watchdog.expect(mark_stream(self.device), timeout)
+            self.world.watchdog.expect(record_event(self.device), timeout)
 
     def drain(self) -> None:
         """Wait for the bucket in flight, if there is one."""
@@ -103,92 +113,67 @@ class ShardGroup:
         self.wait(*works)
 
     def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
-        """Fill one row of `rows` with each member's `mine`. They move as bytes, in any dtype."""
+        """Fill one row of `rows` with each rank's `mine`. They move as bytes, in any dtype."""
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
-        if self.device.type == "cpu":
+        if self._pairwise:
             works = self._start_pairwise(rows.unbind(), mine.expand_as(rows))
             rows[self.index] = mine
             return works
         return [self._start(_all_gather, rows.view(-1), mine)]
 
     def start_all_to_all(self, space: Tensor, rows: Tensor) -> tuple[list[Tensor], list[dist.Work]]:
-        """Send row `i` of `rows` to member `i`. Also returns where each member's row for this rank
+        """Send row `i` of `rows` to rank `i`. Also returns where each rank's row for this rank
         will be: in `space`, which has the shape of `rows`, or still in `rows`."""
-        if self.device.type == "cpu":  # The last row of `space` is spared, so it takes no pages.
+        if self._pairwise:  # The last row of `space` is spared, so it takes no pages.
             received = [*space[: self.index], rows[self.index], *space[self.index : -1]]
             return received, self._start_pairwise(received, rows)
         return list(space), [self._start(dist.all_to_all_single, space, rows)]
 
     def _start(self, collective: Callable[..., Any], *args: Any, group: Any = None) -> dist.Work:
-        work = collective(*args, group=group or self.group, async_op=True)
+        work = collective(*args, group=group or self.process_group, async_op=True)
         self.world.count_transfer()
         return work
 
     def _start_pairwise(self, out: Sequence[Tensor], rows: Tensor) -> list[dist.Work]:
-        """gloo's own collectives take up to three times as long as sends and receives."""
         others = [(self.index + gap) % self.size for gap in range(1, self.size)]
         with self.world.transferring():
-            works = [self.group.recv([out[other]], other, _TAG) for other in others]
-            works += [self.group.send([rows[other]], other, _TAG) for other in others]
+            works = [self.process_group.recv([out[other]], other, _TAG) for other in others]
+            works += [self.process_group.send([rows[other]], other, _TAG) for other in others]
         self.world.count_transfer()
         return works
 
     def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send `sent[i]` elements of `flat` to member `i`, and receive `received[i]` from it."""
+        """Send `sent[i]` elements of `flat` to rank `i`, and receive `received[i]` from it."""
         out = flat.new_empty(sum(received))
         self.wait(self._start(dist.all_to_all_single, out, flat, received, sent))
         return out
 
-    def copy_from(self, member: int, tensor: Tensor) -> None:
-        self.wait(self._start(dist.broadcast, tensor, self.members[member]))
+    def copy_from(self, index: int, tensor: Tensor) -> None:
+        self.wait(self._start(dist.broadcast, tensor, self.ranks[index]))
 
     def sum_over_replicas(self, tensor: Tensor) -> None:
-        self.wait(self._start(dist.all_reduce, tensor, group=self.replicas))
+        self.wait(self._start(dist.all_reduce, tensor, group=self.replicate_group))
 
-    def gather(self, layout: Layout, shards: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Whole leaves in `dtype`, from a shard buffer. They may be views of it."""
-        leaves = layout.leaves.values()
-        if self.size == 1 or layout.replicated:
-            return {leaf.name: layout.shard(leaf, shards).to(self.device, dtype) for leaf in leaves}
-        options: dict[str, Any] = {"dtype": dtype, "device": self.device}
-        full = {leaf.name: torch.empty(leaf.shape, **options) for leaf in leaves}
+    def gather_scalars(self, row: Tensor) -> Tensor:
+        """Every rank's `row`, those of other replicas too."""
+        if self.world.size == 1:
+            return row[None]
+        rows = row.new_empty(self.world.size, len(row))
         with self.world.coordinator.lockstep():
-            for bucket in layout.buckets(_BATCH_BYTES // dtype.itemsize):
-                rows = torch.empty(self.size, bucket.width, **options)
-                self.wait(*self.start_all_gather(rows, shards[bucket.span].to(**options)))
-                for name, piece in bucket.pieces.items():
-                    for place, part in layout.pairs(piece, full[name], rows):
-                        place.copy_(part)
-        return full
+            self.wait(*self._everyone.start_all_gather(rows, row))
+        return rows
 
-    def broadcast(self, tensors: Mapping[str, Tensor], source: int) -> Iterator[tuple[str, Tensor]]:
-        """Rank `source`'s tensors, a batch at a time. Elsewhere only shapes and dtypes are read.
-
-        The results are views of one buffer a batch. Copy those that you keep.
-        """
-        batch: dict[str, Tensor] = {}
-        size = 0
-        for number, (name, tensor) in enumerate(tensors.items(), start=1):
-            batch[name] = tensor
-            size += padded(tensor.nbytes)
-            if size >= _BATCH_BYTES or number == len(tensors):
-                yield from self._broadcast_batch(batch, size, source).items()
-                batch, size = {}, 0
-
-    def _broadcast_batch(
-        self, batch: dict[str, Tensor], size: int, source: int
-    ) -> dict[str, Tensor]:
-        flat = torch.empty(size, dtype=torch.uint8, device=self.device)
-        views, at = {}, 0
-        for name, tensor in batch.items():
-            views[name] = flat[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            at += padded(tensor.nbytes)
-            if self.world.rank == source:
-                views[name].copy_(tensor.detach())
-        with self.world.coordinator.lockstep():
-            group = self.world.group_for(self.device)
-            self.wait(self._start(dist.broadcast, flat, source, group=group))
-        return views
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> Tensor:
+        """Rank `source`'s tensors of one dtype, flattened and joined. Elsewhere only their sizes
+        and dtype are read."""
+        size = sum(tensor.numel() for tensor in tensors)
+        flat = torch.empty(size, dtype=tensors[0].dtype, device=self.device)
+        if self.world.rank == source:
+            torch.cat([tensor.detach().to(self.device).reshape(-1) for tensor in tensors], out=flat)
+        if self.world.size > 1 and size:
+            with self.world.coordinator.lockstep():
+                self._everyone.copy_from(source, flat.view(torch.uint8))
+        return flat
 
 
 def check_mesh(mesh: object, world: World, device: torch.device) -> None:

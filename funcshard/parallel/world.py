@@ -35,7 +35,7 @@ def world_size() -> int:
 
 
 def local_gpu() -> torch.device:
-    """The card that this rank should use. Ranks share cards if there are too few."""
+    """The GPU that this rank should use. Ranks share GPUs if there are too few."""
     chosen = torch.cuda.current_device() != 0  # By the user, with `torch.cuda.set_device`.
     if world_size() > 1 and "LOCAL_RANK" in os.environ and not chosen:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -58,7 +58,7 @@ class World:
 
     @property
     def coordinator(self) -> Coordinator:
-        assert self._coordinator is not None, "communication happens inside `together`"
+        assert self._coordinator is not None, "communication happens inside `collective_call`"
         return self._coordinator
 
     @contextmanager
@@ -147,7 +147,7 @@ def _new_gloo_group() -> dist.ProcessGroup:
 
 
 def _join_launcher(timeout: float) -> None:
-    # NCCL refuses two ranks on one card.
+    # NCCL refuses two ranks on one GPU.
     gpus_suffice = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and gpus_suffice else "gloo"
     if torch.cuda.is_available() and not gpus_suffice and rank() == 0:

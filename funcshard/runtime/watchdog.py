@@ -2,17 +2,15 @@
 
 NCCL only queues a collective. If a rank never joins it, the others' hosts block later, in whatever
 next reads a result, where no timeout applies. So a thread watches the queue. When it gives up, the
-collectives are aborted, the host goes on, and its next round raises before any result is returned.
+collectives are aborted, and the host goes on. Its next round raises, and so does reading a result.
 """
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-
-import torch
 
 from funcshard.runtime.channel import Channel
+from funcshard.runtime.device import Event
 
 _PERIOD = 0.5
 _PATIENCE = 5.0
@@ -22,18 +20,18 @@ _PATIENCE = 5.0
 class Watchdog:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._queue: deque[tuple[Callable[[], bool], float, float]] = deque()
+        self._queue: deque[tuple[Event, float, float]] = deque()
         threading.Thread(target=self._watch, name="funcshard watchdog", daemon=True).start()
 
-    def expect(self, is_done: Callable[[], bool], timeout: float) -> None:
-        """Give up on the other ranks unless `is_done()` turns true in time."""
-        self._queue.append((is_done, time.monotonic(), timeout))
+    def expect(self, event: Event, timeout: float) -> None:
+        """Give up on the other ranks unless the device passes `event` in time."""
+        self._queue.append((event, time.monotonic(), timeout))
 
     def _watch(self) -> None:
         queue, channel = self._queue, self._channel
         while not channel.lost:
             time.sleep(_PERIOD)
-            while queue and queue[0][0]():
+            while queue and queue[0][0].query():
                 queue.popleft()
             if queue:
                 _, queued, timeout = queue[0]
@@ -42,14 +40,3 @@ class Watchdog:
                     channel.give_up([], stalled_for=timeout)
                 elif waited >= _PATIENCE and (channel.ended() or channel.detector.has_begun()):
                     channel.give_up(channel.ended())
-
-
-def mark_stream(device: torch.device) -> Callable[[], bool]:
-    """Tells whether the card has run all that the current stream holds now."""
-    event = torch.cuda.current_stream(device).record_event()
-
-    def is_done() -> bool:
-        torch.cuda.set_device(device)  # Or this thread would open a context on card 0.
-        return event.query()
-
-    return is_done

@@ -1,6 +1,5 @@
 """`fs.init`: from a module to a state that all ranks agree on."""
 
-import hashlib
 import logging
 from typing import Any
 
@@ -9,29 +8,27 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from funcshard.functional.blocks import ModuleSelector
-from funcshard.functional.messages import check_choice, check_count, check_flag, listing
-from funcshard.functional.precision import Precision, as_precision, first_loss_scale, leaf_specs
-from funcshard.functional.remat import blocks_to_recompute
+from funcshard.functional.messages import check_choice, check_count, digest, listing
+from funcshard.functional.precision import Precision, as_precision, first_loss_scale
 from funcshard.functional.select import Selector
 from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
-from funcshard.optim.groups import Optimizer, assign, checked
+from funcshard.optim.groups import Optimizer, assign
 from funcshard.optim.rule import Step, checked_update
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.parallel.transport import TRANSPORTS, choose_transport
-from funcshard.parallel.world import TIMEOUT, connect, local_gpu, world_size
-from funcshard.state.config import Config, Progress
+from funcshard.parallel.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.state.config import Config, ModelSpec
+from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
 
 logger = logging.getLogger("funcshard")
-
-SHARD_LEVELS = ("optimizer", "grads", "params")
 
 
 def init(
@@ -75,7 +72,7 @@ def init(
         remat: Recomputes the model's repeated blocks in backward. Also takes what `units` takes.
         units: At `"params"`, the modules whose weights are gathered as one: a glob over module
             names, a class, a list of those, or `predicate(name, module)`.
-        keep_gathered: At `"params"`, keeps weights whole from their first use to the step's end.
+        keep_gathered: At `"params"`, keeps weights unsharded from first use to the step's end.
         bucket_size: The most gradient elements that are reduced at a time.
         timeout: How many seconds a rank waits for another before it raises.
     """
@@ -84,13 +81,8 @@ def init(
     world = connect(timeout)
     # Ranks may reach this far apart, for instance after a download.
     with world.collective_call("init", max(timeout, TIMEOUT)) as coordinator:
-        check_choice("shard", shard, SHARD_LEVELS)
-        check_choice("transport", transport, TRANSPORTS)
+        check_choice("transport", transport, ("auto", *TRANSPORTS))
         check_count("seed", seed, least=0)
-        check_options(ema, offload, keep_gathered)
-        if bucket_size is not None:
-            check_count("bucket_size", bucket_size)
-        precision = as_precision(precision)
         slots = Slots(model)
         leaves = slots.parameters()
         names = trainable_names(slots, leaves, trainable)
@@ -105,27 +97,27 @@ def init(
         place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
         _check_ranks_agree(coordinator, place)
         shard_group = ShardGroup(world, device, mesh)
-        chosen = choose_transport(shard_group, transport)
+        transport = choose_transport(shard_group, transport)
+        if bucket_size is None:
+            bucket_size = TRANSPORTS[transport].default_bucket_size(device)
         config = Config(
-            slots=slots,
-            specs=leaf_specs(precision, slots, leaves),
-            optimizer=checked(optimizer),
+            optimizer=optimizer,
             ema=ema,
             shard=shard,
-            precision=precision,
-            seed=int(seed),
-            shard_group=shard_group,
-            transport=chosen,
-            bucket_size=bucket_size or chosen.default_bucket_size(shard_group),
-            timeout=timeout,
+            precision=as_precision(precision),
+            transport=transport,
+            bucket_size=bucket_size,
             offload=offload,
-            units=units,
             keep_gathered=keep_gathered,
-            remat=blocks_to_recompute(model, remat),
+            units=units,
+            remat=remat,
+            timeout=timeout,
         )
-        _check_ranks_agree(coordinator, _facts(config, names))
-        _warn_of_unscaled_fp16(config, names)
-        storage = Storage(config, names, Progress(loss_scale=first_loss_scale(precision)))
+        spec = ModelSpec(slots, config)
+        _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
+        _warn_of_unscaled_fp16(config, spec, names)
+        progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
+        storage = Storage(config, spec, shard_group, names, progress)
         fill(storage, weights)
         _try_rules(storage)
     return State(storage)
@@ -134,17 +126,10 @@ def init(
 def _try_rules(storage: Storage) -> None:
     """Try each rule on a copy of a small leaf, so that a mistake in it shows before training."""
     for group in storage.groups:
-        if (rule := group.kind.rule) is not None:
+        if (rule := group.key.rule) is not None:
             shape = min((leaf.shape for leaf in group.layout.leaves.values()), key=torch.Size.numel)
             param = group.master.new_ones((1,) if rule.elementwise else shape)
             checked_update(rule, param, param.clone(), rule.init(param.clone()), Step(1e-3, 1))
-
-
-def check_options(ema: object, offload: object, keep_gathered: object) -> None:
-    if ema is not None and not isinstance(ema, EMA):
-        raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {ema!r}.")
-    check_flag("offload", offload)
-    check_flag("keep_gathered", keep_gathered)
 
 
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
@@ -177,37 +162,33 @@ def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
             )
 
 
-def _warn_of_unscaled_fp16(config: Config, trainable: list[str]) -> None:
-    in_fp16 = [name for name in trainable if config.specs[name].compute == torch.float16]
-    if (
-        in_fp16
-        and first_loss_scale(config.precision) is None
-        and config.shard_group.world.rank == 0
-    ):
+def _warn_of_unscaled_fp16(config: Config, model: ModelSpec, trainable: list[str]) -> None:
+    in_fp16 = [name for name in trainable if model.leaves[name].compute == torch.float16]
+    if in_fp16 and first_loss_scale(config.precision) is None and rank() == 0:
         message = "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
         logger.warning(message, listing(in_fp16, 3))
 
 
-def _facts(config: Config, trainable: list[str]) -> dict[str, Any]:
+def _facts(config: Config, model: ModelSpec, trainable: list[str]) -> dict[str, Any]:
     """What must be the same on all ranks, by the words that an error would use for it."""
-    slots, precision = config.slots, config.precision
+    slots, precision = model.slots, config.precision
     rules = assign(config.optimizer, {name: slots.read(name) for name in trainable}, slots.aliases)
     first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
-    facts = {key: getattr(config, key) for key in ("shard", "seed", "bucket_size", "offload")}
-    facts |= {"ema": config.ema is not None, "remat": bool(config.remat)}
+    facts = {key: getattr(config, key) for key in ("shard", "bucket_size", "offload")}
+    facts |= {"ema": config.ema is not None, "remat": bool(model.recomputed)}
     facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
     facts |= {f"buffer {name}": (tuple(b.shape), b.dtype) for name, b in slots.buffers().items()}
-    for name, spec in config.specs.items():
+    for name, spec in model.leaves.items():
         rule = rules.get(name)
         role = f"{rule.name} at lr {first_lr[rule]}" if rule else f"frozen as {spec.frozen}"
         facts[f"parameter {name}"] = f"{tuple(spec.shape)} {spec.compute}, {role}"
-    return facts | {f"unit of {name}": unit for name, unit in config.unit_of.items()}
+    return facts | {f"unit of {name}": unit for name, unit in model.unit_of.items()}
 
 
 def _check_ranks_agree(coordinator: Coordinator, facts: dict[str, Any]) -> None:
     texts = {subject: str(fact) for subject, fact in facts.items()}
-    digests = coordinator.exchange(hashlib.sha256(repr(texts).encode()).hexdigest())
-    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    digests = coordinator.exchange(digest(texts))
+    other = next((number for number, each in enumerate(digests) if each != digests[0]), None)
     if other is None:
         return
     everyone = coordinator.exchange(texts)

@@ -11,6 +11,7 @@ from torch import Tensor
 from funcshard.functional.initialise import check_nothing_left, initialise
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, alias
+from funcshard.ops import foreach
 from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
 from funcshard.weights.files import PathLike, Rows, Stored, open_weights
@@ -22,34 +23,30 @@ Weights = PathLike | Sequence[PathLike]
 
 
 def fill(storage: Storage, weights: Weights | None) -> None:
-    """Give every leaf and buffer of a new store its first value."""
-    config = storage.config
-    own = config.slots.parameters()
+    """Give every leaf and buffer of a new storage its first value."""
+    own, buffers = storage.model.slots.parameters(), {}
     for name, value in _values(storage, weights):
         if name in storage.group_of:
-            storage.group_of[name].place(name, value)
+            storage.place(name, value)
         elif name in own:
             mine = own[name]
             borrow = value is mine or (isinstance(value, Tensor) and _same_bits(mine, value))
-            storage.freeze(name, alias(mine) if borrow else value, borrow=borrow)
-            if name not in storage.flat_shards:  # See `alias`.
-                vars(storage.frozen[name]).update(vars(mine))
+            storage.frozen.place(name, alias(mine) if borrow else value, borrow=borrow, like=mine)
         else:
             buffer = value[...].detach()
-            wanted = config.precision.buffers if buffer.is_floating_point() else None
-            storage.buffers[name] = buffer.to(config.shard_group.device, wanted, copy=True)
-    storage.buffers = {name: storage.buffers[name] for name in config.slots.buffer_names}
-    storage.refresh()
+            wanted = storage.config.precision.buffers if buffer.is_floating_point() else None
+            buffers[name] = buffer.to(storage.shard_group.device, wanted, copy=True)
+    storage.start(buffers)
 
 
 def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Rows]]:
-    shard_group, slots = storage.config.shard_group, storage.config.slots
+    shard_group, slots = storage.shard_group, storage.model.slots
     tensors = slots.parameters() | slots.buffers()
     stored, unused = ({}, []) if weights is None else _look_up(slots, weights)
     rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
     # Rank 0 decides, so that the others may build their copy on the meta device.
     mine = [list(stored), [name for name, tensor in rest.items() if tensor.is_meta]]
-    everyone = shard_group.world.coordinator.exchange(mine)
+    everyone = storage.coordinator.exchange(mine)
     if any(names != everyone[0][0] for names, _ in everyone):
         raise ValueError("The ranks found different tensors in `weights`. Give all the same files.")
     blank = everyone[0][1]
@@ -58,11 +55,17 @@ def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Ro
         _report_absent(storage, absent, set(blank), unused)
 
     yield from stored.items()
-    yield from initialise(slots, blank, storage.config.seed)
+    yield from initialise(slots, blank, storage.seed)
     check_nothing_left(slots)
     for name in blank:
         del rest[name]
-    yield from shard_group.broadcast(rest, 0) if shard_group.world.size > 1 else rest.items()
+    if shard_group.world.size == 1:
+        yield from rest.items()
+        return
+    for batch in foreach.batches(rest):
+        flat = shard_group.broadcast(list(batch.values()), 0)
+        parts = flat.split([tensor.numel() for tensor in batch.values()])
+        yield from ((n, part.view(batch[n].shape)) for n, part in zip(batch, parts, strict=True))
 
 
 def _look_up(slots: Slots, weights: Weights) -> Match:
@@ -86,7 +89,7 @@ def _report_absent(
 ) -> None:
     spare = f" It holds these, unused: {listing(entry.key for entry in unused)}." if unused else ""
     # peft keeps a frozen original beside the copy of a new head that it trains.
-    frozen = (name for name in storage.frozen if ".original_module." not in name)
+    frozen = (name for name in storage.frozen.tree if ".original_module." not in name)
     if lost := sorted(blank.intersection(absent, frozen)):
         raise ValueError(
             f"`weights` lacks these frozen leaves, which would stay random for good: "
@@ -94,7 +97,7 @@ def _report_absent(
         )
     # New adapters are expected. Their hundreds of names would hide one that is a mistake.
     odd = [name for name in absent if ".lora_" not in name]
-    if odd and storage.config.shard_group.world.rank == 0:
+    if odd and rank() == 0:
         logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(odd), spare)
 
 

@@ -1,7 +1,7 @@
-"""`State`: a handle on a store that behaves like an immutable tree, and knows when it is stale."""
+"""`State`: a handle on a storage. It behaves like an immutable tree, and knows if it is stale."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -9,19 +9,21 @@ import optree
 import torch.distributed as dist
 from torch import Tensor
 
-from funcshard.display.shown import Shown
+from funcshard.display.report import Displayed, Report
+from funcshard.display.tables import format_ranks, memory_table, module_table
 from funcshard.functional.messages import check_count, listing
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector
 from funcshard.functional.slots import Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim.rule import LeafState
-from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import is_distributed
 from funcshard.parallel.world import connect
-from funcshard.runtime.interrupts import guarded, uninterrupted
-from funcshard.state.config import Config, Progress
-from funcshard.state.storage import Storage, Trees
+from funcshard.runtime.interrupts import guarded
+from funcshard.state.cost import cost_of
+from funcshard.state.progress import Progress
+from funcshard.state.storage import Storage
+from funcshard.state.trees import Trees, from_trees
 
 _DONATED = """This State was donated: a step, apply_gradients, set_trainable or resume reused its
 memory. Go on with the State that the call returned:
@@ -40,7 +42,6 @@ those leaves were overwritten. Copy it before that step, as in `state.replace(..
 class _Origin:
     """What a state is besides its leaves. All compare equal, so `tree_map` can take any two."""
 
-    config: Config = dataclasses.field(compare=False, repr=False)
     progress: Progress = dataclasses.field(compare=False)
     storage: Storage = dataclasses.field(compare=False, repr=False)
     version: int = dataclasses.field(compare=False, repr=False)
@@ -48,14 +49,14 @@ class _Origin:
 
 @dataclasses.dataclass(frozen=True)
 class _Loose:
-    """A state that was rebuilt from leaves. It is packed into a store when it is first used."""
+    """A state that was rebuilt from leaves. It gets a storage when it is first used."""
 
     origin: _Origin
     trees: Trees
     has_views: bool
 
 
-class State(Shown):
+class State(Displayed):
     """Weights, buffers, optimizer state and EMA. Get one from `fs.init`.
 
     It is an optree node. With several ranks, sharded leaves are `DTensor` views and replicated
@@ -71,30 +72,32 @@ class State(Shown):
     @property
     def trainable(self) -> Tree:
         """The master weights, in fp32 or wider."""
-        return self._tree("trainable")
+        return self._tree("trainable", lambda storage: storage.masters)
 
     @property
     def frozen(self) -> Tree:
-        return self._tree("frozen")
+        return self._tree("frozen", lambda storage: storage.frozen.tree)
 
     @property
     def buffers(self) -> Tree:
-        return self._tree("buffers")
+        return self._tree("buffers", lambda storage: storage.buffers)
 
     @property
     def opt_state(self) -> dict[str, LeafState]:
         """For each trainable leaf, its rule's tensors and its `"step"` count."""
-        return {name: dict(state) for name, state in self._tree("opt_state").items()}
+        tree = self._tree("opt_state", lambda storage: storage.opt_state)
+        return {name: dict(state) for name, state in tree.items()}
 
     @property
     def ema(self) -> Tree | None:
         """The averaged weights, like `trainable`. `None` unless `fs.init` was given `ema`."""
-        return self._tree("ema")
+        return self._tree("ema", lambda storage: storage.ema)
 
     @property
     def step(self) -> int:
         """The number of steps so far, skipped ones included."""
-        return self._origin().progress.step
+        content = self._valid()
+        return content.step if isinstance(content, Storage) else content.origin.progress.step
 
     def replace(self, **changes: Any) -> "State":
         """A state with other trees or another `step`. This one stays valid."""
@@ -112,11 +115,8 @@ class State(Shown):
 
     def clone(self) -> "State":
         """An independent copy, which shares only the frozen leaves. All ranks must call this."""
-        origin, trees = self._origin(), self._trees()
-        config = (
-            dataclasses.replace(origin.config, ema=None) if trees.ema is None else origin.config
-        )
-        return State(Storage.from_trees(config, trees, origin.progress, origin.storage))
+        origin = self._origin()
+        return State(from_trees(origin.storage, self._trees(), origin.progress))
 
     def latest(self) -> "State":
         """The newest state that this one was donated to, or itself if it is still valid."""
@@ -130,17 +130,42 @@ class State(Shown):
     def __repr__(self) -> str:
         if self.latest() is not self:
             return "State(donated; use .latest())"
-        origin, content = self._origin(stale_ok=True), self._content
-        trainable = content.names if isinstance(content, Storage) else content.trees.trainable
-        sizes = {name: spec.shape.numel() for name, spec in origin.config.specs.items()}
+        storage, step, trainable = self._summary()
+        config, shard_group = storage.config, storage.shard_group
+        sizes = {name: spec.shape.numel() for name, spec in storage.model.leaves.items()}
         trained = sum(sizes.get(name, 0) for name in trainable)
         return (
-            f"State(step={origin.progress.step}, trainable={trained:,}, "
-            f"frozen={sum(sizes.values()) - trained:,}, shard={origin.config.shard!r}, "
-            f"ranks={origin.config.shard_group.world.size}, "
-            f"transport={origin.config.transport.name!r}, "
-            f"device='{origin.config.shard_group.device}')"
+            f"State(step={step}, trainable={trained:,}, frozen={sum(sizes.values()) - trained:,}, "
+            f"shard={config.shard!r}, ranks={shard_group.world.size}, "
+            f"transport={config.transport!r}, device='{shard_group.device}')"
         )
+
+    def _report(self) -> Report:
+        """All of it is known on this rank, so nothing communicates."""
+        if (latest := self.latest()) is not self:
+            advice = (
+                f"`state = state.latest()` gives its successor, which is at step {latest.step}."
+            )
+            return Report("State", ["donated"], notes=[advice])
+        storage, step, trainable = self._summary()
+        ranks, device = storage.shard_group.world.size, storage.shard_group.device
+        place = f"{format_ranks(ranks)} on {device if ranks == 1 else device.type}"
+        facts = [f"step {step:,}", place, f"shard={storage.config.shard!r}"]
+        title, specs = type(storage.model.slots.model).__name__, storage.model.leaves
+        if isinstance(self._content, _Loose):
+            note = "It was rebuilt from leaves, and takes its own memory when it is first used."
+            return Report("State", facts, [module_table(title, specs, trainable, ())], [note])
+        modules = module_table(title, specs, trainable, set(storage.unused))
+        cost = cost_of(storage, replicas=1, microbatches=2)  # One microbatch may need less.
+        memory = memory_table("memory", {"per rank": cost}, traffic=False)
+        return Report("State", facts, [modules, memory])
+
+    def _summary(self) -> tuple[Storage, int, list[str]]:
+        """The storage that this has or came from, its step, and its trainable leaves."""
+        if isinstance(content := self._content, Storage):
+            return content, content.step, content.names
+        origin = content.origin
+        return origin.storage, origin.progress.step, list(content.trees.trainable or ())
 
     def __deepcopy__(self, memo: object) -> "State":
         return self.clone()
@@ -160,18 +185,14 @@ class State(Shown):
             raise RuntimeError(_OVERWRITTEN)
         return content
 
-    def _origin(self, stale_ok: bool = False) -> _Origin:
-        content = self._content if stale_ok else self._valid()
-        if isinstance(content, _Loose):
+    def _origin(self) -> _Origin:
+        if isinstance(content := self._valid(), _Loose):
             return content.origin
-        return _Origin(content.config, content.progress, content, content.version)
+        return _Origin(content.progress, content, content.version)
 
-    def _tree(self, field: str) -> Any:
+    def _tree(self, field: str, stored: Callable[[Storage], Any]) -> Any:
         content = self._valid()
-        if isinstance(content, _Loose):
-            tree = getattr(content.trees, field)
-        else:
-            tree = getattr(content, "masters" if field == "trainable" else field)
+        tree = getattr(content.trees, field) if isinstance(content, _Loose) else stored(content)
         return None if tree is None else dict(tree)
 
     def _trees(self) -> Trees:
@@ -185,18 +206,18 @@ def _check_valid(state: object) -> None:
 
 
 def storage_of(state: State) -> Storage:
-    """The store behind a valid `state`. All ranks must call this if the state was rebuilt."""
+    """The storage behind a valid `state`. All ranks must call this if the state was rebuilt."""
     _check_valid(state)
     if isinstance(state._content, _Loose):
-        with guarded():  # Or Ctrl-C could leave it packed on some ranks only.
+        with guarded():  # Or Ctrl-C could give it a storage on some ranks only.
             state._content = state.clone()._content
     assert isinstance(state._content, Storage)
     return state._content
 
 
 @contextmanager
-def opened(state: State, call: str) -> Iterator[tuple[Storage, Coordinator]]:
-    """The store behind `state`, in a session that all ranks open for the same `call` on it."""
+def opened(state: State, call: str) -> Iterator[Storage]:
+    """The storage behind `state`, while all ranks make the same `call` on it."""
     try:
         _check_valid(state)
     except Exception:
@@ -205,8 +226,8 @@ def opened(state: State, call: str) -> Iterator[tuple[Storage, Coordinator]]:
         with connect().collective_call(call):  # The state may be stale on this rank alone.
             raise
     storage = storage_of(state)
-    with storage.collective_call(call) as coordinator:
-        yield storage, coordinator
+    with storage.collective_call(call):
+        yield storage
 
 
 def set_trainable(state: State, selector: Selector) -> State:
@@ -215,18 +236,18 @@ def set_trainable(state: State, selector: Selector) -> State:
     Leaves that stay keep their moments, step counts and EMA. New ones start fresh, and leaves
     that are frozen now drop theirs.
     """
-    with opened(state, "set_trainable") as (storage, coordinator):
-        config = storage.config
+    with opened(state, "set_trainable") as storage:
+        model, coordinator = storage.model, storage.coordinator
         if selector is None:
             raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
-        names = trainable_names(config.slots, templates(config.specs), selector)
+        names = trainable_names(model.slots, templates(model.leaves), selector)
         if any(other != names for other in coordinator.exchange(names)):
             raise ValueError("The ranks chose different leaves. Give all the same selector.")
         if names == storage.names:
-            with uninterrupted():
-                storage.version += 1
-                return State(storage)
-        old, chosen = storage.trees(), set(names)
+            with coordinator.lockstep():
+                storage.advance(storage.progress, storage.buffers)
+            return State(storage)
+        old, chosen = state._trees(), set(names)
         leaves = old.frozen | old.trainable
         trees = Trees(
             {name: leaves[name] for name in names},
@@ -235,7 +256,7 @@ def set_trainable(state: State, selector: Selector) -> State:
             {name: moments for name, moments in old.opt_state.items() if name in chosen},
             old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
         )
-        successor = Storage.from_trees(config, trees, storage.progress, storage)
+        successor = from_trees(storage, trees, storage.progress)
         with coordinator.lockstep():
             storage.retire(successor)
     return State(successor)

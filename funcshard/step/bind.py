@@ -1,19 +1,27 @@
-"""Lending a store's leaves to its module, whole or as lazy stand-ins for sharded ones."""
+"""Putting a storage's leaves into its module: full ones as they are, and sharded ones lazily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
+from torch import Tensor
+
+from funcshard import ops
 from funcshard.functional.lazy import Lazy, addressed
 from funcshard.functional.slots import Tree, alias, as_parameters
+from funcshard.ops import foreach
+from funcshard.parallel.all_gather import AllGather
 from funcshard.parallel.transport import Buffer
 from funcshard.parallel.unshard import FlatShard, Unsharder
 from funcshard.runtime.device import on_this_stream
+from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 
 
-class Binding(NamedTuple):
+class Weights(NamedTuple):
+    """A storage's leaves as forward needs them."""
+
     storage: Storage
     trainable: Tree
     frozen: Tree
@@ -24,39 +32,52 @@ class Binding(NamedTuple):
         Under `torch.func`, making the aliases and copies here also brings them into the transform.
         """
         own = self.frozen if trainable is not None else self.frozen | self.trainable
-        aliases = {name: t if isinstance(t, Lazy) else alias(t) for name, t in own.items()}
-        slots = self.storage.config.slots
+        aliases = {name: t if type(t) is Lazy else alias(t) for name, t in own.items()}
+        slots = self.storage.model.slots
         slots.put(as_parameters(aliases | (trainable or {})))
-        slots.put({name: buffer.clone() for name, buffer in buffers.items()})
+        slots.put(foreach.clone(buffers))
 
 
 @contextmanager
-def unsharded(storage: Storage, weights: str = "params") -> Iterator[Binding]:
-    """All ranks must do this in a session, unless the live weights are whole on every rank."""
-    config, flat_shards = storage.config, dict(storage.flat_shards)
-    shard_group = config.shard_group
+def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
+    """All ranks must do this together, unless the live weights are full on every rank."""
+    shard_group, flat_shards = storage.shard_group, dict(storage.flat_shards)
     full: Tree = {}
     for group in storage.groups:
         if weights == "params":
             full |= group.full_weights
-        elif group.ema is not None and group.is_full:
-            full |= shard_group.gather(group.layout, group.ema, group.kind.compute)
-        elif group.ema is not None:
-            shards = Buffer(group.ema.to(shard_group.device, group.kind.compute), [])
-            flat_shards |= dict.fromkeys(group.numbers, FlatShard(group.layout, shards))
+        elif group.is_full:
+            full |= _full_average(storage, group, group.averages[weights])
+        else:
+            shards = Buffer(group.averages[weights].to(group.device, group.key.compute), [])
+            flat_shards |= dict.fromkeys(group.rules, FlatShard(group.layout, shards))
 
-    unsharder = Unsharder(shard_group, flat_shards, storage.units, config.keep_gathered)
+    unsharder = Unsharder(shard_group, flat_shards, storage.units, storage.config.keep_gathered)
     fetch = on_this_stream(shard_group.device, unsharder.leaf)
     lazy: Tree = {
-        name: Lazy.of(name, flat_shard.blanks[name], shard_group.device, partial(fetch, name))
+        name: Lazy.of(name, flat_shard.templates[name], shard_group.device, partial(fetch, name))
         for name, flat_shard in flat_shards.items()
     }
-    leaves = storage.frozen | full | lazy
+    leaves = storage.frozen.tree | full | lazy
     with unsharder.open() if flat_shards else nullcontext():
         trainable = {name: leaves[name] for name in storage.names}
         try:
-            yield Binding(storage, trainable, {name: leaves[name] for name in storage.frozen})
+            yield Weights(storage, trainable, {name: leaves[name] for name in storage.frozen.tree})
         finally:
             addressed.clear()
-    if flat_shards and shard_group.device.type == "cuda":
+    if flat_shards:
         storage.transport.fence()  # A peer may still be reading shards that the user may edit.
+
+
+def _full_average(storage: Storage, group: ParamGroup, average: Tensor) -> Tree:
+    layout, shards = group.layout, average.to(group.device, group.key.compute)
+    if not group.is_split:
+        return {name: layout.shard(leaf, shards) for name, leaf in layout.leaves.items()}
+    buffer = shards.new_empty(layout.full_size)
+    if layout.shard_size:
+        ops.update(layout.segments(full_master=False, full_target=True), shards, [buffer])
+        width = layout.ranks * max(bucket.width for bucket in group.buckets)
+        all_gather = AllGather(storage.shard_group, [(layout, buffer)], buffer.new_empty(2, width))
+        with storage.coordinator.lockstep():
+            all_gather()
+    return {name: layout.full(leaf, buffer) for name, leaf in layout.leaves.items()}

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
+from torch import Tensor
 
 from funcshard.data.batch import to_device
 from funcshard.functional.attributes import Attributes, bound
@@ -21,100 +23,109 @@ from funcshard.functional.unwinding import ending_checkpoints
 from funcshard.runtime.interrupts import interruptible
 from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage
-from funcshard.step.bind import Binding, unsharded
+from funcshard.step.bind import Weights, unsharded
 from funcshard.step.loss import LossOutput, as_output, unpack
 
 LossFn = Callable[..., Any]
 
 
-class Call:
-    """`loss_fn` with its extra arguments. A `State` among those becomes its module."""
+class Arguments(NamedTuple):
+    """A step's further arguments, with each `State` among them turned into its module."""
 
-    def __init__(self, loss_fn: LossFn, storage: Storage, args: tuple, kwargs: dict) -> None:
-        self.loss_fn, self.storage = loss_fn, storage
-        self.others: list[Storage] = []
-        self.args = [self._resolve(arg) for arg in args]
-        self.kwargs = {key: self._resolve(arg) for key, arg in kwargs.items()}
-        self.storages = [storage, *self.others]
-        self.salt = 0
-        """Sets the random draws of an evaluation apart from those of the step."""
-        self.parts: RegionalCompiler | None = None
-        """If set, it compiles the blocks, or the loss function if there are none."""
-        _check_apart(self.storages)
+    args: list[Any]
+    kwargs: dict[str, Any]
+    storages: list[Storage]
+    """That of the step's own state, and then those of the others."""
 
-    def _resolve(self, argument: Any) -> Any:
-        def module_of(leaf: Any) -> Any:
-            if not isinstance(leaf, State):
-                return leaf
-            if (other := storage_of(leaf)) not in self.others:
-                self.others.append(other)
-            return other.config.slots.model
 
-        def is_state(node: Any) -> bool:
-            return isinstance(node, State)
+def resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:
+    others: list[Storage] = []
 
-        if type(argument) is torch.Tensor:
-            return to_device(argument, self.storage.config.shard_group.device)
+    def is_state(node: Any) -> bool:
+        return isinstance(node, State)
+
+    def module_of(leaf: Any) -> Any:
+        if not is_state(leaf):
+            return leaf
+        if (other := storage_of(leaf)) not in others:
+            others.append(other)
+        return other.model.slots.model
+
+    def resolve(argument: Any) -> Any:
+        if type(argument) is Tensor:
+            return to_device(argument, storage.shard_group.device)
         # Other arguments arrive as the very objects that were passed, such as a list to log into.
         if not any(map(is_state, optree.tree_leaves(argument, is_state))):
             return argument
         return optree.tree_map(module_of, argument, is_leaf=is_state)
 
-    @contextmanager
-    def open(self, weights: str = "params") -> Iterator[Binding]:
-        """Borrow the leaves of all the states. Yields those of the main one."""
-        refresh_edited(self.storages)
-        with ExitStack() as stack:
-            self._bindings = [stack.enter_context(unsharded(other)) for other in self.others]
-            self._bindings.append(stack.enter_context(unsharded(self.storage, weights)))
-            yield self._bindings[-1]
+    resolved = list(map(resolve, args)), {key: resolve(arg) for key, arg in kwargs.items()}
+    _check_apart([storage, *others])
+    refresh_edited([storage, *others])
+    return Arguments(*resolved, [storage, *others])
+
+
+@dataclass(frozen=True)
+class Call:
+    """`loss_fn` with its further arguments, and the weights of all its states."""
+
+    loss_fn: LossFn
+    arguments: Arguments
+    weights: list[Weights]
+    compiler: RegionalCompiler | None
+    """If there is one, it compiles the blocks, or the loss function if there are none."""
+
+    @property
+    def storage(self) -> Storage:
+        return self.arguments.storages[0]
 
     @contextmanager
-    def microbatch(self, number: int, attributes: Attributes) -> Iterator[Attributes]:
-        """The scope of one forward and backward. What `run` binds stays bound until it ends."""
-        config = self.storage.config
-        key = (
-            config.seed,
-            self.storage.progress.step,
-            config.shard_group.world.rank,
-            number,
-            self.salt,
-        )
+    def microbatch(
+        self, number: int, attributes: Attributes, salt: int = 0
+    ) -> Iterator[Attributes]:
+        """The scope of one forward and backward. What `run` binds stays bound until it ends.
+
+        `salt` sets the random draws of an evaluation apart from those of the step.
+        """
+        storage, *others = self.arguments.storages
+        key = storage.seed, storage.step, storage.shard_group.world.rank, number, salt
         with ExitStack() as stack:
-            stack.enter_context(seeded(config.shard_group.device, *key))
-            for storage in self.storages:
-                if self.parts:
-                    blocks = storage.config.blocks
-                    stack.enter_context(self.parts.compiling(blocks, bool(storage.flat_shards)))
-                stack.enter_context(recomputing(storage.config.remat))
-            for other in self.others:
-                stack.enter_context(bound(other.config.slots, other.progress.attributes))
-            with bound(config.slots, attributes) as new_attributes:
+            stack.enter_context(seeded(storage.shard_group.device, *key))
+            for each in self.arguments.storages:
+                if self.compiler:
+                    sharded = bool(each.flat_shards)
+                    stack.enter_context(self.compiler.compiling(each.model.compiled, sharded))
+                stack.enter_context(recomputing(each.model.recomputed))
+            for other in others:
+                stack.enter_context(bound(other.model.slots, other.attributes))
+            with bound(storage.model.slots, attributes) as new_attributes:
                 yield new_attributes
 
     def prepare(self, batch: Any, buffers: Tree, trainable: Tree | None = None) -> Any:
         """Bind all the states. Returns the batch on their device."""
-        *others, main = self._bindings
-        for binding in others:
-            binding.bind(binding.storage.buffers)
-        main.bind(buffers, trainable)
-        return to_device(batch, self.storage.config.shard_group.device)
+        own, *others = self.weights
+        for other in others:
+            other.bind(other.storage.buffers)
+        own.bind(buffers, trainable)
+        return to_device(batch, self.storage.shard_group.device)
 
     def run(
         self, batch: Any, examples: int, buffers: Tree, trainable: Tree | None = None
-    ) -> LossOutput:
-        config = self.storage.config
-        arguments = config.slots.model, self.prepare(batch, buffers, trainable), *self.args
-        function = self.loss_fn
-        if self.parts and not config.blocks and not any(s.flat_shards for s in self.storages):
-            function = partial(self.parts.call, self, function)
-        with autocast(config.precision, config.shard_group.device), ending_checkpoints():
-            result = interruptible(function, *arguments, **self.kwargs)
-        return as_output(unpack(result), examples)
+    ) -> tuple[Tensor, LossOutput]:
+        """Returns the loss to differentiate, and all that the loss function returned."""
+        (args, kwargs, storages), storage = self.arguments, self.storage
+        model, device = storage.model, storage.shard_group.device
+        batch, function = self.prepare(batch, buffers, trainable), self.loss_fn
+        if self.compiler and not model.compiled and not any(s.flat_shards for s in storages):
+            function = partial(self.compiler.call, self, function)
+        with autocast(storage.config.precision, device), ending_checkpoints():
+            result = interruptible(function, model.slots.model, batch, *args, **kwargs)
+        scalars = unpack(result)
+        return scalars["loss"], as_output(scalars, examples, device)
 
     def buffers(self) -> Tree:
         """The buffers as the microbatch left them. Call this before it ends."""
-        buffers = self.storage.config.slots.buffers()
+        buffers = self.storage.model.slots.buffers()
         if gone := [name for name, buffer in buffers.items() if buffer is None]:
             raise ValueError(
                 f"The model set the buffers {listing(gone)} to None, but a state's buffers must "
@@ -124,11 +135,24 @@ class Call:
         return {name: torch.func.debug_unwrap(buffer).detach() for name, buffer in plain.items()}
 
 
+@contextmanager
+def calling(
+    loss_fn: LossFn,
+    arguments: Arguments,
+    weights: str = "params",
+    compiler: RegionalCompiler | None = None,
+) -> Iterator[Call]:
+    """The other states always give their live weights."""
+    storage, *others = arguments.storages
+    with ExitStack() as stack:
+        theirs = [stack.enter_context(unsharded(other)) for other in others]
+        own = stack.enter_context(unsharded(storage, weights))
+        yield Call(loss_fn, arguments, [own, *theirs], compiler)
+
+
 def refresh_edited(storages: list[Storage]) -> None:
     """Take up the user's in-place edits of master weights, on whichever rank."""
-    edits = storages[0].config.shard_group.world.coordinator.exchange(
-        [storage.edited() for storage in storages]
-    )
+    edits = storages[0].coordinator.exchange([storage.edited() for storage in storages])
     if any(len(flags) != len(storages) for flags in edits):
         raise ValueError("Every rank must pass the same States as extra arguments.")
     for storage, *flags in zip(storages, *edits, strict=True):
@@ -140,25 +164,14 @@ def _check_apart(storages: list[Storage]) -> None:
     """A module holds one tensor at a time, so states may share only what is frozen in both."""
     if len(storages) == 1:
         return
-    owners: dict[tuple[int, str], Storage] = {}
+    trains: dict[tuple[int, str], bool] = {}
     for storage in storages:
-        slots = storage.config.slots
-        places = {
-            (id(h), key): name for name in slots.parameter_names for h, key in slots.places[name]
-        }
-        for place, name in places.items():
-            if place in owners and not (
-                name in storage.frozen and _frozen_at(owners[place], place)
-            ):
+        slots = storage.model.slots
+        names = {(id(h), key): n for n in slots.parameter_names for h, key in slots.places[n]}
+        for place, name in names.items():
+            if place in trains and (trains[place] or name in storage.group_of):
                 raise ValueError(
                     f"Two States in this call were made from the same module, and {name} cannot "
                     "hold the weights of both. Make one of them from copy.deepcopy(model)."
                 )
-        owners |= dict.fromkeys(places, storage)
-
-
-def _frozen_at(storage: Storage, place: tuple[int, str]) -> bool:
-    places = storage.config.slots.places
-    return not any(
-        (id(holder), key) == place for name in storage.names for holder, key in places[name]
-    )
+            trains[place] = name in storage.group_of

@@ -1,6 +1,5 @@
 """Using a state without training it: `gather`, `bind` and `eval_step`."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from funcshard.data.batch import split
 from funcshard.functional.attributes import bound
-from funcshard.functional.messages import check_choice, check_count
+from funcshard.functional.messages import check_choice, check_count, digest
 from funcshard.functional.precision import autocast
 from funcshard.parallel.shard_group import full_copy, is_distributed
 from funcshard.parallel.world import connect
@@ -19,8 +18,9 @@ from funcshard.runtime.interrupts import guarded
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import unsharded
-from funcshard.step.call import Call, LossFn, refresh_edited
-from funcshard.step.metrics import Metrics, total
+from funcshard.step.call import LossFn, calling, refresh_edited, resolve_arguments
+from funcshard.step.metrics import Metrics, evaluation_metrics
+from funcshard.step.totals import sum_over_ranks
 from funcshard.step.writes import forbidding_writes
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ WEIGHTS = ("params", "ema")
 
 
 def gather(tree: T) -> T:
-    """Plain, whole copies of the tensors in `tree`. If any is sharded, all ranks must call this."""
+    """Plain, full copies of the tensors in `tree`. If any is sharded, all ranks must call this."""
     leaves, structure = optree.tree_flatten(tree)  # type: ignore[arg-type, var-annotated]
 
     def copies() -> Any:
@@ -39,9 +39,8 @@ def gather(tree: T) -> T:
     sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
     if not sharded:
         return copies()
-    digest = hashlib.sha256(repr(sharded).encode()).hexdigest()[:8]
     with (
-        connect().collective_call(f"gather of tree {digest}") as coordinator,
+        connect().collective_call(f"gather of tree {digest(sharded)}") as coordinator,
         coordinator.lockstep(),
     ):
         return copies()
@@ -56,21 +55,19 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     are dropped, and the module gets its own tensors and modes back on exit.
     """
     storage = storage_of(state)
-    config = storage.config
+    slots, device = storage.model.slots, storage.shard_group.device
     check_weights(storage, weights)
     with guarded(), ExitStack() as stack:
         if weights == "ema" or storage.flat_shards or storage.edited():
             stack.enter_context(storage.collective_call(f"bind of {weights}"))
             refresh_edited([storage])
-        binding = stack.enter_context(unsharded(storage, weights))
+        leaves = stack.enter_context(unsharded(storage, weights))
         if not storage.flat_shards:
-            stack.close()  # The weights are whole now, so this rank needs the others no longer.
-        stack.callback(setattr, storage, "bound", storage.bound)
-        storage.bound = True
-        with bound(config.slots, storage.progress.attributes), config.slots.evaluating():
-            binding.bind(storage.buffers)
-            with forbidding_writes(binding), autocast(config.precision, config.shard_group.device):
-                yield config.slots.model
+            stack.close()  # The weights are full now, so this rank needs the others no longer.
+        with storage.binding(), bound(slots, storage.attributes), slots.evaluating():
+            leaves.bind(storage.buffers)
+            with forbidding_writes(leaves), autocast(storage.config.precision, device):
+                yield slots.model
 
 
 def eval_step(
@@ -88,19 +85,17 @@ def eval_step(
         return partial(eval_step, microbatches=microbatches, weights=weights)
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
-        with opened(state, f"an evaluation of {weights}") as (storage, coordinator):
+        with opened(state, f"an evaluation of {weights}") as storage:
             check_weights(storage, weights)
-            call = Call(loss_fn, storage, args, kwargs)
-            outputs = []
-            call.salt = storage.count_evaluation(weights)
-            with call.open(weights), ExitStack() as stack:
-                for each in call.storages:
-                    stack.enter_context(each.config.slots.evaluating())
+            arguments = resolve_arguments(storage, args, kwargs)
+            salt, outputs = storage.count_evaluation(weights), []
+            with calling(loss_fn, arguments, weights) as call, ExitStack() as stack:
+                for each in arguments.storages:
+                    stack.enter_context(each.model.slots.evaluating())
                 for number, (part, examples) in enumerate(split(batch, microbatches)):
-                    with call.microbatch(number, storage.progress.attributes):
-                        outputs.append(call.run(part, examples, storage.buffers))
-            totals = total(coordinator, outputs)
-        return Metrics(loss=totals.loss, aux=totals.aux, weight=totals.weight)
+                    with call.microbatch(number, storage.attributes, salt):
+                        outputs.append(call.run(part, examples, storage.buffers)[1])
+            return evaluation_metrics(sum_over_ranks(storage, outputs).download)
 
     return evaluate
 

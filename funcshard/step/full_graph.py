@@ -21,26 +21,26 @@ class FullGraph:
     def __call__(
         self, call: Call, batch: Any, examples: int, buffers: Tree
     ) -> tuple[LossOutput, Tree]:
-        """What `call.run` returns, and the scaled gradients of the leaves that it used."""
-        storage, slots = call.storage, call.storage.config.slots
+        """The microbatch's numbers, and the scaled gradients of the leaves that it used."""
+        storage, slots = call.storage, call.storage.model.slots
         batch = call.prepare(batch, buffers)
         weights = {name: slots.read(name) for name in storage.names}
-        scale = torch.full(
-            (), storage.progress.loss_scale or 1.0, device=storage.config.shard_group.device
-        )
+        device, scale = storage.shard_group.device, storage.loss_scale
         with torch.enable_grad():
             results = interruptible(self._compiled, call, weights, batch, scale)
         grads, used, scalars, buffers, replaced = results
         slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
         slots.assign({name: buffers[name] for name in replaced})
         grads = {name: grads[name] for name, flag in zip(grads, used.tolist(), strict=True) if flag}
-        return as_output(scalars, examples), grads
+        return as_output(scalars, examples, device), grads
 
 
-def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tuple:
+def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor | None) -> tuple:
     """Dynamo traces this. Whatever is bound inside the transform is unbound there too."""
-    config = call.storage.config
-    everyone = [storage.config.slots for storage in call.storages]
+    args, kwargs, storages = call.arguments
+    own, precision = storages[0].model.slots, storages[0].config.precision
+    device = storages[0].shard_group.device
+    everyone = [storage.model.slots for storage in storages]
     numbers, replaced = {}, []
 
     def forward(tracers: Tree) -> tuple[Tensor, tuple]:
@@ -49,13 +49,13 @@ def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tup
             slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
         # Dynamo thinks that the tracers themselves need no gradient, and would skip the backward
         # of a custom `autograd.Function` that is given one. It knows better of their views.
-        config.slots.assign({name: tracer.view_as(tracer) for name, tracer in tracers.items()})
-        copies = config.slots.buffers()
-        with autocast(config.precision, config.shard_group.device):
-            scalars = unpack(call.loss_fn(config.slots.model, batch, *call.args, **call.kwargs))
-        after = config.slots.buffers()
+        own.assign({name: tracer.view_as(tracer) for name, tracer in tracers.items()})
+        copies = own.buffers()
+        with autocast(precision, device):
+            scalars = unpack(call.loss_fn(own.model, batch, *args, **kwargs))
+        after = own.buffers()
         replaced.extend([name for name in after if after[name] is not copies[name]])
-        config.slots.assign(weights)
+        own.assign(weights)
         for slots, buffers in zip(everyone, before, strict=True):
             slots.assign(buffers)
 
@@ -63,7 +63,8 @@ def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor) -> tup
         numbers.update({key: v for key, v in scalars.items() if not isinstance(v, Tensor)})
         tensors = {key: v for key, v in scalars.items() if isinstance(v, Tensor)}
         used = _reached(scalars["loss"], list(tracers.values()))
-        return scalars["loss"] * scale, (used, tensors, after)
+        loss = scalars["loss"]
+        return loss if scale is None else loss * scale.to(loss.dtype), (used, tensors, after)
 
     grads, (_, (used, tensors, after)) = torch.func.grad_and_value(forward, has_aux=True)(weights)
     return grads, used, {**numbers, **tensors}, after, replaced

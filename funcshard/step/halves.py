@@ -1,24 +1,28 @@
 """The two halves of a step, for users who edit gradients or compute their own."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
+from funcshard.data.batch import split
+from funcshard.functional.messages import check_count, listing
 from funcshard.functional.slots import Tree
+from funcshard.runtime.device import upload
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
+from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
-from funcshard.step.gradients import Differentiator, check_can_step, summarize
+from funcshard.step.gradients import Differentiator, check_can_step
 from funcshard.step.loss import LossOutput
-from funcshard.step.metrics import Metrics, total
-from funcshard.step.reduce import gradient_sum
-from funcshard.step.update import check_clip_norm, commit
+from funcshard.step.metrics import Metrics, step_metrics
+from funcshard.step.optimizers import GroupOptimizer
+from funcshard.step.reduce import Reducer
+from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
+from funcshard.step.update import check_clip_norm, clip, rates_of, update_and_average
 
 
 def value_and_grad(
@@ -37,24 +41,30 @@ def value_and_grad(
         return partial(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
-    differentiate = Differentiator(loss_fn, microbatches, autodiff, compile)
+    check_count("microbatches", microbatches)
+    differentiate = Differentiator(loss_fn, autodiff, compile)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
-        with opened(state, "value_and_grad") as (storage, coordinator):
-            gradients = differentiate(storage, coordinator, batch, args, kwargs)
-            storage.latest_attributes = gradients.attributes
-            unused = set(gradients.metrics.unused)
-            copies = {
-                group: (gradients.shards.pop(group) * gradients.factor).to(
-                    group.master_group.device
-                )
-                for group in storage.groups
-            }
+        with opened(state, "value_and_grad") as storage:
+            backward = differentiate(storage, split(batch, microbatches), args, kwargs)
+            gradients = backward.reducer.finish()
+            totals = sum_over_ranks(storage, backward.outputs, gradients)
+            check_reaches_leaves(storage, totals)
+            buffers, attributes = next_buffers(
+                storage, totals, backward.buffers, backward.attributes
+            )
+            storage.offer(attributes)
+            shards = {}
+            for group in storage.groups:
+                shard = gradients.shards.pop(group).to(group.key.master)
+                shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
+            metrics = step_metrics(totals.download, rates_of(storage), backward.engine)
+            unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
-            grads = {name: group.view(name, copies[group]) for name, group in groups.items()}
-        return (gradients.metrics, dict(gradients.buffers)), grads
+            grads = {name: group.view(name, shards[group]) for name, group in groups.items()}
+        return (metrics, dict(buffers)), grads
 
     return function
 
@@ -71,33 +81,35 @@ def apply_gradients(
     A `DTensor` gradient is taken as reduced. A plain one is this rank's own, and is averaged over
     all ranks, with zero from those that lack it. A leaf that all ranks lack is untouched.
     """
-    with opened(state, "apply_gradients") as (storage, coordinator):
+    with opened(state, "apply_gradients") as storage:
         check_can_step(storage)
         check_clip_norm(clip_norm)
-        given = _checked(storage, grads, buffers)
-        shard_group = storage.config.shard_group
+        given, shard_group = _checked(storage, grads, buffers), storage.shard_group
         shards = {
-            name: s for name, g in given.items() if (s := shard_group.shard_of(g)) is not None
+            n: s for n, grad in given.items() if (s := shard_group.shard_of(grad)) is not None
         }
-        sums = gradient_sum(storage, coordinator, narrow=False)
-        with coordinator.serving("reduce", sums.reduce):
-            sums.begin(1 / shard_group.world.size)
-            for name in storage.names:
+        output = LossOutput(math.nan, 1 / shard_group.world.size, {}, set(given))
+        reducer = Reducer(storage, 1, loss_scale=None, wide=True)
+        with reducer.serving():
+            reducer.begin(output.weight)
+            for name, group in storage.group_of.items():
                 if name in given and name not in shards:
-                    sums.add(name, given[name].detach().to_dense().to(shard_group.device))
-            sums.flush()
-            coordinator.exchange()
-        outputs = [LossOutput(torch.tensor(math.nan), 1.0, {}, set(given))] if given else []
-        totals = total(coordinator, outputs, sums.finish(shards), storage.names)
+                    grad = upload(given[name].detach(), shard_group.device)
+                    reducer.add(name, grad.to(group.key.master))
+            reducer.flush()
+            storage.coordinator.exchange()
+        gradients = reducer.finish(shards)
+        totals = clip(sum_over_ranks(storage, [output], gradients), clip_norm)
 
-        new = storage.buffers if buffers is None else buffers
-        new = {
-            name: new[name].detach().to(shard_group.device, copy=True) for name in storage.buffers
-        }
-        attributes = storage.progress.attributes if buffers is None else storage.latest_attributes
-        gradients = summarize(sums, totals, 1.0 if totals.weight else 0.0, new, attributes, None)
-        metrics = dataclasses.replace(gradients.metrics, weight=math.nan)
-        return commit(storage, coordinator, gradients, clip_norm), metrics
+        has_data = storage.coordinator.exchange(bool(given))
+        totals = replace(totals, first_rank_with_data=has_data.index(any(has_data)))
+        attributes = storage.attributes if buffers is None else storage.offered_attributes
+        new = next_buffers(
+            storage, totals, storage.buffers if buffers is None else buffers, attributes
+        )
+        rates = rates_of(storage)
+        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, *new)
+        return State(storage), step_metrics(totals.download, rates, None)
 
 
 def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree | None) -> Tree:
@@ -107,7 +119,7 @@ def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree
     if unknown := [name for name in given if name not in storage.group_of]:
         raise ValueError(f"These gradients belong to no trainable leaf: {listing(unknown)}.")
     for name, grad in given.items():
-        shape = storage.config.specs[name].shape
+        shape = storage.model.leaves[name].shape
         if not isinstance(grad, Tensor) or grad.shape != shape:
             found = tuple(grad.shape) if isinstance(grad, Tensor) else type(grad).__name__
             raise ValueError(f"The gradient of {name} must have shape {tuple(shape)}, not {found}.")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Scalar = float | Tensor
-"""A number, which stays a tensor while it is on a GPU, because reading it stalls the host."""
+"""A number. One that was computed on the device stays there in float64, since reading it stalls."""
 
 Path = tuple[str | int, ...]
 
@@ -27,18 +27,19 @@ class Weighted:
     weight: float | Tensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class LossOutput:
-    """The outcome of one microbatch."""
+    """The numbers of one microbatch."""
 
-    loss: Tensor
+    loss: Scalar
     weight: Scalar
     aux: dict[Path, Scalar]
     used: set[str] = field(default_factory=set)
+    """The leaves that backward has given a gradient."""
 
     @property
     def weightless(self) -> bool:
-        """Whether it is known to count for nothing. A weight on a GPU is not known yet."""
+        """Whether the host knows that it counts for nothing."""
         return isinstance(self.weight, float) and self.weight == 0
 
 
@@ -65,17 +66,17 @@ def unpack(result: Any) -> dict[str | Path, Any]:
     return scalars
 
 
-def as_output(scalars: dict[str | Path, Any], examples: int) -> LossOutput:
+def as_output(scalars: dict[str | Path, Any], examples: int, device: torch.device) -> LossOutput:
     """Turn what `unpack` found into numbers."""
-    weight = _scalar(scalars.get("weight", examples), "The weight of fs.Weighted")
+    weight = _scalar(scalars.get("weight", examples), device, "The weight of fs.Weighted")
     if not isinstance(weight, Tensor):
         check_weight(weight)
     aux = {
-        path: _scalar(value, "aux" + "".join(f"[{key!r}]" for key in path))
+        path: _scalar(value, device, "aux" + "".join(f"[{key!r}]" for key in path))
         for path, value in scalars.items()
         if isinstance(path, tuple)
     }
-    return LossOutput(scalars["loss"], weight, aux)
+    return LossOutput(_scalar(scalars["loss"], device, "The loss"), weight, aux)
 
 
 def check_weight(weight: float) -> None:
@@ -83,10 +84,12 @@ def check_weight(weight: float) -> None:
         raise ValueError(f"The weight of fs.Weighted must be finite and not negative: {weight}.")
 
 
-def _scalar(value: Any, what: str) -> Scalar:
+def _scalar(value: Any, device: torch.device, what: str) -> Scalar:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.detach().reshape(())
-        return value.double() if value.is_cuda else float(value)
+        if value.is_cpu and device.type != "cpu":
+            return float(value)
+        return torch.func.debug_unwrap(value.to(device, torch.float64, copy=True))
     if isinstance(value, int | float | np.number):
         return float(value)
     found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.40}"
@@ -94,6 +97,7 @@ def _scalar(value: Any, what: str) -> Scalar:
 
 
 def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """optree would sort a dict's keys, and take a mapping of another class for a leaf."""
     if isinstance(aux, Mapping):
         for key, value in aux.items():
             yield from _flatten(value, (*path, str(key)))
@@ -105,7 +109,10 @@ def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def unflatten(values: dict[Path, float]) -> Any:
-    """Scalars in the structure that `unpack` found them in, with tuples for sequences."""
+    """Scalars in the structure that `unpack` found them in, with tuples for sequences.
+
+    Ranks and microbatches may each have found another, so no treespec describes it.
+    """
     if () in values:
         return values[()]
     groups: dict[str | int, dict[Path, float]] = {}

@@ -1,25 +1,28 @@
-"""Metrics, and the one exchange in which the ranks work them out together."""
+"""Metrics, which stay on their way from the device until they are first read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import optree
-import torch
-from torch import Tensor
 
-from funcshard.display.shown import Shown
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
+from funcshard.display.report import Displayed, Report, Row, Table, shorten
+from funcshard.display.tables import format_number
+from funcshard.functional.messages import listing
+from funcshard.step.loss import check_weight
+from funcshard.step.totals import Download, Result
+from funcshard.step.update import Rates
+
+_MOST_ROWS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Metrics(Shown):
+class Metrics(Displayed):
     """What a step measured, as Python values that are the same on all ranks.
 
-    A number that a call does not compute is NaN, as is the loss of a step without data.
+    The first read waits for the device to finish that step, and needs no other rank. A number that
+    a call does not compute is NaN, as is the loss of a step without data.
     """
 
     loss: float = math.nan
@@ -59,69 +62,55 @@ class Metrics(Shown):
         numbers |= {"/".join(map(str, p)): value for p, value in zip(paths, values, strict=True)}
         return {prefix + name: float(value) for name, value in numbers.items()}
 
+    def __getattribute__(self, name: str) -> Any:
+        values = object.__getattribute__(self, "__dict__")
+        if name != "__class__" and (read := values.get("_read")):
+            values.update(vars(read()))
+            values.pop("_read", None)
+        return object.__getattribute__(self, name)
 
-class Totals(NamedTuple):
-    """Sums over all microbatches and ranks."""
-
-    weight: float
-    loss: float
-    aux: Any
-    squares: float
-    unused: tuple[str, ...]
-    first_rank_with_data: int | None
-
-
-def total(
-    coordinator: Coordinator,
-    outputs: Sequence[LossOutput],
-    squares: Scalar = 0.0,
-    names: Sequence[str] = (),
-) -> Totals:
-    """Every rank adds the same numbers in the same order, so all get the same bits."""
-    columns = [[r.weight, r.loss, *r.aux.values()] for r in outputs]
-    numbers = iter(_to_floats([squares, *(value for column in columns for value in column)]))
-    own_squares = next(numbers)
-    sums: dict[Path | None, np.ndarray] = {None: np.zeros(2)}  # `None` is the loss itself.
-    used: set[str] = set()
-    for output in outputs:
-        weight = next(numbers)
-        values = {path: next(numbers) for path in [None, *output.aux]}
-        check_weight(weight)
-        if weight:
-            used |= output.used
-            for path, value in values.items():
-                _add(sums, path, [weight * value, weight])
-
-    # A bit for each unused leaf, so that the usual message is short.
-    unused = np.packbits(np.array([name not in used for name in names], dtype=bool))
-    entries = [[path, *pair.tolist()] for path, pair in sums.items()]
-    reports = coordinator.exchange([bool(outputs), own_squares, unused.tobytes().hex(), entries])
-
-    sums = {}
-    for _, _, bits, entries in reports:
-        unused &= np.frombuffer(bytes.fromhex(bits), dtype=np.uint8)
-        for path, *pair in entries:
-            _add(sums, None if path is None else tuple(path), pair)
-    weighted_loss, weight = sums.pop(None).tolist()
-    return Totals(
-        weight=weight,
-        loss=weighted_loss / weight if weight else math.nan,
-        aux=unflatten({p: float(s[0] / s[1]) for p, s in sums.items() if p is not None}),
-        squares=sum(report[1] for report in reports),
-        unused=tuple(names[i] for i in np.flatnonzero(np.unpackbits(unused)).tolist()),
-        first_rank_with_data=next((i for i, report in enumerate(reports) if report[0]), None),
-    )
+    def _report(self) -> Report:
+        numbers = self.as_dict()
+        for quiet, usual in {"skipped": 0, "unused": 0, "loss_scale": 1}.items():
+            if numbers.get(quiet) == usual:
+                del numbers[quiet]
+        rows = [Row([name, format_number(value)]) for name, value in numbers.items()]
+        if len(rows) > _MOST_ROWS:
+            rows[_MOST_ROWS:] = [Row([f"({len(rows) - _MOST_ROWS} more)", ""])]
+        facts = ["skipped"] * self.skipped + [f"engine={self.engine!r}"] * bool(self.engine)
+        notes = [f"Unused: {listing(map(shorten, self.unused), 3)}."] if self.unused else []
+        return Report("Metrics", facts, [Table(["name", "value"], rows)], notes)
 
 
-def _add(sums: dict[Path | None, np.ndarray], path: Path | None, pair: list[float]) -> None:
-    with np.errstate(invalid="ignore", over="ignore"):
-        sums[path] = sums.get(path, 0) + np.array(pair)
+def evaluation_metrics(download: Download) -> Metrics:
+    return _deferred(download, lambda r: Metrics(loss=r.loss, aux=r.aux, weight=r.weight))
 
 
-def _to_floats(values: list[Scalar]) -> list[float]:
-    """Reads all that are on a GPU at once. This is the step's one host synchronisation."""
-    on_gpu = {i: v.double() for i, v in enumerate(values) if isinstance(v, Tensor) and v.is_cuda}
-    read = (
-        dict(zip(on_gpu, torch.stack([*on_gpu.values()]).tolist(), strict=True)) if on_gpu else {}
-    )
-    return [read[i] if i in read else float(value) for i, value in enumerate(values)]
+def step_metrics(download: Download, rates: Rates, engine: str | None) -> Metrics:
+    """Without an `engine` there was no loss function, and so there is no loss or weight."""
+    lr, loss_scale = next(iter(rates.lrs.values())), rates.loss_scale
+
+    def build(result: Result) -> Metrics:
+        return Metrics(
+            loss=result.loss if engine else math.nan,
+            grad_norm=result.grad_norm,
+            skipped=not result.applied,
+            unused=result.unused,
+            aux=result.aux,
+            engine=engine,
+            weight=result.weight if engine else math.nan,
+            lr=lr,
+            loss_scale=loss_scale,
+        )
+
+    return _deferred(download, build)
+
+
+def _deferred(download: Download, build: Callable[[Result], Metrics]) -> Metrics:
+    def read() -> Metrics:
+        check_weight(download.result().bad_weight)
+        return build(download.result())
+
+    metrics = Metrics.__new__(Metrics)
+    vars(metrics)["_read"] = read
+    return metrics

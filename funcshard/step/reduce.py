@@ -1,242 +1,236 @@
-"""Summing weighted gradients over microbatches and ranks into a shard buffer for each pack."""
+"""Summing weighted gradients over microbatches and ranks, into a shard buffer for each group."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcshard import ops
 from funcshard.functional.slots import Tree
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.parallel.layout import Layout, Piece
-from funcshard.parallel.transport import Arrival
+from funcshard.ops import foreach
+from funcshard.parallel.buckets import copy_in
+from funcshard.parallel.layout import Layout
+from funcshard.parallel.transport import HEADER, Receive
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 from funcshard.step.loss import Scalar
 
-
-def gradient_sum(
-    storage: Storage, coordinator: Coordinator, *, narrow: bool = True
-) -> "GradientSum":
-    """With `narrow`, gradients travel in the compute dtype, and otherwise in the master's."""
-    local = storage.config.shard == "optimizer" or storage.config.shard_group.size == 1
-    return (LocalSum if local else StreamedSum)(storage, coordinator, narrow)
+_Contribution = tuple[Callable[[Tensor], object], Scalar]
+"""What fills a bucket's rows, and their weight."""
 
 
-class GradientSum(ABC):
-    """For each microbatch, call `begin`, `add` and `flush`, while the session serves `"reduce"`
-    with `reduce`. When all ranks are done, call `finish`, and take the `shards`."""
+class Gradients(NamedTuple):
+    """The weighted sum of all microbatches' gradients is `factor` times the `shards`."""
 
-    small = 0
-    """The gradients of leaves with fewer elements than this are not needed before `flush`."""
+    shards: dict[ParamGroup, Tensor]
+    factor: Scalar
+    squares: Scalar
+    """This rank's part of the squared norm of the shards."""
 
-    def __init__(self, storage: Storage, coordinator: Coordinator, narrow: bool) -> None:
-        self.storage, self.coordinator, self.narrow = storage, coordinator, narrow
-        self.weight: Scalar = 0.0
-        self.shards: dict[ParamGroup, Tensor] = {}
-        self._landed: set[int] = set()
-        device = storage.config.shard_group.device
-        self._squares = torch.zeros(len(storage.buckets), dtype=torch.float64, device=device)
-        """Each bucket's part of the squared norm. On the CPU, a small tensor kept for each would
-        split the holes that freed gradients leave, and no later gradient would fit in them."""
-        self._in_flight: tuple[int, Arrival] | None = None
+
+class Reducer:
+    """Takes gradients a leaf at a time, and does all its work on them a bucket at a time.
+
+    While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`. When all ranks
+    are done, call `finish`. Gradients come and travel in the compute dtype, or if `wide`, in the
+    master's.
+    """
+
+    def __init__(
+        self, storage: Storage, microbatches: int, loss_scale: Tensor | None, wide: bool = False
+    ) -> None:
+        self._storage, self._microbatches = storage, microbatches
+        self._loss_scale, self._wide = loss_scale, wide
+        self._ranks, self._device = storage.shard_group.size, storage.shard_group.device
+        self._alone = microbatches == storage.shard_group.world.size == 1
+        """Then there is nothing to sum, and the gradient keeps its dtype."""
+        self._limit = 2 * storage.config.bucket_size // self._ranks
+        size = sum(group.layout.shard_size for group in storage.groups)
+        self.streams = self._ranks > 1 or size > self._limit
+        """Whether anything is gained by getting gradients before backward ends."""
+
+        self._weights: list[Scalar] = []
+        self._waiting: dict[int, Tree] = {}
+        self._widths: dict[int, int] = {}
+        """How many elements of each rank's row are waiting, by bucket."""
+        self._local_sums: dict[int, Tensor] = {}
+        """At `shard="optimizer"`, the rows of each bucket over the microbatches so far."""
+        self._offered: dict[int, _Contribution] = {}
+        """The buckets that this rank has asked for. To any other it contributes nothing."""
+        self._in_flight: tuple[int, Receive] | None = None
+        self._shards: dict[ParamGroup, Tensor] = {}
+        self._written: set[int] = set()
         self._shortage: RuntimeError | None = None
 
+    def serving(self) -> AbstractContextManager[None]:
+        return self._storage.coordinator.serving("reduce", self._reduce_scatter)
+
     def begin(self, weight: Scalar) -> None:
-        self.weight = weight
-
-    @abstractmethod
-    def add(self, name: str, grad: Tensor) -> None: ...
-
-    @abstractmethod
-    def flush(self) -> None: ...
-
-    @abstractmethod
-    def _fill(self, index: int) -> None:
-        """Put this rank's contribution to a bucket in the `_outbox`."""
-
-    @abstractmethod
-    def _complete(self) -> None:
-        """Make `shards` hold the sum over this rank's team, for every pack."""
-
-    def reduce(self, index: int) -> None:
-        """Start to reduce a bucket. It lands at the next call, so backward overlaps its transit."""
-        self._land()
-        self._fill(index)
-        self._in_flight = index, self.storage.transport.send(*self._format(index))
-
-    def finish(self, reduced: Tree | None = None) -> Scalar:
-        """Add shards that are `reduced` already. Returns this rank's part of the squared norm."""
-        self._complete()
-        if self._shortage:
-            raise self._shortage
-        storage, shard_group = self.storage, self.storage.config.shard_group
-        if shard_group.size > 1 and shard_group.replicas is None and not reduced:
-            return self._squares.sum()
-        if shard_group.replicas is not None:
-            with self.coordinator.lockstep():
-                for group in storage.groups:
-                    shard_group.sum_over_replicas(self.shards[group])
-        for name, shard in (reduced or {}).items():
-            group = storage.group_of[name]
-            group.shard(name, self.shards[group]).add_(shard.to(shard_group.device))
-        groups = (
-            storage.groups
-            if shard_group.replicas is None or shard_group.replicas.rank() == 0
-            else []
-        )
-        squares = [ops.reduce(self.shards[group]) for group in groups if _is_counted(group.layout)]
-        return torch.stack(squares).sum() if squares else 0.0
-
-    def _shard(self, group: ParamGroup) -> Tensor:
-        if group not in self.shards:
-            size, dtype = group.layout.shard_size, group.kind.master
-            self.shards[group] = torch.empty(size, dtype=dtype, device=group.device)
-        return self.shards[group]
-
-    def _format(self, index: int) -> tuple[int, torch.dtype]:
-        group, bucket = self.storage.buckets[index]
-        return bucket.width, group.kind.compute if self.narrow else group.kind.master
-
-    def _send_buffer(self, index: int, weight: Scalar) -> Tensor:
-        return self.storage.transport.send_buffer(*self._format(index), weight)
-
-    def _land(self) -> None:
-        if self._in_flight is not None:
-            (index, arrival), self._in_flight = self._in_flight, None
-            group, bucket = self.storage.buckets[index]
-            sources, weights = arrival()
-            try:
-                out = self._shard(group)[bucket.span]
-            except RuntimeError as error:  # Out of memory. The other ranks' transfers must end.
-                self._shortage = error
-                return
-            squares = ops.reduce(out, sources, weights, accumulate=index in self._landed)
-            self._landed.add(index)
-            if _is_counted(group.layout):
-                self._squares[index] = squares
-
-
-class StreamedSum(GradientSum):
-    """Asks for a bucket to be reduced as soon as backward has produced its gradients."""
-
-    def __init__(self, storage: Storage, coordinator: Coordinator, narrow: bool) -> None:
-        super().__init__(storage, coordinator, narrow)
-        self._waiting: dict[int, dict[str, Tensor]] = {}
-        self._sizes: dict[int, int] = {}
-        """How many elements of each rank's row are waiting, by bucket."""
-        self._offered: dict[int, tuple[dict[str, Tensor], int]] = {}
-        """The buckets that this rank has asked for. To any other it contributes nothing."""
+        self._weights.append(weight)
 
     def add(self, name: str, grad: Tensor) -> None:
-        grad = grad.contiguous()
+        if grad.requires_grad or not (grad.layout is torch.strided and grad.is_contiguous()):
+            grad = grad.detach().to_dense().contiguous()
         due = []
-        for index in self.storage.buckets_of[name]:
-            pieces = self.storage.buckets[index][1].pieces
+        for index in self._storage.buckets_of[name]:
+            pieces = self._storage.buckets[index][1].pieces
             waiting = self._waiting.setdefault(index, {})
             if name in waiting:
                 waiting[name] = waiting[name] + grad
                 continue
             waiting[name] = grad
-            self._sizes[index] = self._sizes.get(index, 0) + pieces[name].high - pieces[name].low
+            self._widths[index] = self._widths.get(index, 0) + pieces[name].high - pieces[name].low
             if len(waiting) == len(pieces):
                 due.append(index)
         # A bucket with an unused leaf never fills up. It goes when it holds too much memory.
-        config = self.storage.config
-        if not due and sum(self._sizes.values()) * config.shard_group.size > 2 * config.bucket_size:
-            due.append(max(self._sizes, key=self._sizes.__getitem__))
-        self._offer(due)
-        if grad.is_cuda:  # The host is ahead of the card already, so waiting costs nothing.
-            self.coordinator.flush()
+        if not due and sum(self._widths.values()) > self._limit:
+            due.append(max(self._widths, key=self._widths.__getitem__))
+        if due:
+            self._dispatch(due)
 
     def flush(self) -> None:
-        self._offer(list(self._waiting))
-        self.coordinator.flush()
+        self._dispatch(list(self._waiting))
+        if self._is_last():
+            for index in list(self._local_sums):  # The last microbatch did not reach these.
+                self._dispatch([index])
+        self._storage.coordinator.flush()
 
-    def _complete(self) -> None:
-        self._land()
-        for group in self.storage.groups:
-            self._shard(group)
-        for index, (group, bucket) in enumerate(self.storage.buckets):
-            if index not in self._landed:
-                self.shards[group][bucket.span].zero_()
+    def discard(self) -> None:
+        self._receive()
+        self._shards, self._waiting, self._local_sums = {}, {}, {}
 
-    def _offer(self, indices: list[int]) -> None:
-        if indices:
-            self.coordinator.flush()
-            self._offered = {i: (self._waiting.pop(i), self._sizes.pop(i)) for i in indices}
-            self.coordinator.post([("reduce", index) for index in indices])
+    def finish(self, reduced: Tree | None = None) -> Gradients:
+        """Also adds shards that are `reduced` already."""
+        storage, shard_group = self._storage, self._storage.shard_group
+        self._receive()
+        if self._shortage:
+            raise self._shortage
+        shards = {group: self._shard(group) for group in storage.groups}
+        self._shards = {}
+        for index, (group, bucket) in enumerate(storage.buckets):
+            if index not in self._written:
+                shards[group][bucket.span].zero_()
+        replicas = shard_group.replicate_group
+        if replicas is not None:
+            with storage.coordinator.lockstep():
+                for shard in shards.values():
+                    shard_group.sum_over_replicas(shard)
+        groups = ((storage.group_of[name], name, shard) for name, shard in (reduced or {}).items())
+        foreach.add_((g.shard(name, shards[g]), part.to(self._device)) for g, name, part in groups)
 
-    def _fill(self, index: int) -> None:
-        group, bucket = self.storage.buckets[index]
-        grads, size = self._offered.pop(index, ({}, 0))
-        rows = self._send_buffer(index, self.weight if grads else 0.0)
-        leaves = (bucket.pieces[name].leaf for name in grads)
-        ragged = any(leaf.width * len(rows) > leaf.shape.numel() for leaf in leaves)
-        if grads and (ragged or size < bucket.width):
-            rows.zero_()
-        for name, grad in grads.items():
-            for part, place in group.layout.pairs(bucket.pieces[name], grad, rows):
-                place.copy_(part)
+        factor = self._weights[0] if self._alone else 1.0
+        factor = factor if self._loss_scale is None else factor / self._loss_scale
+        if not (self._alone or replicas is not None or reduced):
+            return Gradients(shards, factor, self._squares.sum())
+        counted = shards if replicas is None or replicas.rank() == 0 else {}
+        squares = [ops.reduce(s) for group, s in counted.items() if _is_counted(group.layout)]
+        return Gradients(shards, factor, torch.stack(squares).sum() if squares else 0.0)
 
+    def _is_last(self) -> bool:
+        return len(self._weights) == self._microbatches
 
-class LocalSum(GradientSum):
-    """Sums this rank's whole gradient, and communicates once, after the last microbatch."""
-
-    small = 4096
-
-    def __init__(self, storage: Storage, coordinator: Coordinator, narrow: bool) -> None:
-        super().__init__(storage, coordinator, narrow)
-        self._total: Scalar = 0.0
-        self._counts: Any = False
-        """Whether the weight is not 0. If it is, the gradient may be NaN."""
-        self._rows: dict[ParamGroup, Tensor] = {}
-        """A row for each rank's shard. This rank's own row takes the team's sum in the end."""
-
-    def begin(self, weight: Scalar) -> None:
-        super().begin(weight)
-        self._total, self._counts = self._total + weight, weight != 0
-
-    def add(self, name: str, grad: Tensor) -> None:
-        group, weight = self.storage.group_of[name], self.weight
-        leaf = group.layout.leaves[name]
-        rows = self._rows_of(group)
-        if group.layout.ranks == 1 or not leaf.width:  # The shard is the whole leaf, so be quick.
-            pairs = [(grad, rows.as_strided(leaf.shape, leaf.strides, leaf.shard_at))]
-        else:
-            pairs = list(group.layout.pairs(Piece(leaf, 0, leaf.width, leaf.shard_at), grad, rows))
-        for part, place in pairs:
-            if isinstance(weight, Tensor):
-                place.addcmul_(torch.where(self._counts, part, 0), weight)
+    def _dispatch(self, indices: list[int]) -> None:
+        """Deal with buckets that have all the gradients that they will get for now."""
+        storage, offered = self._storage, {}
+        defer = storage.config.shard == "optimizer" and not self._is_last()
+        for index in indices:
+            (group, bucket), grads = storage.buckets[index], self._waiting.pop(index, {})
+            self._widths.pop(index, None)
+            if self._alone and index not in self._written:
+                copy_in(group.layout, bucket, grads)(self._shard(group)[None, bucket.span])
+                self._written.add(index)
+            elif self._alone:
+                self._shard(group)[bucket.span] += self._rows(index, grads)
+            elif self._ranks == 1:
+                self._accumulate(index, [self._rows(index, grads)], [self._weight()])
+            elif defer or index in self._local_sums:
+                if grads:
+                    self._accumulate_locally(index, grads)
+                if not defer:
+                    offered[index] = self._local_mean(index)
             else:
-                place.add_(part, alpha=weight)
+                header = HEADER // self._dtype(group).itemsize
+                offered[index] = copy_in(group.layout, bucket, grads, header), self._weights[-1]
+        if offered:
+            storage.coordinator.flush()
+            self._offered = offered
+            storage.coordinator.post([("reduce", index) for index in offered])
 
-    def flush(self) -> None:
-        pass
+    def _rows(self, index: int, grads: Tree) -> Tensor:
+        """A bucket in memory of its own, flat."""
+        group, bucket = self._storage.buckets[index]
+        rows = torch.empty(self._ranks, bucket.width, dtype=self._dtype(group), device=self._device)
+        copy_in(group.layout, bucket, grads)(rows)
+        return rows.view(-1)
 
-    def _rows_of(self, group: ParamGroup) -> Tensor:
-        if group not in self._rows:
-            shape = group.layout.ranks, group.layout.shard_size
-            self._rows[group] = torch.zeros(shape, dtype=group.kind.master, device=group.device)
-        return self._rows[group]
+    def _accumulate_locally(self, index: int, grads: Tree) -> None:
+        rows, begun = self._rows(index, grads), index in self._local_sums
+        if not begun:
+            dtype = self._storage.buckets[index][0].key.master
+            self._local_sums[index] = torch.empty_like(rows, dtype=dtype)
+        ops.reduce(self._local_sums[index], [rows], [self._weight()], accumulate=begun)
 
-    def _complete(self) -> None:
-        self.shards = {
-            group: self._rows_of(group)[group.layout.index] for group in self.storage.groups
-        }
-        if self.storage.config.shard_group.size > 1:
-            with self.coordinator.lockstep():
-                for index in range(len(self.storage.buckets)):
-                    self.reduce(index)
-                self._land()
-        self._rows = {}
+    def _local_mean(self, index: int) -> _Contribution:
+        """The mean travels, since the weighted sum could overflow fp16."""
+        sums, total = self._local_sums.pop(index).view(self._ranks, -1), self._total_weight
+        return lambda rows: torch.div(sums, total, out=rows[:, -sums.shape[1] :]), total
 
-    def _fill(self, index: int) -> None:
-        group, bucket = self.storage.buckets[index]
-        # The mean travels, since the weighted sum could overflow fp16.
-        send_buffer = self._send_buffer(index, self._total)
-        torch.div(self._rows[group][:, bucket.span], self._total, out=send_buffer)
+    @cached_property
+    def _total_weight(self) -> Scalar:
+        return sum(self._weights)
+
+    def _weight(self) -> Tensor:
+        """This microbatch's, on the device."""
+        if not isinstance(weight := self._weights[-1], Tensor):
+            weight = torch.full((), weight, dtype=torch.float64, device=self._device)
+            self._weights[-1] = weight
+        return weight
+
+    def _reduce_scatter(self, index: int) -> None:
+        """Start to reduce a bucket. It is received at the next call, so backward overlaps it."""
+        self._receive()
+        group, bucket = self._storage.buckets[index]
+        fill, weight = self._offered.pop(index, (lambda rows: None, 0.0))
+        transport, dtype = self._storage.transport, self._dtype(group)
+        self._in_flight = index, transport.reduce_scatter(bucket.width, dtype, fill, weight)
+
+    def _receive(self) -> None:
+        if self._in_flight is not None:
+            (index, receive), self._in_flight = self._in_flight, None
+            sources, weights = receive()
+            try:
+                self._shard(self._storage.buckets[index][0])
+            except RuntimeError as error:  # Out of memory. The other ranks' transfers must end.
+                self._shortage = error
+                return
+            self._accumulate(index, sources, weights)
+
+    def _accumulate(self, index: int, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        group, bucket = self._storage.buckets[index]
+        out = self._shard(group)[bucket.span]
+        squares = ops.reduce(out, sources, weights, accumulate=index in self._written)
+        self._written.add(index)
+        if _is_counted(group.layout):
+            self._squares[index] = squares
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        """Each bucket's part of the squared norm. On the CPU, a small tensor kept for each would
+        split the holes that freed gradients leave, and no later gradient would fit in them."""
+        return torch.zeros(len(self._storage.buckets), dtype=torch.float64, device=self._device)
+
+    def _shard(self, group: ParamGroup) -> Tensor:
+        if group not in self._shards:
+            size = group.layout.shard_size
+            dtype = self._dtype(group) if self._alone else group.key.master
+            self._shards[group] = torch.empty(size, dtype=dtype, device=self._device)
+        return self._shards[group]
+
+    def _dtype(self, group: ParamGroup) -> torch.dtype:
+        return group.key.master if self._wide else group.key.compute
 
 
 def _is_counted(layout: Layout) -> bool:

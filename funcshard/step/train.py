@@ -4,11 +4,16 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, Protocol, overload
 
+from funcshard.data.batch import split
+from funcshard.functional.messages import check_count
 from funcshard.state.state import State, opened, storage_of
+from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator
-from funcshard.step.metrics import Metrics
-from funcshard.step.update import check_clip_norm, commit
+from funcshard.step.metrics import Metrics, step_metrics
+from funcshard.step.optimizers import GroupOptimizer
+from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
+from funcshard.step.update import check_clip_norm, clip, rates_of, update_and_average
 
 
 class TrainStep(Protocol):
@@ -61,7 +66,7 @@ def train_step(
         autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
             first, and if that refuses, repeats the step with the second and stays with it.
         compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
-            engine, block by block. Element-wise rules become one loop.
+            engine, block by block. An element-wise rule becomes one loop.
 
     >>> import torch, funcshard as fs
     >>> state = fs.init(torch.nn.Linear(2, 1), fs.optim.sgd(0.1))
@@ -76,15 +81,27 @@ def train_step(
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
         return partial(train_step, clip_norm=clip_norm, donate=donate, **options)
-    differentiate = Differentiator(loss_fn, microbatches, autodiff, compile)
+    check_count("microbatches", microbatches)
+    differentiate, optimizer = Differentiator(loss_fn, autodiff, compile), GroupOptimizer(compile)
 
     @wraps(loss_fn, updated=())
     def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
-        with opened(state, "a training step") as (storage, coordinator):
+        with opened(state, "a training step") as storage:
             if not donate:
                 storage = storage_of(state.clone())
-            gradients = differentiate(storage, coordinator, batch, args, kwargs)
-            return commit(storage, coordinator, gradients, clip_norm, compile), gradients.metrics
+
+            # Forward and backward. Each bucket is reduced as soon as it has its gradients.
+            backward = differentiate(storage, split(batch, microbatches), args, kwargs)
+            gradients = backward.reducer.finish()
+
+            # The norm, the clip factor and whether to skip are worked out on the device.
+            totals = clip(sum_over_ranks(storage, backward.outputs, gradients), clip_norm)
+            check_reaches_leaves(storage, totals)
+
+            buffers = next_buffers(storage, totals, backward.buffers, backward.attributes)
+            rates = rates_of(storage)
+            update_and_average(storage, optimizer, gradients, totals, rates, *buffers)
+            return State(storage), step_metrics(totals.download, rates, backward.engine)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
     return step

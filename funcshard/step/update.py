@@ -1,25 +1,29 @@
-"""The second half of a step: clip, update, average. This is where a state is donated."""
+"""Clipping, and the update with its averages. This is where a state is donated."""
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcshard import ops
+from funcshard.functional.attributes import Attributes
 from funcshard.functional.messages import listing
+from funcshard.functional.slots import Tree
 from funcshard.optim.ema import decay_at
-from funcshard.optim.rule import Rule
+from funcshard.optim.groups import all_rules
+from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.state.param_group import ParamGroup
-from funcshard.state.state import State
-from funcshard.state.storage import Storage
-from funcshard.step import looped, unfused
-from funcshard.step.gradients import Gradients
+from funcshard.parallel.world import rank
+from funcshard.state.progress import Progress
+from funcshard.state.storage import Outcome, Pending, Storage
+from funcshard.step.optimizers import GroupOptimizer, Update
+from funcshard.step.reduce import Gradients
+from funcshard.step.totals import Download, Totals
 
 logger = logging.getLogger("funcshard")
 
@@ -27,102 +31,142 @@ MAX_FAILURES = 20
 """The non-finite step that would make this many in a row raises."""
 
 
+class Rates(NamedTuple):
+    """The values of the schedules for the coming update."""
+
+    lrs: dict[Rule, float]
+    """For the rules that have leaves, in the order in which the user wrote them."""
+    decays: dict[str, float]
+    loss_scale: float
+
+
+def rates_of(storage: Storage) -> Rates:
+    """This needs the outcome of the step before. By now the device has this step's forward and
+    backward in its queue, so it stays busy even if the host has to wait."""
+    config, progress = storage.config, storage.progress
+    active = {rule for group in storage.groups for rule in group.rules.values()}
+    rules = (rule for rule in all_rules(config.optimizer) if rule in active)
+    lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
+    decays = {"ema": decay_at(config.ema.decay, progress.updates)} if config.ema else {}
+    return Rates(lrs, decays, progress.loss_scale or 1.0)
+
+
 def check_clip_norm(clip_norm: float | None) -> None:
     if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
         raise ValueError(f"clip_norm must be a positive number, or None, not {clip_norm!r}.")
 
 
-def commit(
-    storage: Storage,
-    coordinator: Coordinator,
-    gradients: Gradients,
-    clip_norm: float | None,
-    compile: bool = False,
-) -> State:
-    """Apply `gradients`, and let their memory go, or skip them. Returns the successor state."""
-    config, progress, metrics = storage.config, storage.progress, gradients.metrics
-    if metrics.skipped:
-        return _skip(storage, coordinator, gradients)
+def clip(totals: Totals, clip_norm: float | None) -> Totals:
+    """As `clip_grad_norm_`. Only the factor changes, which the update applies as it reads."""
+    if clip_norm is None:
+        return totals
+    factor = totals.scalars.factor * (clip_norm / (totals.grad_norm + 1e-6)).clamp(max=1)
+    return replace(totals, scalars=totals.scalars._replace(factor=factor))
 
-    factor = gradients.factor
-    if clip_norm is not None:
-        factor *= min(1.0, clip_norm / (metrics.grad_norm + 1e-6))
-    rules = {rule for group in storage.groups for rule in group.rules}
-    lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
-    decay = None if config.ema is None else decay_at(config.ema.decay, progress.updates)
-    used = {group: np.ones(len(group.counts), dtype=bool) for group in storage.groups}
-    for name in metrics.unused:
-        group = storage.group_of[name]
-        used[group][group.numbers[name]] = False
-    counts = {group: (group.counts + 1) * used[group] for group in storage.groups}
-    loops = {}
-    if compile:
-        with _plain_arithmetic(storage):
-            loops = looped.prepare(counts, factor, lrs, decay)
+
+def update_and_average(
+    storage: Storage,
+    optimizer: GroupOptimizer,
+    gradients: Gradients,
+    totals: Totals,
+    rates: Rates,
+    buffers: Tree,
+    attributes: Attributes,
+) -> None:
+    """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
+    _check_not_stuck(storage, gradients, totals)
+    progress = replace(storage.progress, step=storage.step + 1, attributes=attributes)
+    pending = _pending(storage, progress, totals)
+    steps, labels, reached = _label_leaves(storage, totals.usage, rates)
+    scalars = totals.scalars
+    if storage.config.offload:  # The host runs this update, so it has to wait.
+        scalars = ops.StepScalars(*(scalar.cpu() for scalar in scalars))
 
     errors: list[Exception] = []
-    with coordinator.lockstep(), _plain_arithmetic(storage):
-        storage.version += 1  # The commit point. Up to here, an error has consumed nothing.
-        storage.progress = progress.after_update(
-            config.precision.growth_interval, gradients.attributes
-        )
-        storage.buffers, storage.latest_attributes = gradients.buffers, gradients.attributes
-        storage.unused = metrics.unused
-        for group in storage.groups:
-            grad = group.to_master_device(gradients.shards.pop(group))
-            group.counts += used[group]
-            if loop := loops.get(group):
-                loop(grad)
-            elif group.kind.rule is None:
-                group.store(_adamw(group, grad, counts[group], factor, lrs), decay)
-            else:
-                errors += unfused.update(group, grad, counts[group], factor, lrs[group.kind.rule])
-                group.store(None, decay)
+    no_autocast = torch.autocast(storage.shard_group.device.type, enabled=False)
+    with storage.coordinator.lockstep(), torch.no_grad(), no_autocast:
+        storage.advance(progress, buffers, pending)
+        for group, leaves in storage.numbers_of.items():
+            grad = gradients.shards.pop(group)
+            update = Update(
+                grad if group.host_grad is None else group.host_grad.copy_(grad),
+                scalars._replace(updated=scalars.updated[leaves]),
+                [ops.Average(group.averages[name], d) for name, d in rates.decays.items()],
+                steps,
+                labels[leaves],
+                reached[leaves],
+            )
+            errors += optimizer(group, update)
         storage.all_gather_weights()
-    if errors:
+    if totals.download.ready():  # So that a skipped step is reported as early as it can be.
+        storage.resolve()
+    if errors and totals.download.result().applied:
         raise RuntimeError(
             f"An update rule raised {errors[0]!r}. Where it did, the weights were left as they "
             "were. The rest of the step was applied, and `state.latest()` has the result."
         ) from errors[0]
-    return State(storage)
 
 
-@contextmanager
-def _plain_arithmetic(storage: Storage) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(storage.config.shard_group.device.type, enabled=False):
-        yield
+def _label_leaves(
+    storage: Storage, usage: np.ndarray, rates: Rates
+) -> tuple[list[tuple[Rule, Step]], np.ndarray, np.ndarray]:
+    """Leaves get one label if they have the same rule and count, and the same microbatches used
+    them. Returns each label's step, each leaf's label, and whether any microbatch used the leaf."""
+    rules = [rule for group in storage.groups for rule in group.rules.values()]
+    numbers = {rule: number for number, rule in enumerate(rates.lrs)}
+    keys = storage.counts * len(numbers) + [numbers[rule] for rule in rules]
+    for used in usage:
+        keys = np.unique(keys, return_inverse=True)[1] * 2 + used
+    _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
+    counts = storage.counts.tolist()
+    steps = [(rules[i], Step(rates.lrs[rules[i]], counts[i] + 1)) for i in firsts.tolist()]
+    return steps, labels, usage.sum(axis=0) > 0
 
 
-def _adamw(
-    group: ParamGroup, grad: Tensor, counts: np.ndarray, factor: float, lrs: dict[Rule, float]
-) -> ops.AdamW:
-    fused = [(rule._fused, lrs[rule]) for rule in group.rules if rule._fused]
-    by_rule = np.array([[f.sign * factor, lr, *f[1:]] for f, lr in fused])
-    settings = np.column_stack([counts, by_rule[group.rule_numbers]])
-    return ops.AdamW(grad, group.moments["exp_avg"], group.moments["exp_avg_sq"], settings)
+def _pending(storage: Storage, idle: Progress, totals: Totals) -> Pending:
+    """The host works out the progress for each way that the step can end. The device picks the
+    next loss scale from them now, and the host picks the rest when it hears the result."""
+    applied = idle.after_update(storage.config.precision.growth_interval)
+    overflow, scale = idle.after_overflow(), storage.loss_scale
+    if scale is not None:
+        scale = scale.masked_fill(totals.scalars.applied, applied.loss_scale or 0)
+        scale = scale.masked_fill(~totals.grad_norm.isfinite(), overflow.loss_scale or 0)
+    skipped = Outcome(idle, storage.counts.copy(), storage.unused)
+    return Pending(scale, partial(_outcome, totals.download, skipped, applied, overflow))
 
 
-def _skip(storage: Storage, coordinator: Coordinator, gradients: Gradients) -> State:
-    before, overflow = storage.progress, not math.isfinite(gradients.metrics.grad_norm)
-    progress = before.after_overflow() if overflow else before.after_idle_step()
-    if progress.failures >= MAX_FAILURES:
-        raise FloatingPointError(
-            f"The gradient has not been finite for {MAX_FAILURES} steps in a row, in "
-            f"{listing(_non_finite(storage, coordinator, gradients))}. The state is as the last "
-            "good "
-            "step left it. Look for bad data or a division by zero, or lower the learning rate."
-        )
-    if progress.failures > before.failures and storage.config.shard_group.world.rank == 0:
-        logger.warning("Step %d was skipped: its gradient is not finite.", before.step)
-    with coordinator.lockstep():
-        storage.version += 1
-        storage.progress = progress
-    return State(storage)
+def _outcome(
+    download: Download, skipped: Outcome, applied: Progress, overflow: Progress
+) -> Outcome:
+    result = download.result()
+    if result.applied:
+        return Outcome(applied, skipped.counts + result.used, result.unused)
+    if math.isfinite(result.grad_norm):
+        return skipped
+    if rank() == 0 and (result.bad_weight or overflow.failures > skipped.progress.failures):
+        cause = "its gradient is not finite"
+        if result.bad_weight:
+            cause = f"fs.Weighted was given the weight {result.bad_weight}"
+        logger.warning("Step %d was skipped: %s.", overflow.step - 1, cause)
+    return skipped._replace(progress=overflow)
 
 
-def _non_finite(storage: Storage, coordinator: Coordinator, gradients: Gradients) -> list[str]:
-    """The leaves that spoil the norm. A gradient may be finite and still overflow when squared."""
-    grads = {name: p.shard(name, gradients.shards[p]) for name, p in storage.group_of.items()}
-    mine = [name for name, grad in grads.items() if not grad.square().sum().isfinite()]
-    found = {name for names in coordinator.exchange(mine) for name in names}
-    return [name for name in storage.names if name in found]
+def _check_not_stuck(storage: Storage, gradients: Gradients, totals: Totals) -> None:
+    """The host waits for the device only if this step could be the last of such a run."""
+    if storage.progress.after_overflow().failures < MAX_FAILURES:
+        return
+    if math.isfinite(totals.download.result().grad_norm):
+        return
+
+    def spoils_norm(grad: Tensor) -> bool:
+        """A gradient may be finite and still overflow when squared."""
+        return not grad.to(torch.promote_types(grad.dtype, torch.float32)).square().sum().isfinite()
+
+    groups = storage.group_of.items()
+    mine = [name for name, g in groups if spoils_norm(g.shard(name, gradients.shards[g]))]
+    found = {name for names in storage.coordinator.exchange(mine) for name in names}
+    raise FloatingPointError(
+        f"The gradient has not been finite for {MAX_FAILURES} steps in a row, in "
+        f"{listing(name for name in storage.names if name in found)}. The state is as the last "
+        "good step left it. Look for bad data or a division by zero, or lower the learning rate."
+    )

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import writes_to
-from funcshard.step.bind import Binding
+from funcshard.step.bind import Weights
 
 _SAMPLE = 256
 
 
 @contextmanager
-def forbidding_writes(binding: Binding) -> Iterator[None]:
-    """The loan's leaves must be bound when the block ends. Lazy ones refuse writes themselves."""
-    storage = binding.storage
-    leaves = {n: t for n, t in (binding.frozen | binding.trainable).items() if type(t) is Tensor}
+def forbidding_writes(weights: Weights) -> Iterator[None]:
+    """The `weights` must be bound when the block ends. Lazy ones refuse writes themselves."""
+    storage = weights.storage
+    leaves = {n: t for n, t in (weights.frozen | weights.trainable).items() if type(t) is Tensor}
     before = {name: (writes_to(leaf), _sample(leaf)) for name, leaf in leaves.items()}
     yield
-    alone, written = storage.config.shard_group.world.size == 1, []
+    alone, written = storage.shard_group.world.size == 1, []
     for name, (writes, sample) in before.items():
-        bound = torch.func.debug_unwrap(storage.config.slots.read(name))
+        bound = torch.func.debug_unwrap(storage.model.slots.read(name))
         in_place = bound.data_ptr() == leaves[name].data_ptr()
         if in_place and alone and name in storage.group_of and storage.group_of[name].own_master:
             continue  # There is no other copy.

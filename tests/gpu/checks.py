@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-import warnings
+import unittest
 
 import optree
 import torch
@@ -31,10 +31,11 @@ def update_kernel(device, dtype):
         Leaf(32, count=0),
         Leaf(0),
         Leaf(7, count=1000, lr=0.1, beta1=0.3),
-        Leaf(2 * block_size() + 5, gap=3, count=2, factor=-0.01, eps=1e-8),
+        Leaf(2 * block_size() + 5, gap=3, count=2, maximize=True, eps=1e-8),
     ]
     for decay in (0.9, 0.0, 1.0):
         check_update(dtype, leaves, 2, True, decay, device)
+    check_update(dtype, leaves, 2, "skipped", 0.9, device)
     check_update(dtype, leaves, 8, False, None, device)
 
 
@@ -174,17 +175,15 @@ def host_syncs(device, dtype, autodiff, rule, options):
     step = fs.train_step(masked_loss, microbatches=2, clip_norm=1.0, autodiff=autodiff)
     batch = fs.shard_batch(batch_for(0, device))
     state, _ = step(state, batch)  # Compiles the kernels.
-    # Autograd's thread hands its warnings to the caller, so those of the hooks are counted too.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(2):
             state, metrics = step(state, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    syncs = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchron" in str(w.message)]
+        with unittest.TestCase().assertRaises(RuntimeError):  # Or the check would be blind.
+            batch["x"].sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     assert not metrics.skipped
-    assert len(syncs) == 1, syncs  # The metrics take one, so none would mean a blind check.
 
 
 def offload(device, options):

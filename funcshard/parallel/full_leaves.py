@@ -1,0 +1,62 @@
+"""Running a function of full leaves on sharded ones, with each leaf on one rank."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from funcshard.parallel.layout import Layout, Leaf
+from funcshard.parallel.shard_group import ShardGroup
+
+
+def spread_over_ranks(
+    shard_group: ShardGroup,
+    layout: Layout,
+    names: Sequence[str],
+    function: Callable[..., None],
+    read: Tensor,
+    written: Sequence[Tensor],
+    replicated: Mapping[str, Mapping[str, Tensor]],
+) -> None:
+    """Call `function(name, read, *written)` with each leaf's full tensors from shard buffers.
+
+    What it changes in `written`, and in the leaf's `replicated` tensors, reaches all ranks.
+    """
+    leaves = [layout.leaves[name] for name in names]
+    if layout.replicated or layout.ranks == 1:
+        for leaf in leaves:
+            function(leaf.name, *(layout.shard(leaf, buffer) for buffer in (read, *written)))
+        return
+    leaves.sort(key=lambda leaf: -leaf.shape.numel())  # So that the ranks finish together.
+    for start in range(0, len(leaves), layout.ranks):
+        assignment = _Assignment(shard_group, layout, leaves[start : start + layout.ranks])
+        full = [assignment.gather(buffer) for buffer in (read, *written)]
+        if assignment.mine is not None:
+            function(assignment.mine.name, *full)
+        for tensor, buffer in zip(full[1:], written, strict=True):
+            assignment.scatter(tensor, buffer)
+        for owner, leaf in enumerate(assignment.leaves):
+            for tensor in replicated[leaf.name].values():
+                shard_group.copy_from(owner, tensor)
+
+
+class _Assignment:
+    """Rank `i` of the group gets `leaves[i]`."""
+
+    def __init__(self, shard_group: ShardGroup, layout: Layout, leaves: list[Leaf]) -> None:
+        self._shard_group, self._layout, self.leaves = shard_group, layout, leaves
+        self.mine = leaves[layout.index] if layout.index < len(leaves) else None
+        spans = [layout.span(leaf) for leaf in leaves]
+        self._sent = [span.stop - span.start for span in spans] + [0] * (layout.ranks - len(leaves))
+        spans = [layout.span(self.mine, i) for i in range(layout.ranks)] if self.mine else []
+        self._received = [span.stop - span.start for span in spans] or [0] * layout.ranks
+
+    def gather(self, buffer: Tensor) -> Tensor:
+        flat = torch.cat([self._layout.shard(leaf, buffer).view(-1) for leaf in self.leaves])
+        full = self._shard_group.all_to_all(flat, self._sent, self._received)
+        return full.view(self.mine.shape) if self.mine else full
+
+    def scatter(self, full: Tensor, buffer: Tensor) -> None:
+        flat = self._shard_group.all_to_all(full.view(-1), self._received, self._sent)
+        for leaf, shard in zip(self.leaves, flat.split(self._sent), strict=False):
+            self._layout.shard(leaf, buffer).view(-1).copy_(shard)

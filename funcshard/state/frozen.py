@@ -1,0 +1,47 @@
+"""A state's frozen leaves. No step writes to them, so a state's copies share them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from funcshard.functional.precision import LeafSpec
+from funcshard.functional.slots import Tree, alias
+from funcshard.parallel.shard_group import is_distributed
+from funcshard.parallel.transport import Transport
+from funcshard.parallel.unshard import FlatShard
+from funcshard.state.param_group import take_full, take_shard
+from funcshard.weights.files import Rows
+
+
+class FrozenLeaves:
+    """Make one on all ranks together, and `place` each leaf."""
+
+    def __init__(self, specs: Mapping[str, LeafSpec], transport: Transport, sharded: bool) -> None:
+        self._specs, self._shard_group = specs, transport.shard_group
+        self.tree: Tree = dict.fromkeys(specs, torch.empty(0))
+        self.flat_shards: dict[str, FlatShard] = {}
+        names = [name for name, spec in specs.items() if sharded and spec.shape]
+        for dtype in dict.fromkeys(specs[name].frozen for name in names):
+            shapes = {name: specs[name].shape for name in names if specs[name].frozen == dtype}
+            layout = self._shard_group.layout(shapes)
+            flat_shard = FlatShard(layout, transport.allocate(layout.shard_size, dtype))
+            self.flat_shards |= dict.fromkeys(shapes, flat_shard)
+
+    def place(self, name: str, value: Rows, *, borrow: bool, like: Tensor | None = None) -> None:
+        """With `borrow`, a full tensor is kept and not copied if it can be.
+
+        An unsharded leaf gets the attributes of `like`, or else of `value`. See `alias`.
+        """
+        group, spec = self._shard_group, self._specs[name]
+        if flat_shard := self.flat_shards.get(name):
+            layout = flat_shard.layout
+            shard = layout.shard(layout.leaves[name], flat_shard.shards.mine)
+            shard.copy_(take_shard(group, layout, name, value))
+            self.tree[name] = group.expose(alias(shard), spec.shape)
+            return
+        plain = isinstance(value, Tensor) and not is_distributed(value)
+        full = take_full(group, value).to(group.device, spec.frozen, copy=plain and not borrow)
+        if plain or like is not None:
+            vars(full).update(vars(value if like is None else like))
+        self.tree[name] = full

@@ -1,0 +1,87 @@
+"""A state as plain trees, and the way back from those to a storage."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Tree
+from funcshard.optim.rule import LeafState
+from funcshard.state.config import Config, ModelSpec
+from funcshard.state.param_group import ParamGroup
+from funcshard.state.progress import Progress
+from funcshard.state.storage import Storage
+
+
+class Trees(NamedTuple):
+    trainable: Tree
+    frozen: Tree
+    buffers: Tree
+    opt_state: dict[str, LeafState]
+    ema: Tree | None
+
+
+def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
+    """A new storage for the model of `origin`, whose frozen leaves it shares where it can.
+
+    A leaf that `opt_state` or `ema` lacks starts fresh there.
+    """
+    config, model, shard_group = origin.config, origin.model, origin.shard_group
+    if trees.ema is None:
+        config = replace(config, ema=None)
+    with shard_group.world.collective_call("copying a state", config.timeout) as coordinator:
+        _check_leaves(config, model, trees)
+        names = [name for name in model.leaves if name in trees.trainable]
+        retired = origin.successor is not None
+        old = {} if retired else origin.frozen.tree
+        shared = {name for name, leaf in trees.frozen.items() if old.get(name) is leaf}
+        same = all(coordinator.exchange(len(shared) == len(old) == len(trees.frozen) > 0))
+        replaced = (old.keys() & trees.frozen.keys()) - shared
+        altered = model.leaves.keys() if retired else origin.altered() | replaced
+        frozen = origin.frozen if same else None
+        storage = Storage(
+            config, model, shard_group, names, progress, frozen=frozen, altered=altered
+        )
+        for name in () if same else storage.frozen.tree:
+            storage.frozen.place(name, trees.frozen[name], borrow=name in shared)
+        for name in names:
+            if (state := trees.opt_state.get(name)) is not None:
+                _check_opt_state(name, state, storage.group_of[name])
+            storage.place(name, trees.trainable[name], state, (trees.ema or {}).get(name))
+        device = shard_group.device
+        storage.start({n: b[...].detach().to(device, copy=True) for n, b in trees.buffers.items()})
+    return storage
+
+
+def _check_leaves(config: Config, model: ModelSpec, trees: Trees) -> None:
+    def check_names(what: str, found: Iterable[str], expected: Iterable[str]) -> None:
+        if odd := sorted(set(found) ^ set(expected)):
+            raise ValueError(f"{what} do not fit this state. Missing or unknown: {listing(odd)}.")
+
+    if both := trees.trainable.keys() & trees.frozen.keys():
+        raise ValueError(f"These leaves are both trainable and frozen: {listing(sorted(both))}.")
+    check_names("`trainable` and `frozen`", [*trees.trainable, *trees.frozen], model.leaves)
+    check_names("The `buffers`", trees.buffers, model.slots.buffer_names)
+    if trees.ema is not None and config.ema is None:
+        raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
+    for field in ("opt_state", "ema"):
+        if odd := (getattr(trees, field) or {}).keys() - trees.trainable.keys():
+            raise ValueError(
+                f"`{field}` has leaves that are not trainable: {listing(sorted(odd))}."
+            )
+    for field in ("trainable", "frozen", "ema"):
+        for name, leaf in (getattr(trees, field) or {}).items():
+            _check_shape(f"{field}[{name!r}]", leaf, model.leaves[name].shape)
+
+
+def _check_opt_state(name: str, state: LeafState, group: ParamGroup) -> None:
+    shapes = dict.fromkeys(group.moments, group.layout.leaves[name].shape)
+    shapes |= {key: tensor.shape for key, tensor in group.extras[name].items()}
+    for key, shape in shapes.items():
+        _check_shape(f"opt_state[{name!r}][{key!r}]", state.get(key), shape)
+
+
+def _check_shape(what: str, leaf: object, shape: tuple[int, ...]) -> None:
+    if getattr(leaf, "shape", None) != shape:
+        found = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else repr(leaf)
+        raise ValueError(f"{what} must be a tensor of shape {tuple(shape)}, not {found}.")

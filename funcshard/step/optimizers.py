@@ -1,0 +1,133 @@
+"""The ways to update a parameter group and its averages, behind one signature.
+
+They run after the commit point, and before the host knows whether the step is skipped. So a rule
+works on copies, whose results the device keeps or drops. A rule's exception must not end the update
+half-way or leave other ranks waiting. It is returned, and the elements concerned stay as they were.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcshard import ops
+from funcshard.functional.compiler import Compiler
+from funcshard.ops.backend import chunk_size
+from funcshard.optim.rule import LeafState, Rule, Step, checked_update
+from funcshard.parallel.full_leaves import spread_over_ranks
+from funcshard.state.param_group import ParamGroup
+
+logger = logging.getLogger("funcshard")
+
+
+class Update(NamedTuple):
+    """All that one group's update needs."""
+
+    grad: Tensor
+    scalars: ops.StepScalars
+    averages: list[ops.Average]
+    steps: list[tuple[Rule, Step]]
+    labels: np.ndarray
+    """Each leaf's place in `steps`."""
+    reached: np.ndarray
+    """Whether any microbatch used each leaf. The device knows if that microbatch counts."""
+
+
+class GroupOptimizer:
+    def __init__(self, compile: bool = False) -> None:
+        self._compile = compile
+        self._compiled: dict[Rule, Callable[..., None] | None] = {}
+
+    def __call__(self, group: ParamGroup, update: Update) -> list[Exception]:
+        """Step the masters, advance the averages, and write the new weights."""
+        if (rule := group.key.rule) is None:
+            group.write_weights(_fused(group, update))
+            return []
+        errors: list[Exception] = []
+
+        def step(leaf: int, param: Tensor, grad: Tensor, state: LeafState) -> None:
+            arguments = update.scalars.updated[leaf], update.scalars.factor, param, grad, state
+            try:
+                self._apply(rule, update.steps[update.labels[leaf]][1], *arguments)
+            except Exception as error:
+                errors.append(error)
+
+        (_elementwise if rule.elementwise else _by_leaf)(group, update, step)
+        size = chunk_size(group.master)
+        for average in update.averages:
+            for span in (slice(at, at + size) for at in range(0, len(average.buffer), size)):
+                average.advance(span, group.master[span], update.scalars.applied)
+        group.write_weights()
+        return errors
+
+    def _apply(self, rule: Rule, step: Step, *arguments: Any) -> None:
+        if self._compile and rule.elementwise and rule not in self._compiled:
+            self._compiled[rule] = Compiler().compile(_apply, fullgraph=True)
+        if compiled := self._compiled.get(rule):
+            updated, factor, param, grad, state = arguments
+            # As tensors, a new rate or count compiles nothing. Nor does a detached view.
+            numbers: Any = (factor.new_full((), number) for number in (step.lr, step.count))
+            flat = param.detach(), grad.detach(), {key: t.detach() for key, t in state.items()}
+            try:
+                return compiled(rule, Step(*numbers), updated.clone(), factor, *flat)
+            except Exception as error:  # If the rule is at fault, the eager update says so.
+                logger.warning("The %s rule is not compiled: %.300s", rule.name, error)
+                self._compiled[rule] = None
+        _apply(rule, step, *arguments)
+
+
+def _fused(group: ParamGroup, update: Update) -> ops.AdamW:
+    grad, scalars, averages, steps, labels, _ = update
+    settings = {
+        label: (rule._fused, step) for label, (rule, step) in enumerate(steps) if rule._fused
+    }
+    moments = group.moments["exp_avg"], group.moments["exp_avg_sq"]
+    return ops.AdamW(grad, *moments, averages, scalars, settings, labels)
+
+
+def _apply(
+    rule: Rule,
+    step: Step,
+    updated: Tensor,
+    factor: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    state: LeafState,
+) -> None:
+    copies = {key: tensor.clone() for key, tensor in state.items()}
+    grad = grad.to(param.dtype) * factor.to(param.dtype)
+    new_param, new_state = checked_update(rule, param.clone(), grad, copies, step)
+    for old, new in [(param, new_param), *((state[key], new_state[key]) for key in state)]:
+        old.copy_(torch.where(updated, new.to(old), old))
+
+
+def _elementwise(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
+    """Neighbours with one label go as one slice, padding and all."""
+    size, starts = (
+        chunk_size(group.master),
+        [leaf.shard_at for leaf in group.layout.leaves.values()],
+    )
+    firsts = np.flatnonzero(np.diff(update.labels, prepend=-1)).tolist()
+    stops = [*(starts[leaf] for leaf in firsts[1:]), group.layout.shard_size]
+    for leaf, stop in zip(firsts, stops, strict=True):
+        for at in range(starts[leaf], stop, size) if update.reached[leaf] else ():
+            span = slice(at, min(at + size, stop))
+            state = {key: buffer[span] for key, buffer in group.moments.items()}
+            step(leaf, group.master[span], update.grad[span], state)
+
+
+def _by_leaf(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
+    numbers = {name: number for number, name in enumerate(group.rules)}
+
+    def step_leaf(name: str, grad: Tensor, param: Tensor, *moments: Tensor) -> None:
+        state = dict(zip(group.moments, moments, strict=True)) | group.extras[name]
+        step(numbers[name], param, grad, state)
+
+    names = [name for name, leaf in numbers.items() if update.reached[leaf]]
+    written = [group.master, *group.moments.values()]
+    spread_over_ranks(
+        group.master_group, group.layout, names, step_leaf, update.grad, written, group.extras
+    )

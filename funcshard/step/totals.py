@@ -1,0 +1,172 @@
+"""Summing a call's scalars over microbatches and ranks, on the device.
+
+The ranks agree on the CPU which columns there are: the loss, each path of `aux`, and each set of
+leaves that some microbatch used. One small all-gather then carries their weighted sums.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcshard.functional.messages import listing
+from funcshard.ops import StepScalars
+from funcshard.runtime import device as devices
+from funcshard.state.storage import Storage
+from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
+from funcshard.step.reduce import Gradients
+
+_Column = Path | int | None
+"""A path of `aux`, a bit mask of the leaves that a microbatch left unused, or `None`: the loss."""
+
+
+class Result(NamedTuple):
+    """The totals on the host. They are the same on all ranks."""
+
+    weight: float
+    loss: float
+    aux: Any
+    grad_norm: float
+    applied: bool
+    used: np.ndarray
+    unused: tuple[str, ...]
+    bad_weight: float
+    """0, unless a weight on the device was negative or not finite."""
+
+
+class Download:
+    """A `Result` on its way to the host. It holds no device memory, so metrics may keep it."""
+
+    def __init__(self, storage: Storage, values: Tensor, paths: list[Path]) -> None:
+        self._values, self._event = devices.download(values)
+        self._paths, self._names, self._numbers = paths, storage.names, storage.number_of
+        self._channel = storage.shard_group.world.channel
+        self._result: Result | None = None
+
+    def ready(self) -> bool:
+        return self._result is not None or self._event.query()
+
+    def result(self) -> Result:
+        """Waits for the device."""
+        if self._result is None:
+            self._event.synchronize()
+            if self._channel is not None and self._channel.lost:  # Its collectives were aborted.
+                raise RuntimeError(self._channel.lost)
+            size = 1 + len(self._paths)
+            head, sums, weights, used = np.split(self._values, [3, 3 + size, 3 + 2 * size])
+            (applied, norm, bad_weight), used = head.tolist(), used > 0
+            columns = zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True)
+            means: dict[Any, float] = {key: total / w for key, total, w in columns if w}
+            loss = means.pop(None, math.nan)
+            unused = () if used.all() else [n for n in self._names if not used[self._numbers[n]]]
+            self._result = Result(
+                float(weights[0]),
+                loss,
+                unflatten(means),
+                norm,
+                bool(applied),
+                used,
+                tuple(unused),
+                bad_weight,
+            )
+        return self._result
+
+
+@dataclass(frozen=True)
+class Totals:
+    scalars: StepScalars
+    """Before clipping."""
+    grad_norm: Tensor
+    usage: np.ndarray
+    """A row for each set of leaves that some microbatch used, and a column for each leaf."""
+    first_rank_with_data: int | None
+    download: Download
+
+
+def sum_over_ranks(
+    storage: Storage, outputs: Sequence[LossOutput], gradients: Gradients | None = None
+) -> Totals:
+    """Every rank adds the same numbers in the same order, so all get the same bits."""
+    device, leaves = storage.shard_group.device, len(storage.names) if gradients else 0
+    rows: list[tuple[Scalar, dict[_Column, Scalar]]] = []
+    for output in outputs:
+        if not output.weightless:
+            unused = storage.number_of.keys() - output.used if gradients else ()
+            mask = sum(1 << storage.number_of[name] for name in unused)
+            rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
+    paths, masks, first = _agree_on_columns(storage, rows, has_data=bool(outputs))
+    bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
+    unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+    usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
+
+    _, factor, squares = gradients or (None, 1.0, 0.0)
+    own = _weighted_sums(rows, [None, *paths, *masks], squares, device)
+    # On the device this also keeps the update behind every rank's backward, whose weights a
+    # peer's kernel is about to overwrite.
+    total = storage.shard_group.gather_scalars(own).sum(0)
+    squares, bad_weight, (sums, weights) = total[0], total[1], total[2:].view(2, -1)
+
+    count = 1 + len(paths)
+    used = (devices.upload(torch.from_numpy(usage), device) & (weights[count:, None] > 0)).any(0)
+    has_gradient = used.any()
+    factor = torch.where(has_gradient, factor / weights[0], 0)
+    norm = torch.where(has_gradient, squares.sqrt() * factor, 0)
+    norm = norm.masked_fill(bad_weight != 0, math.nan)
+    applied = has_gradient & norm.isfinite()
+    head = torch.stack([applied.double(), norm, bad_weight])
+    values = torch.cat([head, sums[:count], weights[:count], used.double()])
+    download = Download(storage, values, paths)
+    if download.ready():  # Then a mistake can be refused before anything has changed.
+        check_weight(download.result().bad_weight)
+    return Totals(StepScalars(applied, used & applied, factor), norm, usage, first, download)
+
+
+def check_reaches_leaves(storage: Storage, totals: Totals) -> None:
+    """The host waits for the device only if some microbatch reached no leaf at all."""
+    if not totals.usage.any(axis=1).all():
+        result = totals.download.result()
+        if result.weight and not result.used.any():
+            raise ValueError(
+                "The loss reaches no trainable leaf on any rank. Look for torch.no_grad(), "
+                ".detach() or .item() on its path, and compute it with the `model` that the loss "
+                f"function is given. The trainable leaves are {listing(storage.names, 3)}."
+            )
+
+
+def _agree_on_columns(
+    storage: Storage, rows: list[tuple[Scalar, dict[_Column, Scalar]]], has_data: bool
+) -> tuple[list[Path], list[int], int | None]:
+    """All ranks' paths and masks, and the first rank that has data."""
+    keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
+    mine = [f"{key:x}" if isinstance(key, int) else key for key in keys]
+    everyone = storage.coordinator.exchange(mine if has_data else None)
+    found = [key for keys in everyone for key in keys or ()]
+    paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
+    masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))
+    first = next((rank for rank, keys in enumerate(everyone) if keys is not None), None)
+    return list(paths), list(masks), first
+
+
+def _weighted_sums(
+    rows: list[tuple[Scalar, dict[_Column, Scalar]]],
+    columns: list[_Column],
+    squares: Scalar,
+    device: torch.device,
+) -> Tensor:
+    """`squares`, the sum of the bad weights, each column's weighted sum, and each one's weight."""
+    numbers = [squares]
+    numbers += [weight if key in row else 0.0 for weight, row in rows for key in columns]
+    numbers += [row.get(key, 0.0) for _, row in rows for key in columns]
+    known = [0.0 if isinstance(number, Tensor) else number for number in numbers]
+    uploaded = devices.upload(torch.tensor(known, dtype=torch.float64, device="cpu"), device)
+    pairs = zip(numbers, uploaded.unbind(), strict=True)
+    flat = torch.stack([number if isinstance(number, Tensor) else slot for number, slot in pairs])
+    weights, values = flat[1:].view(2, len(rows), len(columns))
+    good = (weights >= 0) & (weights < math.inf)
+    bad_weight = weights.masked_fill(good, 0)[:, :1].sum(0)
+    sums = (weights * values).masked_fill(weights == 0, 0).sum(0)
+    return torch.cat([flat[:1], bad_weight, sums, weights.sum(0)])
