@@ -21,8 +21,13 @@ from benchmarks.workloads import Batch, Workload
 
 LR, CLIP, DECAY = 1e-4, 1.0, 0.999
 
-Step = Callable[[Batch], float]
-"""Trains on this rank's batch, and returns a loss whose mean over ranks is the global one."""
+ReadLoss = Callable[[], float]
+"""Gives a loss whose mean over ranks is the global one. It may wait, so it is never timed."""
+
+Step = Callable[[Batch], ReadLoss]
+"""Trains on this rank's batch."""
+
+Contender = Callable[[Workload, torch.device], Step]
 
 
 def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
@@ -35,11 +40,11 @@ def floor(workload: Workload, device: torch.device) -> Step:
     """Forward and backward alone."""
     model = workload.build().to(device)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = _autocast_loss(workload, model, batch)
         loss.backward()
         model.zero_grad()
-        return loss.item()
+        return loss.detach().item
 
     return step
 
@@ -86,14 +91,14 @@ def _torch_loop(
     # funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
     forward = torch.compile(model, options={"reorder_for_peak_memory": False}) if compile else model
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = _autocast_loss(workload, forward, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         update_ema()
-        return loss.item()
+        return loss.detach().item
 
     return step
 
@@ -130,12 +135,12 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
     )
 
     @mock.patch.object(F, "linear", linear)
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = workload.loss(engine, batch)
         engine.backward(loss)
         engine.step()
         update_ema()
-        return loss.item()
+        return loss.detach().item
 
     return step
 
@@ -154,15 +159,15 @@ def funcshard(
     model.to("meta")
     train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         nonlocal state
         state, metrics = train(state, batch)
-        return metrics.loss
+        return lambda: metrics.loss
 
     return step
 
 
-CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
+CONTENDERS: dict[str, Contender] = {
     "floor": floor,
     "plain": plain,
     "ddp": ddp,
@@ -197,8 +202,8 @@ def usual_contenders(device: torch.device, nprocs: int) -> list[str]:
     left_out = set(ALONE)
     if device.type == "cuda":
         left_out |= {"funcshard-collective", "funcshard-params-collective"}
-    cards = itertools.permutations(range(nprocs), 2)
-    if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, cards)):
+    pairs = itertools.permutations(range(nprocs), 2)
+    if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, pairs)):
         left_out |= {"funcshard-peer", "funcshard-params-peer"}
     if importlib.util.find_spec("deepspeed") is None:
         print("DeepSpeed is left out. Install the `bench` extra to include it.")

@@ -21,7 +21,7 @@ class Workload:
     bf16: bool = False
     """Whether each trainer runs in its own form of mixed precision, with fp32 masters."""
     heat: int | None = None
-    """How many contenders fit on a card beside the baseline, if not all."""
+    """How many contenders fit on a GPU beside the baseline, if not all."""
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -44,8 +44,24 @@ def with_lora(model: nn.Module) -> nn.Module:
     return get_peft_model(model, LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
-def text(generator: torch.Generator, shape: tuple[int, int] = (2, 64)) -> Batch:
-    return {"input_ids": torch.randint(8192, shape, generator=generator)}
+def llama(dtype: torch.dtype = torch.float32, **config: Any) -> nn.Module:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(LlamaConfig(use_cache=False, **config), dtype=dtype)
+
+
+def llama_lora(dtype: torch.dtype = torch.float32, **config: Any) -> nn.Module:
+    """The base is stored in `dtype`. peft keeps the adapters in fp32."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(llama(dtype, **config), LoraConfig(r=8))
+
+
+def text(
+    generator: torch.Generator, shape: tuple[int, int] = (2, 64), vocabulary: int = 8192
+) -> Batch:
+    return {"input_ids": torch.randint(vocabulary, shape, generator=generator)}
 
 
 def next_token_loss(model: Any, batch: Batch) -> Tensor:
