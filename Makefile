@@ -23,6 +23,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.leaves
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.one_gpu
 
 lab: .venv/lab.installed
 	$(BIN)/jupyter lab notebooks $(LAB_FLAGS)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -19,15 +19,24 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 import funcshard as fs
 from benchmarks.workloads import Batch, Workload
 
-LR, CLIP, DECAY = 1e-4, 1.0, 0.999
+CLIP, DECAY = 1.0, 0.999
 
 ReadLoss = Callable[[], float]
 """Gives a loss whose mean over ranks is the global one. It may wait, so it is never timed."""
 
-Step = Callable[[Batch], ReadLoss]
-"""Trains on this rank's batch."""
 
-Contender = Callable[[Workload, torch.device], Step]
+@dataclass(frozen=True)
+class Trainer:
+    step: Callable[[Batch], ReadLoss]
+    """Trains on this rank's batch."""
+    state: Callable[[], fs.State] | None = None
+    """Gives funcshard's current state."""
+
+    def __call__(self, batch: Batch) -> ReadLoss:
+        return self.step(batch)
+
+
+Contender = Callable[[Workload, torch.device], Trainer]
 
 
 def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
@@ -36,7 +45,7 @@ def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
         return workload.loss(model, batch)
 
 
-def floor(workload: Workload, device: torch.device) -> Step:
+def floor(workload: Workload, device: torch.device) -> Trainer:
     """Forward and backward alone."""
     model = workload.build().to(device)
 
@@ -46,15 +55,15 @@ def floor(workload: Workload, device: torch.device) -> Step:
         model.zero_grad()
         return loss.detach().item
 
-    return step
+    return Trainer(step)
 
 
-def plain(workload: Workload, device: torch.device, *, compile: bool = False) -> Step:
+def plain(workload: Workload, device: torch.device, *, compile: bool = False) -> Trainer:
     """For one process."""
     return _torch_loop(workload, workload.build().to(device), compile=compile)
 
 
-def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
+def ddp(workload: Workload, device: torch.device, **options: bool) -> Trainer:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if workload.bf16 and device.type == "cuda":  # The others' gradients travel in bf16 too.
@@ -62,7 +71,7 @@ def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     return _torch_loop(workload, wrapped, **options)
 
 
-def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
+def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Trainer:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = workload.build().to(device)
@@ -77,17 +86,17 @@ def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
 
 def _torch_loop(
     workload: Workload, model: nn.Module, *, zero: bool = False, compile: bool = False
-) -> Step:
+) -> Trainer:
     params = [param for param in model.parameters() if param.requires_grad]
     if zero:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         optimizer: Any = ZeroRedundancyOptimizer(
-            params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
+            params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=workload.lr, fused=True
         )
         update_ema = ema_of(optimizer.optim.param_groups[0]["params"])
     else:
-        optimizer, update_ema = torch.optim.AdamW(params, LR, fused=True), ema_of(params)
+        optimizer, update_ema = torch.optim.AdamW(params, workload.lr, fused=True), ema_of(params)
     # funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
     forward = torch.compile(model, options={"reorder_for_peak_memory": False}) if compile else model
 
@@ -100,7 +109,7 @@ def _torch_loop(
         update_ema()
         return loss.detach().item
 
-    return step
+    return Trainer(step)
 
 
 def ema_of(params: list[Tensor]) -> Callable[[], None]:
@@ -110,7 +119,7 @@ def ema_of(params: list[Tensor]) -> Callable[[], None]:
     return partial(torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY), averages, weights, None)
 
 
-def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
+def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Trainer:
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
@@ -126,7 +135,7 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
         "bf16": {"enabled": workload.bf16},
         "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
     }
-    optimizer = torch.optim.AdamW(params, LR, fused=True)
+    optimizer = torch.optim.AdamW(params, workload.lr, fused=True)
     with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 replaces it for the whole process.
         engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         linear = F.linear
@@ -142,7 +151,7 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
         update_ema()
         return loss.detach().item
 
-    return step
+    return Trainer(step)
 
 
 def funcshard(
@@ -152,10 +161,10 @@ def funcshard(
     autodiff: str = "auto",
     compile: bool = False,
     **options: Any,
-) -> Step:
+) -> Trainer:
     model = workload.build()
     options |= {"precision": "bf16" if workload.bf16 else "fp32", "device": device}
-    state = fs.init(model, fs.optim.adamw(LR), ema=fs.EMA(DECAY), **options)
+    state = fs.init(model, fs.optim.adamw(workload.lr), ema=fs.EMA(DECAY), **options)
     model.to("meta")
     train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
 
@@ -164,7 +173,7 @@ def funcshard(
         state, metrics = train(state, batch)
         return lambda: metrics.loss
 
-    return step
+    return Trainer(step, state=lambda: state)
 
 
 CONTENDERS: dict[str, Contender] = {

@@ -22,6 +22,7 @@ class Workload:
     """Whether each trainer runs in its own form of mixed precision, with fp32 masters."""
     heat: int | None = None
     """How many contenders fit on a GPU beside the baseline, if not all."""
+    lr: float = 1e-4
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -85,18 +86,20 @@ def unet() -> nn.Module:
     return model
 
 
-def latents(generator: torch.Generator) -> Batch:
+def latents(
+    generator: torch.Generator, rows: int = 2, side: int = 16, prompt: tuple[int, int] = (16, 128)
+) -> Batch:
     return {
-        "noisy": torch.randn(2, 4, 16, 16, generator=generator),
-        "noise": torch.randn(2, 4, 16, 16, generator=generator),
-        "time": torch.randint(1000, (2,), generator=generator),
-        "prompt": torch.randn(2, 16, 128, generator=generator),
+        "noisy": torch.randn(rows, 4, side, side, generator=generator),
+        "noise": torch.randn(rows, 4, side, side, generator=generator),
+        "time": torch.randint(1000, (rows,), generator=generator),
+        "prompt": torch.randn(rows, *prompt, generator=generator),
     }
 
 
 def denoising_loss(model: Any, batch: Batch) -> Tensor:
     predicted = model(batch["noisy"], batch["time"], batch["prompt"]).sample
-    return nn.functional.mse_loss(predicted, batch["noise"])
+    return nn.functional.mse_loss(predicted.float(), batch["noise"])
 
 
 def small_leaves() -> nn.Module:

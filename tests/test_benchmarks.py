@@ -1,11 +1,19 @@
 """The benchmarks' own checks. No test depends on how long something takes."""
 
 import dataclasses
+import math
+import sys
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
-from benchmarks import agreement, host, speed
+import funcshard as fs
+from benchmarks import agreement, bandwidth, host, kernel_time, one_gpu, speed
+from benchmarks.gpu_jobs import JOBS
 from benchmarks.workloads import WORKLOADS
 
 
@@ -53,6 +61,8 @@ def test_each_heat_is_compared_with_the_baseline_that_ran_in_it(tmp_path, monkey
         (host, ["--rounds", "0"], "at least 1"),
         (host, ["--blocks", "-1"], "at least 1"),
         (host, ["--jobs", "unet"], "invalid choice"),
+        (one_gpu, ["--steps", "0"], "at least 1"),
+        (one_gpu, ["--contenders", "ddp"], "invalid choice"),
     ],
 )
 def test_a_mistaken_size_or_job_is_refused(module, flags, message, capsys):
@@ -67,3 +77,105 @@ def test_a_mistaken_size_or_job_is_refused(module, flags, message, capsys):
 def test_host_time_is_measured_with_a_bucket_for_each_block(job, elements):
     contenders = host.contenders_for(host.workload_of(job, blocks=3))
     assert contenders["funcshard-func"].keywords["bucket_size"] == elements
+
+
+def test_the_gpu_jobs_train_alike_when_tiny():
+    jobs = one_gpu.run(one_gpu.parse(["--tiny", "--steps", "3"]))
+    assert list(jobs) == list(JOBS)
+    for results in jobs.values():
+        assert list(results) == list(one_gpu.CONTENDERS)
+        assert one_gpu.disagreements(results) == []
+        for result in results.values():
+            figures = result.step_seconds, result.kernel_seconds, result.peak_bytes
+            assert all(0 < figure < math.inf for figure in figures)
+            assert 0 < result.last_loss < result.first_loss
+            assert result.first_loss == pytest.approx(results["plain"].first_loss, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("job", "trainable", "frozen"),
+    [
+        ("llama-1b", 1_235_814_400, 0),
+        ("lora-8b", 3_407_872, 8_030_261_248),
+        ("sd-unet", 859_520_964, 0),
+    ],
+)
+def test_a_gpu_job_has_the_size_of_the_model_that_it_stands_for(job, trainable, frozen):
+    with torch.device("meta"):
+        params = list(JOBS[job].build().parameters())
+    assert sum(param.nbytes for param in params if param.requires_grad) == 4 * trainable
+    assert sum(param.nbytes for param in params if not param.requires_grad) == 2 * frozen
+
+
+def test_the_rest_go_on_without_a_library_or_enough_memory(monkeypatch, capsys):
+    def too_large(workload, device):
+        workload.build()
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    monkeypatch.setitem(one_gpu.CONTENDERS, "plain", too_large)
+    flags = "--tiny --steps 1 --jobs sd-unet llama-1b --contenders plain funcshard-autograd"
+    assert one_gpu.main(flags.split()) == 0
+    unet, llama = capsys.readouterr().out.split("llama-1b")
+    assert "a library is missing" in unet and "diffusers" in unet
+    assert "out of memory" in llama
+    assert "funcshard-autograd, no slower than plain PyTorch: not measured" in llama
+
+
+def test_without_a_gpu_the_benchmark_is_skipped_in_one_line(capsys):
+    assert one_gpu.main([]) == 0
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "no GPU" in line
+
+
+def test_a_slower_step_a_slower_kernel_and_another_loss_are_all_named():
+    plain = one_gpu.Result(0.1, 0.1, 1, first_loss=12, last_loss=2, bandwidths={})
+    kernels = {"update_kernel": 91.0, "reduce_kernel": 89.0}
+    results = {
+        "plain": plain,
+        "funcshard-autograd": plain._replace(last_loss=2.4, bandwidths=kernels),
+        "funcshard-func": plain._replace(step_seconds=0.101, last_loss=2.6),
+    }
+    assert [line.split(": ")[1] for line in one_gpu.targets(results, copy=100)] == [
+        "met, 1.000 times its step time",
+        "met, 91.0%",
+        "missed, 89.0%",
+        "missed, 1.010 times its step time",
+    ]
+    assert [line.split()[0] for line in one_gpu.disagreements(results)] == ["funcshard-func"]
+
+
+def gpu_spans():
+    """Events as the profiler gives them on a GPU, with times in microseconds."""
+
+    def event(name, start, end, device_type=DeviceType.CUDA, **options):
+        where = {"start_us": start, "end_us": end, "device_type": device_type}
+        return FunctionEvent(id=0, name=name, thread=0, **where, **options)
+
+    events = [
+        event("cudaLaunchKernel", 0, 900, DeviceType.CPU),
+        event("Optimizer.step#AdamW.step", 0, 900, is_user_annotation=True),
+        event("void at::native::reduce_kernel<512, 1>(ReduceOp)", 100, 200),
+        event("Memcpy DtoD (Device -> Device)", 110, 120),
+        event("reduce_kernel", 190, 210),
+        event("update_kernel", 600, 650),
+        event("update_kernel", 400, 450),
+    ]
+    return kernel_time.spans_of(events, torch.device("cuda"))
+
+
+def test_kernel_time_leaves_out_the_host_annotations_gaps_and_overlaps():
+    assert kernel_time.busy_seconds(gpu_spans()) == pytest.approx(210e-6)
+    assert math.isnan(kernel_time.busy_seconds(gpu_spans(), "absent_kernel"))
+
+
+def test_bandwidth_counts_each_trainable_leaf_in_its_compute_dtype():
+    model = nn.Sequential(*(nn.Linear(10, size, bias=False) for size in (100, 7, 50)))
+    precision = fs.Precision(torch.bfloat16, keep_fp32="1.*")
+    state = fs.init(model, trainable=["0.*", "1.*"], precision=precision, ema=fs.EMA(0.9))
+    assert bandwidth.kernel_bandwidths(state, gpu_spans(), steps=2) == pytest.approx(
+        {
+            "update_kernel": 2 * (1000 * (2 + 32 + 2) + 70 * (4 + 32)) / 100e-6,
+            "reduce_kernel": 2 * (1000 * 2 + 70 * 4) / 20e-6,
+        }
+    )
