@@ -22,4 +22,16 @@ def strays(losses: dict[str, np.ndarray], bf16: bool) -> list[str]:
     if not ends:
         return []
     first, *_, last = losses[next(iter(ends))]
-    return outliers("a loss", ends, (0.03 if bf16 else 0.001) * min(abs(first - last), last))
+    return outliers("a loss", ends, _tolerance(bf16) * min(abs(first - last), last))
+
+
+def stray_emas(distances: dict[str, float], bf16: bool) -> list[str]:
+    """The same for the EMA's squared distance from the weights, since no loss depends on it."""
+    ends = {name: distance for name, distance in distances.items() if name != "floor"}
+    if not ends:
+        return []
+    return outliers("an EMA distance", ends, _tolerance(bf16) * next(iter(ends.values())))
+
+
+def _tolerance(bf16: bool) -> float:
+    return 0.03 if bf16 else 0.001

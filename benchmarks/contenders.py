@@ -3,8 +3,9 @@
 import importlib.util
 import itertools
 import logging
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,10 @@ import funcshard as fs
 from benchmarks.workloads import Batch, Workload
 
 CLIP, DECAY = 1.0, 0.999
+_advance_ema = torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY)
+
+# funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
+INDUCTOR = {"reorder_for_peak_memory": False}
 
 ReadLoss = Callable[[], float]
 """Gives a loss whose mean over ranks is the global one. It may wait, so it is never timed."""
@@ -29,6 +34,8 @@ ReadLoss = Callable[[], float]
 class Trainer:
     step: Callable[[Batch], ReadLoss]
     """Trains on this rank's batch."""
+    ema_distance: Callable[[], float] = lambda: math.nan
+    """Gives this rank's share of the EMA's squared distance from the weights. All ranks call it."""
     state: Callable[[], fs.State] | None = None
     """Gives funcshard's current state."""
 
@@ -71,15 +78,23 @@ def ddp(workload: Workload, device: torch.device, **options: bool) -> Trainer:
     return _torch_loop(workload, wrapped, **options)
 
 
-def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Trainer:
+def fsdp2(
+    workload: Workload, device: torch.device, *, reshard: bool, compile: bool = False
+) -> Trainer:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = workload.build().to(device)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if workload.bf16 else None)
-    for module in model.modules():
-        if type(module).__name__ in workload.blocks:
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    blocks = [module for module in model.modules() if type(module).__name__ in workload.blocks]
+    if compile:
+        # Blocks of one class may differ in shape, and past this limit they would run eagerly.
+        limit = torch._dynamo.config.recompile_limit
+        torch._dynamo.config.recompile_limit = max(limit, len(blocks))
+        for block in blocks or [model]:
+            block.compile(dynamic=False, options=INDUCTOR)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     return _torch_loop(replace(workload, bf16=False), model)  # The policy needs no autocast.
 
@@ -94,11 +109,10 @@ def _torch_loop(
         optimizer: Any = ZeroRedundancyOptimizer(
             params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=workload.lr, fused=True
         )
-        update_ema = ema_of(optimizer.optim.param_groups[0]["params"])
+        ema = ema_of(optimizer.optim.param_groups[0]["params"])
     else:
-        optimizer, update_ema = torch.optim.AdamW(params, workload.lr, fused=True), ema_of(params)
-    # funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
-    forward = torch.compile(model, options={"reorder_for_peak_memory": False}) if compile else model
+        optimizer, ema = torch.optim.AdamW(params, workload.lr, fused=True), ema_of(params)
+    forward = torch.compile(model, options=INDUCTOR) if compile else model
 
     def step(batch: Batch) -> ReadLoss:
         loss = _autocast_loss(workload, forward, batch)
@@ -106,17 +120,36 @@ def _torch_loop(
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        update_ema()
+        ema()
         return loss.detach().item
 
-    return Trainer(step)
+    replicated = isinstance(model, nn.parallel.DistributedDataParallel) and not zero
+    copies = dist.get_world_size() if replicated else 1
+    return Trainer(step, lambda: ema.distance() / copies)
 
 
-def ema_of(params: list[Tensor]) -> Callable[[], None]:
+@dataclass(frozen=True)
+class ForeachEMA:
+    """A call advances the averages."""
+
+    averages: list[Tensor]
+    weights: list[Tensor]
+
+    def __call__(self) -> None:
+        _advance_ema(self.averages, self.weights, None)
+
+    def distance(self) -> float:
+        return _squared_distance(zip(self.averages, self.weights, strict=True))
+
+
+def ema_of(params: list[Tensor]) -> ForeachEMA:
     """Each rank averages only the weights that it updates."""
     weights = [p.detach().to_local() if hasattr(p, "to_local") else p.detach() for p in params]
-    averages = [weight.clone() for weight in weights]
-    return partial(torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY), averages, weights, None)
+    return ForeachEMA([weight.clone() for weight in weights], weights)
+
+
+def _squared_distance(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    return sum((a - b).square().sum(dtype=torch.float64).item() for a, b in pairs)
 
 
 def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Trainer:
@@ -139,7 +172,7 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Traine
     with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 replaces it for the whole process.
         engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         linear = F.linear
-    update_ema = ema_of(
+    ema = ema_of(
         zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
     )
 
@@ -148,10 +181,10 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Traine
         loss = workload.loss(engine, batch)
         engine.backward(loss)
         engine.step()
-        update_ema()
+        ema()
         return loss.detach().item
 
-    return Trainer(step)
+    return Trainer(step, ema.distance)
 
 
 def funcshard(
@@ -173,7 +206,11 @@ def funcshard(
         state, metrics = train(state, batch)
         return lambda: metrics.loss
 
-    return Trainer(step, state=lambda: state)
+    def ema_distance() -> float:
+        whole = (fs.gather((state.ema[name], leaf)) for name, leaf in state.trainable.items())
+        return _squared_distance(whole) / fs.world_size()
+
+    return Trainer(step, ema_distance, lambda: state)
 
 
 CONTENDERS: dict[str, Contender] = {
@@ -195,6 +232,7 @@ CONTENDERS: dict[str, Contender] = {
     "deepspeed-3": partial(deepspeed, stage=3),
     "funcshard-compiled": partial(funcshard, compile=True),
     "ddp-compiled": partial(ddp, compile=True),
+    "fsdp2-compiled": partial(fsdp2, reshard=False, compile=True),
     "plain-compiled": partial(plain, compile=True),
 }
 

@@ -26,6 +26,8 @@ class Result(NamedTuple):
     losses: np.ndarray
     quartiles: np.ndarray
     """Of the time over the baseline's in the same round."""
+    ema_distance: float
+    """The EMA's squared distance from the weights at the end."""
 
     def milliseconds(self) -> float:
         return float(np.median(self.seconds[WARM_UP:]) * 1e3)
@@ -56,21 +58,22 @@ def take_turns(
     rounds: int,
     device_type: str,
     clock: Clock,
-) -> tuple[np.ndarray, np.ndarray]:
-    """This rank's seconds by contender and round, and its losses."""
+) -> tuple[np.ndarray, np.ndarray, list[float]]:
+    """This rank's seconds and losses by contender and round, and its shares of EMA distances."""
     seconds, losses = np.zeros((2, len(contenders), WARM_UP + rounds))
     with rank_of(workload, device_type) as (device, batch):
-        steps = [contender(workload, device) for contender in contenders.values()]
+        trainers = [contender(workload, device) for contender in contenders.values()]
         for number in range(WARM_UP + rounds):
-            for index in random.Random(number).sample(range(len(steps)), len(steps)):
+            for index in random.Random(number).sample(range(len(trainers)), len(trainers)):
                 dist.barrier()
                 started = clock()
-                read_loss = steps[index](batch)
+                read_loss = trainers[index](batch)
                 if device.type == "cuda":
                     torch.cuda.synchronize()
                 seconds[index, number] = clock() - started
                 losses[index, number] = read_loss()
-    return seconds, losses
+        distances = [trainer.ema_distance() for trainer in trainers]
+    return seconds, losses, distances
 
 
 def race(
@@ -84,7 +87,7 @@ def race(
 ) -> dict[str, Result]:
     """The first contender is the baseline."""
     ranks = fs.launch(take_turns, workload, contenders, rounds, device_type, clock, nprocs=nprocs)
-    seconds, losses = map(np.array, zip(*ranks, strict=True))
-    seconds, losses = seconds.max(axis=0), losses.mean(axis=0)
+    seconds, losses, distances = map(np.array, zip(*ranks, strict=True))
+    seconds, losses, distances = seconds.max(axis=0), losses.mean(axis=0), distances.sum(axis=0)
     quartiles = np.percentile((seconds / seconds[0])[:, WARM_UP:], [25, 50, 75], axis=1).T
-    return dict(zip(contenders, map(Result, seconds, losses, quartiles), strict=True))
+    return dict(zip(contenders, map(Result, seconds, losses, quartiles, distances), strict=True))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import funcshard as fs
 from benchmarks import resident
-from benchmarks.agreement import strays
+from benchmarks.agreement import stray_emas, strays
 from benchmarks.chart import draw
 from benchmarks.contenders import ALONE, CONTENDERS, usual_contenders
 from benchmarks.race import WARM_UP, Result, race, rank_of
@@ -125,9 +125,12 @@ def main() -> None:
         report(workload, results, options)
         ratios[workload] = np.array([result.quartiles for result in results.values()])
         losses = {name: result.losses for name, result in results.items()}
-        complaints += [f"{workload}: {text}" for text in strays(losses, WORKLOADS[workload].bf16)]
+        distances = {name: result.ema_distance for name, result in results.items()}
+        bf16 = WORKLOADS[workload].bf16
+        found = strays(losses, bf16) + stray_emas(distances, bf16)
+        complaints += [f"{workload}: {text}" for text in found]
     if complaints:
-        print("\nThe losses differ.", *complaints, sep="\n")
+        print("\nThe contenders trained differently.", *complaints, sep="\n")
     draw(ratios, options.contenders, options.out / f"speed-{'-'.join(ratios)}.png")
     raise SystemExit(bool(complaints))
 

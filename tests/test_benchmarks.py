@@ -12,7 +12,7 @@ from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
 import funcshard as fs
-from benchmarks import agreement, bandwidth, host, kernel_time, one_gpu, speed
+from benchmarks import agreement, bandwidth, contenders, host, kernel_time, one_gpu, speed
 from benchmarks.gpu_jobs import JOBS
 from benchmarks.workloads import WORKLOADS
 
@@ -45,7 +45,7 @@ def test_each_heat_is_compared_with_the_baseline_that_ran_in_it(tmp_path, monkey
     def launch(take_turns, workload, names, rounds, *rest, nprocs):
         heats.append(list(names))
         seconds = np.outer([len(name) * len(heats) for name in names], np.ones(rounds + 3))
-        return [(seconds, seconds)] * nprocs
+        return [(seconds, seconds, seconds[:, 0])] * nprocs
 
     monkeypatch.setattr(speed.fs, "launch", launch)
     monkeypatch.setitem(WORKLOADS, "small", dataclasses.replace(WORKLOADS["small"], heat=2))
@@ -75,8 +75,8 @@ def test_a_mistaken_size_or_job_is_refused(module, flags, message, capsys):
     ("job", "elements"), [("full", 4 * 32 * 32 + 3 * 32 * 64 + 2 * 32), ("lora", 4 * 8 * 32)]
 )
 def test_host_time_is_measured_with_a_bucket_for_each_block(job, elements):
-    contenders = host.contenders_for(host.workload_of(job, blocks=3))
-    assert contenders["funcshard-func"].keywords["bucket_size"] == elements
+    chosen = host.contenders_for(host.workload_of(job, blocks=3))
+    assert chosen["funcshard-func"].keywords["bucket_size"] == elements
 
 
 def test_the_gpu_jobs_train_alike_when_tiny():
@@ -179,3 +179,20 @@ def test_bandwidth_counts_each_trainable_leaf_in_its_compute_dtype():
             "reduce_kernel": 2 * (1000 * 2 + 70 * 4) / 20e-6,
         }
     )
+
+
+def test_an_ema_that_was_never_updated_is_named(monkeypatch):
+    workload = dataclasses.replace(WORKLOADS["small"], build=lambda: nn.Linear(16, 16))
+    batch = workload.batch(torch.Generator().manual_seed(0))
+
+    def distance(name):
+        torch.manual_seed(0)
+        trainer = contenders.CONTENDERS[name](workload, torch.device("cpu"))
+        for _ in range(4):
+            trainer(batch)
+        return trainer.ema_distance()
+
+    distances = {name: distance(name) for name in ("floor", "plain", "funcshard")}
+    monkeypatch.setattr(contenders.ForeachEMA, "__call__", lambda self: None)
+    distances["stuck"] = distance("plain")
+    assert [text.split()[0] for text in agreement.stray_emas(distances, bf16=False)] == ["stuck"]
