@@ -3,9 +3,10 @@
 import importlib.util
 import itertools
 import logging
+import math
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -19,10 +20,30 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 import funcshard as fs
 from benchmarks.workloads import Batch, Workload
 
-LR, CLIP, DECAY = 1e-4, 1.0, 0.999
+CLIP, DECAY = 1.0, 0.999
+_advance_ema = torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY)
 
-Step = Callable[[Batch], float]
-"""Trains on this rank's batch, and returns a loss whose mean over ranks is the global one."""
+# funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
+INDUCTOR = {"reorder_for_peak_memory": False}
+
+ReadLoss = Callable[[], float]
+"""Gives a loss whose mean over ranks is the global one. It may wait, so it is never timed."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    step: Callable[[Batch], ReadLoss]
+    """Trains on this rank's batch."""
+    ema_distance: Callable[[], float] = lambda: math.nan
+    """Gives this rank's share of the EMA's squared distance from the weights. All ranks call it."""
+    state: Callable[[], fs.State] | None = None
+    """Gives funcshard's current state."""
+
+    def __call__(self, batch: Batch) -> ReadLoss:
+        return self.step(batch)
+
+
+Contender = Callable[[Workload, torch.device], Trainer]
 
 
 def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
@@ -31,25 +52,25 @@ def _autocast_loss(workload: Workload, model: Any, batch: Batch) -> Tensor:
         return workload.loss(model, batch)
 
 
-def floor(workload: Workload, device: torch.device) -> Step:
+def floor(workload: Workload, device: torch.device) -> Trainer:
     """Forward and backward alone."""
     model = workload.build().to(device)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = _autocast_loss(workload, model, batch)
         loss.backward()
         model.zero_grad()
-        return loss.item()
+        return loss.detach().item
 
-    return step
+    return Trainer(step)
 
 
-def plain(workload: Workload, device: torch.device, *, compile: bool = False) -> Step:
+def plain(workload: Workload, device: torch.device, *, compile: bool = False) -> Trainer:
     """For one process."""
     return _torch_loop(workload, workload.build().to(device), compile=compile)
 
 
-def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
+def ddp(workload: Workload, device: torch.device, **options: bool) -> Trainer:
     model = workload.build().to(device)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if workload.bf16 and device.type == "cuda":  # The others' gradients travel in bf16 too.
@@ -57,55 +78,81 @@ def ddp(workload: Workload, device: torch.device, **options: bool) -> Step:
     return _torch_loop(workload, wrapped, **options)
 
 
-def fsdp2(workload: Workload, device: torch.device, *, reshard: bool) -> Step:
+def fsdp2(
+    workload: Workload, device: torch.device, *, reshard: bool, compile: bool = False
+) -> Trainer:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model = workload.build().to(device)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(torch.bfloat16 if workload.bf16 else None)
-    for module in model.modules():
-        if type(module).__name__ in workload.blocks:
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    blocks = [module for module in model.modules() if type(module).__name__ in workload.blocks]
+    if compile:
+        # Blocks of one class may differ in shape, and past this limit they would run eagerly.
+        limit = torch._dynamo.config.recompile_limit
+        torch._dynamo.config.recompile_limit = max(limit, len(blocks))
+        for block in blocks or [model]:
+            block.compile(dynamic=False, options=INDUCTOR)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     return _torch_loop(replace(workload, bf16=False), model)  # The policy needs no autocast.
 
 
 def _torch_loop(
     workload: Workload, model: nn.Module, *, zero: bool = False, compile: bool = False
-) -> Step:
+) -> Trainer:
     params = [param for param in model.parameters() if param.requires_grad]
     if zero:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         optimizer: Any = ZeroRedundancyOptimizer(
-            params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
+            params, torch.optim.AdamW, parameters_as_bucket_view=True, lr=workload.lr, fused=True
         )
-        update_ema = ema_of(optimizer.optim.param_groups[0]["params"])
+        ema = ema_of(optimizer.optim.param_groups[0]["params"])
     else:
-        optimizer, update_ema = torch.optim.AdamW(params, LR, fused=True), ema_of(params)
-    # funcshard turns this off too. With it on, the UNet's gradients are wrong in torch 2.13.
-    forward = torch.compile(model, options={"reorder_for_peak_memory": False}) if compile else model
+        optimizer, ema = torch.optim.AdamW(params, workload.lr, fused=True), ema_of(params)
+    forward = torch.compile(model, options=INDUCTOR) if compile else model
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = _autocast_loss(workload, forward, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        update_ema()
-        return loss.item()
+        ema()
+        return loss.detach().item
 
-    return step
+    replicated = isinstance(model, nn.parallel.DistributedDataParallel) and not zero
+    copies = dist.get_world_size() if replicated else 1
+    return Trainer(step, lambda: ema.distance() / copies)
 
 
-def ema_of(params: list[Tensor]) -> Callable[[], None]:
+@dataclass(frozen=True)
+class ForeachEMA:
+    """A call advances the averages."""
+
+    averages: list[Tensor]
+    weights: list[Tensor]
+
+    def __call__(self) -> None:
+        _advance_ema(self.averages, self.weights, None)
+
+    def distance(self) -> float:
+        return _squared_distance(zip(self.averages, self.weights, strict=True))
+
+
+def ema_of(params: list[Tensor]) -> ForeachEMA:
     """Each rank averages only the weights that it updates."""
     weights = [p.detach().to_local() if hasattr(p, "to_local") else p.detach() for p in params]
-    averages = [weight.clone() for weight in weights]
-    return partial(torch.optim.swa_utils.get_ema_multi_avg_fn(DECAY), averages, weights, None)
+    return ForeachEMA([weight.clone() for weight in weights], weights)
 
 
-def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
+def _squared_distance(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    return sum((a - b).square().sum(dtype=torch.float64).item() for a, b in pairs)
+
+
+def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Trainer:
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
@@ -121,23 +168,23 @@ def deepspeed(workload: Workload, device: torch.device, *, stage: int) -> Step:
         "bf16": {"enabled": workload.bf16},
         "zero_optimization": {"stage": stage, "overlap_comm": device.type == "cuda", **tuning},
     }
-    optimizer = torch.optim.AdamW(params, LR, fused=True)
+    optimizer = torch.optim.AdamW(params, workload.lr, fused=True)
     with mock.patch.object(F, "linear", F.linear):  # ZeRO-3 replaces it for the whole process.
         engine, zero, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         linear = F.linear
-    update_ema = ema_of(
+    ema = ema_of(
         zero.fp32_partitioned_groups_flat if stage == 3 else zero.single_partition_of_fp32_groups
     )
 
     @mock.patch.object(F, "linear", linear)
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         loss = workload.loss(engine, batch)
         engine.backward(loss)
         engine.step()
-        update_ema()
-        return loss.item()
+        ema()
+        return loss.detach().item
 
-    return step
+    return Trainer(step, ema.distance)
 
 
 def funcshard(
@@ -147,22 +194,26 @@ def funcshard(
     autodiff: str = "auto",
     compile: bool = False,
     **options: Any,
-) -> Step:
+) -> Trainer:
     model = workload.build()
     options |= {"precision": "bf16" if workload.bf16 else "fp32", "device": device}
-    state = fs.init(model, fs.optim.adamw(LR), ema=fs.EMA(DECAY), **options)
+    state = fs.init(model, fs.optim.adamw(workload.lr), ema=fs.EMA(DECAY), **options)
     model.to("meta")
     train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
 
-    def step(batch: Batch) -> float:
+    def step(batch: Batch) -> ReadLoss:
         nonlocal state
         state, metrics = train(state, batch)
-        return metrics.loss
+        return lambda: metrics.loss
 
-    return step
+    def ema_distance() -> float:
+        whole = (fs.gather((state.ema[name], leaf)) for name, leaf in state.trainable.items())
+        return _squared_distance(whole) / fs.world_size()
+
+    return Trainer(step, ema_distance, lambda: state)
 
 
-CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
+CONTENDERS: dict[str, Contender] = {
     "floor": floor,
     "plain": plain,
     "ddp": ddp,
@@ -181,6 +232,7 @@ CONTENDERS: dict[str, Callable[[Workload, torch.device], Step]] = {
     "deepspeed-3": partial(deepspeed, stage=3),
     "funcshard-compiled": partial(funcshard, compile=True),
     "ddp-compiled": partial(ddp, compile=True),
+    "fsdp2-compiled": partial(fsdp2, reshard=False, compile=True),
     "plain-compiled": partial(plain, compile=True),
 }
 
@@ -197,8 +249,8 @@ def usual_contenders(device: torch.device, nprocs: int) -> list[str]:
     left_out = set(ALONE)
     if device.type == "cuda":
         left_out |= {"funcshard-collective", "funcshard-params-collective"}
-    cards = itertools.permutations(range(nprocs), 2)
-    if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, cards)):
+    pairs = itertools.permutations(range(nprocs), 2)
+    if device.type == "cpu" or not all(itertools.starmap(torch.cuda.can_device_access_peer, pairs)):
         left_out |= {"funcshard-peer", "funcshard-params-peer"}
     if importlib.util.find_spec("deepspeed") is None:
         print("DeepSpeed is left out. Install the `bench` extra to include it.")
