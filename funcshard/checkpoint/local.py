@@ -72,7 +72,7 @@ def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
         for chunk in chunks(local.to(dtype)) if entry.shape or shard_group.index == 0 else ():
             crc = zlib.crc32(chunk.data, crc)
         after = (entry.shape.numel() - first_row * entry.shape[1:].numel()) - local.numel()
-        # A CRC is linear: that of the whole is the sum of its parts', each moved to its place.
+        # A CRC is linear: that of a leaf is the sum of its parts', each moved to its place.
         terms.append(_multiply(crc, _shift(after * dtype.itemsize)))
     everyone = storage.coordinator.exchange(terms)
     columns = zip(*(everyone[rank] for rank in shard_group.ranks), strict=True)

@@ -1,4 +1,4 @@
-"""Notes: the plain numbers that a module keeps about a buffer that it replaces.
+"""The plain numbers that a module keeps about a buffer that it replaces.
 
 A rotary embedding that grows its table also records the new length in an attribute. If the buffer
 were dropped (by `bind`, a skipped step or a repeat) or taken from another rank while the attribute
@@ -22,7 +22,7 @@ _SCALARS = (int, float, bool, type(None))
 
 @contextmanager
 def bound(slots: Slots, attributes: Attributes) -> Iterator[Attributes]:
-    """`slots.borrowed()`, with `notes` applied. What it yields holds the new notes after exit."""
+    """`slots.borrowed()`, with `attributes` set. What it yields holds the new ones after exit."""
     own = {
         path: {key: value for key, value in vars(module).items() if _is_scalar(value)}
         for path, module in slots.buffer_owners.items()

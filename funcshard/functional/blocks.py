@@ -61,8 +61,8 @@ def assign_units(
     units: dict[str, int] = {}
     number, filled = -1, limit + 1
     for owner, names in groups.items():
-        whole = owner in named or sum(sizes[name] for name in names) <= largest
-        for part in [names] if whole else [[name] for name in names]:
+        intact = owner in named or sum(sizes[name] for name in names) <= largest
+        for part in [names] if intact else [[name] for name in names]:
             size = sum(sizes[name] for name in part) + (limit + 1 if owner in named else 0)
             if filled + size > limit:
                 number, filled = number + 1, 0

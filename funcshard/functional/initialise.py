@@ -2,7 +2,7 @@
 
 A constructor's own initialisation is lost there, so this runs the methods that repeat it:
 `reset_parameters`, transformers' `_init_weights` and peft's `reset_lora_parameters`. They run on
-whole tensors on the CPU, a batch at a time, so the values are the same at every world size.
+full tensors on the CPU, a batch at a time, so the values are the same at every world size.
 """
 
 import inspect

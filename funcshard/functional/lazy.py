@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 addressed: dict[FrameType | None, list[Tensor]] = {}
 """The values whose raw address was taken, as for a Triton kernel, by the `forward` or `backward`
-call that took it. They stay while it runs. Whoever lends lazy tensors clears this afterwards."""
+call that took it. They stay while it runs. Whoever binds lazy tensors clears this afterwards."""
 
 
 class _Source:
@@ -66,7 +66,7 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
         first = args[0] if args else None
         if isinstance(first, Lazy):
-            # Views and casts stay lazy, or autograd would save them whole: `linear` saves
+            # Views and casts stay lazy, or autograd would save their values: `linear` saves
             # `weight.t()`, and under autocast a cast of that.
             if op is aten.detach.default:
                 return _wrap(first._like, first.device, first._source, first._views)

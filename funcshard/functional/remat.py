@@ -32,7 +32,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any]) -> Callable[...
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        # torch replays the random state of the cards that it finds among the positional arguments.
+        # torch replays the random state of the GPUs that it finds among the positional arguments.
         weight = next(block.parameters(), None)
         gpu = torch.empty(0, device=getattr(weight, "device", None))
         arguments, count, keys = [*args, *kwargs.values()], len(args), list(kwargs)

@@ -1,10 +1,10 @@
 """Announcements: how ranks that take different paths still agree on what to communicate.
 
-All communication happens in a session, as a series of rounds. In a round every rank announces
-one of three things, and hears what all the others announced:
+All communication happens in a collective call, as a series of rounds. In a round every rank
+announces one of three things, and hears what all the others announced:
 
 - `need`: it cannot go on until these requests, such as "reduce bucket 3", are served;
-- `value`: it is done for now, and has this to share;
+- `value`: it is done for now, and has this to tell;
 - `failed`: it raised.
 
 All ranks then serve the union of the requests in sorted order, so their collectives always match.
@@ -64,7 +64,7 @@ class _Round(NamedTuple):
 
 
 class Coordinator:
-    """One call that all ranks make together. Without a channel there is only this rank."""
+    """Leads one call that all ranks make. Without a channel there is only this rank."""
 
     def __init__(self, channel: Channel | None, serial: int, name: str, timeout: float) -> None:
         self.serial = serial
@@ -99,7 +99,7 @@ class Coordinator:
 
     @contextmanager
     def within(self, name: str) -> Iterator[None]:
-        """A call inside the session's own, which all ranks must make as well."""
+        """A call inside this one, which all ranks must make as well."""
         self.flush()
         self._names.append(name)
         try:
@@ -206,7 +206,7 @@ class Coordinator:
         sent = sent or self._channel.post(self._message(body))
         messages = self._channel.collect(sent, self.timeout)
         self.rounds += 1
-        # Ranks that fell out of step raise now, and start their next session level again.
+        # Ranks that fell out of step raise now, and start their next call level again.
         self.serial = max(message["in"][0] for message in messages)
         torn = len({message["transfers"] for message in messages}) > 1
         if torn and any("failed" in message for message in messages):

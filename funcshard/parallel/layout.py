@@ -1,7 +1,7 @@
 """How leaves are cut into shards and packed into flat buffers.
 
 A leaf is cut along dim 0 as `torch.chunk` cuts it, which is `DTensor`'s `Shard(0)`. Scalars have
-no dim 0, so they go in a replicated layout, where every rank's shard is the whole leaf.
+no dim 0, so they go in a replicated layout, where every rank's shard is the full leaf.
 
 There are two kinds of flat buffer. A *full* buffer holds unsharded leaves, one after another. A
 *shard* buffer holds one rank's shard of each leaf, at offsets that are the same on all ranks.

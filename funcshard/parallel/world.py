@@ -51,7 +51,7 @@ class World:
         self.default_group = dist.group.WORLD
         self.channel = Channel(_new_gloo_group(), timeout) if self.size > 1 else None
         self.in_flight: list[dist.Work] = []
-        """Transfers that nobody has waited for yet. They outlive a failed step and its store."""
+        """Transfers that nobody has waited for yet. They outlive a failed step and its state."""
         self._gloo_group: dist.ProcessGroup | None = None
         self._calls = 0
         self._coordinator: Coordinator | None = None

@@ -26,7 +26,7 @@ _UNANSWERED_TAG = 0x5F6
 class FailureDetector:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._rank, self._size = group.rank(), group.size()
-        self._store: Any = dist.PrefixStore("roll call", group.get_group_store())
+        self._store: Any = dist.PrefixStore("failures", group.get_group_store())
 
     def has_begun(self) -> bool:
         try:
@@ -71,7 +71,7 @@ def hang_up(groups: Iterable[dist.ProcessGroup]) -> None:
     """End the transfers that are under way, here and on the ranks that they connect to."""
     for group in groups:
         with suppress(RuntimeError):
-            group.abort()  # NCCL ends its kernels, so a host that waits for the card goes on.
+            group.abort()  # NCCL ends its kernels, so a host that waits for the GPU goes on.
         # gloo ignores that, but closes all of a group's connections when a receive times out.
         for peer in set(range(group.size())) - {group.rank()}:
             with suppress(RuntimeError):

@@ -4,7 +4,7 @@ Python raises `KeyboardInterrupt` between any two instructions, so even a `final
 short. Inside `guarded()` it is raised in two kinds of place only:
 
 - in the user's own code: a function that `interruptible` calls, or the body of `fs.bind`;
-- at `deliver()`, which a session calls where another rank's failure could be raised as well.
+- at `deliver()`, which the coordinator calls where another rank's failure could be raised as well.
 
 Anywhere else it is kept until one of those is reached, or the guard ends. The handler tells the
 places apart by looking at the stack, so this costs nothing until a signal comes.

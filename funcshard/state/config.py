@@ -1,4 +1,4 @@
-"""What `fs.init` settles for good. Every state that descends from that call shares it."""
+"""What `fs.init` fixes for good. Every state that descends from that call shares it."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -67,7 +67,7 @@ class Stored:
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         view = self.reader.read(self.file, self.key, rows)
-        if rows is ...:  # A whole leaf may be kept, while a slice is on its way into a shard.
+        if rows is ...:  # A full leaf may be kept, while a slice is on its way into a shard.
             return view.to(dtype=self.dtype, copy=True)
         return self.reader.scratch.empty(view.shape, self.dtype or view.dtype).copy_(view)
 
