@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import funcshard as fs
 from funcshard.checkpoint.shards import BLOCK, write_shard
 from funcshard.state.state import storage_of
-from funcshard.weights.stream import CHUNK
+from funcshard.weights.writing import CHUNK
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.pool import run_on

@@ -283,7 +283,7 @@ def train_rule(rule, compile, steps=5):
     state = fs.init(mlp(), rule, ema=fs.EMA(0.5), precision="bf16")
     step = fs.train_step(mse, compile=compile, autodiff="autograd")
     with mock.patch(
-        "funcshard.functional.regional.RegionalCompiler.call", lambda _, __, f, *a: f(*a)
+        "funcshard.functional.compiler.RegionalCompiler.call", lambda _, __, f, *a: f(*a)
     ):
         for seed in range(steps):
             state, _ = step(state, regression(seed=seed))

@@ -84,7 +84,7 @@ def pausing(pause, place):
 
 def watch(job, pauses=random_pauses, sabotage=None):
     """Run `job` with pauses and without the twins. Returns its result, and the launches."""
-    from funcshard.ops import reduce_kernel, update_kernel
+    from funcshard.ops import kernels
 
     launches, pause, allocate, send_buffer = (
         Counter(),
@@ -105,9 +105,9 @@ def watch(job, pauses=random_pauses, sabotage=None):
             return send_buffer(self, *args)
 
     with ExitStack() as stack:
-        for name, module in [("reduce", reduce_kernel), ("update", update_kernel)]:
-            watched = Watched(getattr(module, f"{name}_kernel"), name, launches, pause)
-            stack.enter_context(mock.patch.object(module, f"{name}_kernel", watched))
+        for name in ("reduce", "update"):
+            watched = Watched(getattr(kernels, f"{name}_kernel"), name, launches, pause)
+            stack.enter_context(mock.patch.object(kernels, f"{name}_kernel", watched))
         for module in (REDUCE, UPDATE):
             stack.enter_context(mock.patch.object(module, "twin", None))
         stack.enter_context(mock.patch.object(peer_memory, "allocate", slow_memory))

@@ -46,6 +46,6 @@ def test_no_folder_imports_from_one_above_or_beside_it():
 
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():
-    heavy = {"triton", "torch.distributed.tensor", "funcshard.notebook", "ipyparallel", "IPython"}
+    heavy = {"triton", "torch.distributed.tensor", "funcshard.notebook", "IPython"}
     code = f"import funcshard, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60).strip() == b"set()"

@@ -19,8 +19,17 @@ from funcshard.state.storage import Storage
 from funcshard.step.evaluate import check_weights
 from funcshard.weights.disk import as_path, synced
 from funcshard.weights.files import PathLike
-from funcshard.weights.replace import SUFFIX, divide, staged, write_index
-from funcshard.weights.stream import CODES, Form, as_bytes, chunks, header
+from funcshard.weights.writing import (
+    CODES,
+    SUFFIX,
+    Form,
+    as_bytes,
+    chunks,
+    divide,
+    header,
+    staged,
+    write_index,
+)
 
 logger = logging.getLogger("funcshard")
 
@@ -52,7 +61,6 @@ def export(
         max_file_size: In a folder, weights of more bytes than this are split, with an index.
     """
     with opened(state, f"an export of {weights}") as storage:
-        coordinator = storage.coordinator
         target, leaves = as_path(path), _leaves(storage, weights)
         check_count("max_file_size", max_file_size)
         if dtype is not None and dtype not in _FLOATS:
@@ -76,7 +84,9 @@ def export(
         sources = {key: leaves[name] for key, name in names.items()} | extras
         forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
         files = divide(forms, stem, limit)
-        order = coordinator.exchange([names.get(key) for keys in files.values() for key in keys])[0]
+        order = storage.coordinator.exchange(
+            [names.get(key) for keys in files.values() for key in keys]
+        )[0]
         if not writes:
             for leaf in order:
                 _full(storage, leaves[leaf] if leaf else torch.empty(0))

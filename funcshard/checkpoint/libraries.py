@@ -12,7 +12,7 @@ from torch import nn
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
-from funcshard.weights.adapters import CONFIG
+from funcshard.weights.matching import CONFIG
 
 
 class Plain:

@@ -17,7 +17,6 @@ from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
-from funcshard.parallel.coordinator import Coordinator
 from funcshard.state.config import Config
 from funcshard.state.progress import Progress
 from funcshard.state.state import State, opened
@@ -46,17 +45,16 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
             at once. The files are then read twice: to check them, and to load them.
     """
     with opened(like, "load") as old:
-        coordinator = old.coordinator
         check_flag("donate", donate)
         if donate and old.in_bind:
             raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
         wait_for_save()
-        reader = _open(as_path(path), old, coordinator, donate)
+        reader = _open(as_path(path), old, donate)
         manifest = reader.manifest
         progress = _progress(manifest.progress, old.config)
         model, shard_group = old.model, old.shard_group
         names = [name for name in model.leaves if name in manifest.trained]
-        reused = _reusable_frozen(reader, old, coordinator)
+        reused = _reusable_frozen(reader, old)
         buffers = {
             name: reader.full(f"buffers/{name}", shard_group.device)
             for name in model.slots.buffer_names
@@ -74,28 +72,27 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
             _freeze(storage, name, reader, old, name in reused)
         _fill(storage, reader, buffers)
         if donate:
-            with coordinator.lockstep():
+            with old.coordinator.lockstep():
                 old.retire(storage)
     return State(storage)
 
 
-def _open(folder: Path, old: Storage, coordinator: Coordinator, donate: bool) -> Reader:
+def _open(folder: Path, old: Storage, donate: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    config, world = old.config, old.shard_group.world
-    manifest = read(folder)
-    if any(other != [manifest.id, donate] for other in coordinator.exchange([manifest.id, donate])):
-        raise ValueError(
-            f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
-            "pass the same folder, on a file system that they share."
-        )
+    manifest, world = read(folder), old.shard_group.world
+    old.coordinator.agree(
+        (manifest.id, donate),
+        f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
+        "pass the same folder, on a file system that they share.",
+    )
     check_model(folder, manifest, old)
     check_rules(folder, manifest, old)
     reader = Reader(folder, manifest)
     reader.check_files(range(world.rank, manifest.shards, world.size))
-    coordinator.exchange()
+    old.coordinator.exchange()
     check_base(folder, manifest, old)
     if world.rank == 0:
-        _report_ema(folder, manifest, config)
+        _report_ema(folder, manifest, old.config)
         if odd := sorted(manifest.trained.keys() ^ set(old.names)):
             message = "%s decides what trains, and differs in %s. fs.set_trainable changes that."
             logger.warning(message, folder, listing(odd, 3))
@@ -117,13 +114,13 @@ def _progress(saved: Progress, config: Config) -> Progress:
     return dataclasses.replace(saved, loss_scale=first, streak=0)
 
 
-def _reusable_frozen(reader: Reader, old: Storage, coordinator: Coordinator) -> set[str]:
+def _reusable_frozen(reader: Reader, old: Storage) -> set[str]:
     """The frozen leaves that `old` has already. A base model need not be held twice."""
     stored = reader.manifest.tree("frozen")
     candidates = [name for name in old.frozen.tree if name in stored]
     shards = ((f"frozen/{name}", weight_shard(old, name)) for name in candidates)
     equal = [reader.equals(key, shard.first_row, shard.tensor) for key, shard in shards]
-    verdicts = zip(candidates, *coordinator.exchange(list(map(int, equal))), strict=True)
+    verdicts = zip(candidates, *old.coordinator.exchange(list(map(int, equal))), strict=True)
     return {name for name, *flags in verdicts if all(flags)} | reader.manifest.omitted.keys()
 
 

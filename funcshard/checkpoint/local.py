@@ -11,7 +11,7 @@ from torch import Tensor
 from funcshard.checkpoint.manifest import Entry, moment_key
 from funcshard.parallel.layout import Layout
 from funcshard.state.storage import Storage
-from funcshard.weights.stream import chunks
+from funcshard.weights.writing import chunks
 
 _POLYNOMIAL = 0xEDB88320  # CRC-32's, in its own bit order: the highest bit stands for x^0.
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from funcshard.state.progress import Progress
-from funcshard.weights.stream import CODES
+from funcshard.weights.writing import CODES
 
 NAME = "funcshard.json"
 FORMAT = "funcshard checkpoint"

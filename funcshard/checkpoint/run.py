@@ -59,7 +59,6 @@ class RunFolder:
     def resume(self, state: State) -> State:
         """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
         with opened(state, "resume") as storage:
-            coordinator = storage.coordinator
             chosen_frozen(storage, self._frozen)  # A mistake shows now, and not at the first save.
             wait_for_save()
             if is_checkpoint(self._path):
@@ -68,7 +67,7 @@ class RunFolder:
                     "folder that holds a run's checkpoints."
                 )
             latest = self.latest() if rank() == 0 else None
-            name = coordinator.exchange(latest and latest.name)[0]
+            name = storage.coordinator.exchange(latest and latest.name)[0]
         return state if name is None else load(self._path / name, like=state, donate=True)
 
     def save(self, state: State, *, metadata: Mapping[str, Any] | None = None) -> Saving:

@@ -12,10 +12,9 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
-from funcshard.functional.messages import check_flag, digest
+from funcshard.functional.messages import check_flag
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
-from funcshard.parallel.coordinator import Coordinator
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.weights.disk import as_path
@@ -62,7 +61,7 @@ def save_to(
             wait_for_save()
             shard_group = storage.shard_group
             folder = choose_folder()
-            manifest, tensors = _plan(storage, coordinator, metadata, frozen, background)
+            manifest, tensors = _plan(storage, metadata, frozen, background)
             draft = Draft(folder, manifest)
             saving = Saving(shard_group.world, storage.config.timeout, draft)
             shard = shard_group.index if 0 in shard_group.ranks else None  # Replicas hold the same.
@@ -106,13 +105,12 @@ def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _plan(
     storage: Storage,
-    coordinator: Coordinator,
     metadata: object,
     frozen: bool | Selector,
     background: bool,
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """What the checkpoint holds, and the views that make up this rank's shard."""
-    specs, shard_group = storage.model.leaves, storage.shard_group
+    specs, shard_group, coordinator = storage.model.leaves, storage.shard_group, storage.coordinator
     metadata = _as_json(metadata)
     kept = chosen_frozen(storage, frozen) | storage.altered()
     local = trained_shards(storage)
@@ -124,13 +122,11 @@ def _plan(
     local |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
     entries = {key: shard.entry for key, shard in local.items()}
 
-    summary = digest((entries, background))
-    identities, digests = zip(*coordinator.exchange([secrets.token_hex(8), summary]), strict=True)
-    if len(set(digests)) > 1:
-        raise ValueError(
-            "The ranks would save different things. Give all the same `frozen` and `background`, "
-            "and buffers of the same shapes."
-        )
+    coordinator.agree(
+        (entries, background),
+        "The ranks would save different things. Give all the same `frozen` and `background`, "
+        "and buffers of the same shapes.",
+    )
     omitted = {
         name: Omitted(specs[name].frozen, specs[name].shape, crc)
         for name, crc in fingerprints(
@@ -138,9 +134,9 @@ def _plan(
         ).items()
     }
     manifest = Manifest(
-        id=identities[0],
+        id=coordinator.exchange(secrets.token_hex(8))[0],
         shards=shard_group.size,
-        progress=storage.progress,
+        progress=storage.outcome.progress,
         metadata=metadata,
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
@@ -158,7 +154,7 @@ def chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
 
 def _trained(storage: Storage, name: str) -> Trained:
     group = storage.group_of[name]
-    count = int(storage.counts[storage.number_of[name]])
+    count = int(storage.outcome.counts[storage.number_of[name]])
     return Trained(group.rules[name].name, [*group.moments, *group.extras[name]], count)
 
 

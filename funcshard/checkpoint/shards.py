@@ -18,7 +18,7 @@ from torch import Tensor
 from funcshard.checkpoint.manifest import Manifest
 from funcshard.functional.messages import listing
 from funcshard.weights.disk import synced
-from funcshard.weights.stream import CHUNK, CODES, aligned, as_bytes, chunks, header, size_of
+from funcshard.weights.writing import CHUNK, CODES, aligned, as_bytes, chunks, header, size_of
 
 BLOCK = 256 << 10
 MAX_HEADER = 100_000_000  # The limit of safetensors itself.

@@ -24,10 +24,10 @@ def reduce(
     sum of squares of `out`, so `reduce(out)` just measures it, and then `out` may be 16-bit.
     """
     if uses_triton(out):
-        from funcshard.ops.reduce_kernel import launch
+        from funcshard.ops.kernels import launch_reduce
 
         with torch.cuda.device_of(out):
-            return launch(out, sources, weights, accumulate)
+            return launch_reduce(out, sources, weights, accumulate)
     return twin(out, sources, weights, accumulate)
 
 

@@ -52,10 +52,10 @@ def update(
 ) -> None:
     """Step `master` in place, if there is an `adamw`, and store it in each destination's dtype."""
     if uses_triton(master):
-        from funcshard.ops.update_kernel import launch
+        from funcshard.ops.kernels import launch_update
 
         with torch.cuda.device_of(master):
-            launch(segments, master, destinations, adamw)
+            launch_update(segments, master, destinations, adamw)
     else:
         twin(segments, master, destinations, adamw)
 

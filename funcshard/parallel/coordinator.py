@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from funcshard.functional.messages import digest
 from funcshard.runtime.channel import Channel
 from funcshard.runtime.interrupts import deliver, held
 
@@ -136,6 +137,11 @@ class Coordinator:
             messages, served = self._round({"value": value})
             if not served:
                 return [message["value"] for message in messages]
+
+    def agree(self, value: object, otherwise: str) -> None:
+        """Raise on all ranks unless their `value`s have the same `repr`."""
+        if len(set(self.exchange(digest(value)))) > 1:
+            raise ValueError(otherwise)
 
     @contextmanager
     def lockstep(self) -> Iterator[None]:

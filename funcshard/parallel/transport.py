@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from funcshard.parallel import peer_memory
-from funcshard.parallel.all_gather import AllGather, FullBuffers
+from funcshard.parallel.buckets import AllGather, FullBuffers
 from funcshard.parallel.shard_group import ShardGroup
 
 GPU_BUCKET_SIZE = 1 << 24

@@ -6,9 +6,9 @@ from functools import cached_property
 from torch import nn
 
 from funcshard.functional.blocks import ModuleSelector, assign_units
+from funcshard.functional.compiler import blocks_to_compile
 from funcshard.functional.messages import check_choice, check_count, check_flag
 from funcshard.functional.precision import Precision, leaf_specs
-from funcshard.functional.regional import blocks_to_compile
 from funcshard.functional.remat import blocks_to_recompute
 from funcshard.functional.slots import Slots
 from funcshard.optim.ema import EMA

@@ -1,6 +1,5 @@
 """A parameter group: the flat buffers of the trainable leaves that one kernel launch updates."""
 
-from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -164,8 +163,9 @@ class ParamGroup:
         return moments | self.extras[name]
 
     def place(
-        self, name: str, master: Rows, state: Mapping[str, Rows] | None, ema: Rows | None
+        self, name: str, master: Rows, state: Tree | None = None, ema: Rows | None = None
     ) -> None:
+        """Set a leaf. Without `state` or `ema`, they start fresh from `master`."""
         group, rule = self.master_group, self.rules[name]
 
         def write(buffer: Tensor, value: Rows) -> Tensor:

@@ -1,11 +1,12 @@
 """`fs.plan`: what a state would cost, found by building its storage on the meta device."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_count, format_ranks, memory_table
@@ -20,9 +21,81 @@ from funcshard.optim.groups import Optimizer
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import GPU_BUCKET_SIZE
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
-from funcshard.state.cost import Cost, cost_of
+from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """One rank's bytes at one shard level. Activations and gathered weights come on top."""
+
+    parts: dict[str, int]
+    """`weights`, `frozen`, `gradients`, `masters`, `moments`, `ema`, `buffers` and `transport`,
+    wherever they are. `masters` is 0 where the weights are their own masters."""
+    device: int
+    """How much of the parts is on the rank's device."""
+    host: int
+    """How much of them `offload` keeps in host memory."""
+    traffic: int
+    """What the rank sends to others in a step. It receives as much."""
+
+
+def cost_of(storage: Storage, replicas: int, microbatches: int) -> Cost:
+    config, groups, frozen = storage.config, storage.groups, storage.frozen
+    full = (storage.model.leaves[name] for name in frozen.tree.keys() - frozen.flat_shards.keys())
+    staged = _bytes(group.host_grad for group in groups if group.host_grad is not None)
+    gradients = sum(map(_gradient_bytes, groups))
+    if microbatches > 1 and config.shard == "optimizer":
+        gradients *= storage.shard_group.size
+    if microbatches == replicas == storage.shard_group.size == 1:
+        gradients = sum(group.layout.shard_size * group.key.compute.itemsize for group in groups)
+    parts = {
+        "weights": _bytes(group.weights.mine for group in groups),
+        "frozen": _bytes(flat_shard.shards.mine for flat_shard in {*frozen.flat_shards.values()})
+        + sum(spec.shape.numel() * spec.frozen.itemsize for spec in full),
+        "gradients": gradients + staged,
+        "masters": _bytes(group.master for group in groups if not group.own_master),
+        "moments": _bytes(
+            tensor
+            for group in groups
+            for tensors in (group.moments, *group.extras.values())
+            for tensor in tensors.values()
+        ),
+        "ema": _bytes(average for group in groups for average in group.averages.values()),
+        "buffers": sum(
+            b.numel() * ((b.is_floating_point() and config.precision.buffers) or b.dtype).itemsize
+            for b in storage.model.slots.buffers().values()
+        ),
+        "transport": storage.transport.nbytes,
+    }
+    host = staged + parts["masters"] + parts["moments"] + parts["ema"] if config.offload else 0
+    traffic = _traffic(storage, replicas, microbatches)
+    return Cost(parts=parts, device=sum(parts.values()) - host, host=host, traffic=traffic)
+
+
+def _traffic(storage: Storage, replicas: int, microbatches: int) -> int:
+    """Assumes that each microbatch reads every weight once in forward and once in backward."""
+    config, ranks = storage.config, storage.shard_group.size
+    reductions = 1 if config.shard == "optimizer" else microbatches
+    gathers = 1 if config.keep_gathered else 2 * microbatches
+    to_each = gathers * _bytes(flat.shards.mine for flat in set(storage.flat_shards.values()))
+    for group in storage.groups:
+        shard = group.layout.shard_size * group.key.compute.itemsize
+        to_each += shard * (reductions + (group.is_full and group.is_split))
+        if group.key.rule is not None and not group.key.rule.elementwise:
+            # Masters and moments visit the rank that updates the full leaf. Gradients stay there.
+            to_each += (2 * _bytes(group.moments.values()) + 3 * _gradient_bytes(group)) // ranks
+    all_reduce = 2 * (replicas - 1) * sum(map(_gradient_bytes, storage.groups)) // replicas
+    return (ranks - 1) * to_each + all_reduce
+
+
+def _gradient_bytes(group: ParamGroup) -> int:
+    return group.layout.shard_size * group.key.master.itemsize
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ def fill(storage: Storage, weights: Weights | None) -> None:
     own, buffers = storage.model.slots.parameters(), {}
     for name, value in _values(storage, weights):
         if name in storage.group_of:
-            storage.place(name, value)
+            storage.group_of[name].place(name, value)
         elif name in own:
             mine = own[name]
             borrow = value is mine or (isinstance(value, Tensor) and _same_bits(mine, value))
@@ -36,7 +36,7 @@ def fill(storage: Storage, weights: Weights | None) -> None:
             buffer = value[...].detach()
             wanted = storage.config.precision.buffers if buffer.is_floating_point() else None
             buffers[name] = buffer.to(storage.shard_group.device, wanted, copy=True)
-    storage.start(buffers)
+    storage.start(buffers, {})
 
 
 def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Rows]]:
@@ -44,12 +44,10 @@ def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Ro
     tensors = slots.parameters() | slots.buffers()
     stored, unused = ({}, []) if weights is None else _look_up(slots, weights)
     rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
+    message = "The ranks found different tensors in `weights`. Give all the same files."
+    storage.coordinator.agree(list(stored), message)
     # Rank 0 decides, so that the others may build their copy on the meta device.
-    mine = [list(stored), [name for name, tensor in rest.items() if tensor.is_meta]]
-    everyone = storage.coordinator.exchange(mine)
-    if any(names != everyone[0][0] for names, _ in everyone):
-        raise ValueError("The ranks found different tensors in `weights`. Give all the same files.")
-    blank = everyone[0][1]
+    blank = storage.coordinator.exchange([name for name, t in rest.items() if t.is_meta])[0]
     if weights is not None:
         absent = [name for name in loadable(slots) if name in rest]
         _report_absent(storage, absent, set(blank), unused)

@@ -20,7 +20,7 @@ from funcshard.optim.rule import LeafState
 from funcshard.parallel.shard_group import is_distributed
 from funcshard.parallel.world import connect
 from funcshard.runtime.interrupts import guarded
-from funcshard.state.cost import cost_of
+from funcshard.state.plan import cost_of
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
 from funcshard.state.trees import Trees, from_trees
@@ -155,7 +155,7 @@ class State(Displayed):
         if isinstance(self._content, _Loose):
             note = "It was rebuilt from leaves, and takes its own memory when it is first used."
             return Report("State", facts, [module_table(title, specs, trainable, ())], [note])
-        modules = module_table(title, specs, trainable, set(storage.unused))
+        modules = module_table(title, specs, trainable, set(storage.outcome.unused))
         cost = cost_of(storage, replicas=1, microbatches=2)  # One microbatch may need less.
         memory = memory_table("memory", {"per rank": cost}, traffic=False)
         return Report("State", facts, [modules, memory])
@@ -188,7 +188,7 @@ class State(Displayed):
     def _origin(self) -> _Origin:
         if isinstance(content := self._valid(), _Loose):
             return content.origin
-        return _Origin(content.progress, content, content.version)
+        return _Origin(content.outcome.progress, content, content.version)
 
     def _tree(self, field: str, stored: Callable[[Storage], Any]) -> Any:
         content = self._valid()
@@ -241,11 +241,10 @@ def set_trainable(state: State, selector: Selector) -> State:
         if selector is None:
             raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
         names = trainable_names(model.slots, templates(model.leaves), selector)
-        if any(other != names for other in coordinator.exchange(names)):
-            raise ValueError("The ranks chose different leaves. Give all the same selector.")
+        coordinator.agree(names, "The ranks chose different leaves. Give all the same selector.")
         if names == storage.names:
             with coordinator.lockstep():
-                storage.advance(storage.progress, storage.buffers)
+                storage.advance(storage.outcome.progress, storage.buffers)
             return State(storage)
         old, chosen = state._trees(), set(names)
         leaves = old.frozen | old.trainable
@@ -256,7 +255,7 @@ def set_trainable(state: State, selector: Selector) -> State:
             {name: moments for name, moments in old.opt_state.items() if name in chosen},
             old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
         )
-        successor = from_trees(storage, trees, storage.progress)
+        successor = from_trees(storage, trees, storage.outcome.progress)
         with coordinator.lockstep():
             storage.retire(successor)
     return State(successor)

@@ -21,7 +21,6 @@ from funcshard.state.config import Config, ModelSpec
 from funcshard.state.frozen import FrozenLeaves
 from funcshard.state.param_group import ParamGroup, group_leaves
 from funcshard.state.progress import Progress
-from funcshard.weights.files import Rows
 
 
 class Outcome(NamedTuple):
@@ -29,7 +28,9 @@ class Outcome(NamedTuple):
 
     progress: Progress
     counts: np.ndarray
+    """How often each leaf has been updated."""
     unused: tuple[str, ...]
+    """The leaves that the last update had no gradient for."""
 
 
 class Pending(NamedTuple):
@@ -42,7 +43,7 @@ class Pending(NamedTuple):
 
 
 class Storage:
-    """Make one on all ranks together, `place` each trainable and frozen leaf, and then `start`.
+    """Make one on all ranks, `place` each leaf in its group or in `frozen`, and then `start`.
 
     Args:
         names: The trainable leaves.
@@ -70,9 +71,7 @@ class Storage:
         self._altered = set(altered)
         self._edits_seen = 0
         self._evaluations: dict[str, tuple[int, int]] = {}
-        self._unused: tuple[str, ...] = ()
-        self._counts = np.zeros(len(names), dtype=np.int64)
-        self._set(progress, {}, None)
+        self._set(Outcome(progress, np.zeros(len(names), dtype=np.int64), ()), {}, None)
 
         layouts = group_leaves(names, config, model, shard_group)
         rows = (b.width * each.key.master.itemsize for each in layouts for b in each.buckets)
@@ -80,7 +79,7 @@ class Storage:
         self.groups = [ParamGroup(layout, config, self.transport) for layout in layouts]
         self.group_of = {name: group for group in self.groups for name in group.rules}
         self.number_of = {name: number for number, name in enumerate(self.group_of)}
-        """A leaf's place in the arrays that have an item for each, such as `counts`."""
+        """A leaf's place in the arrays that have an item for each, such as the counts."""
         bounds = pairwise(accumulate((len(group.rules) for group in self.groups), initial=0))
         self.numbers_of = {g: slice(*span) for g, span in zip(self.groups, bounds, strict=True)}
         self.buckets = [(group, bucket) for group in self.groups for bucket in group.buckets]
@@ -100,23 +99,10 @@ class Storage:
                 self.flat_shards |= dict.fromkeys(group.rules, flat_shard)
         self.flat_shards |= self.frozen.flat_shards
 
-    def place(
-        self,
-        name: str,
-        master: Rows,
-        state: Mapping[str, Rows] | None = None,
-        ema: Rows | None = None,
-    ) -> None:
-        """Set a trainable leaf. Without `state` or `ema`, they start fresh from `master`."""
-        self.group_of[name].place(name, master, state, ema)
-        if state and "step" in state:
-            self._counts[self.number_of[name]] = int(state["step"][...])
-
-    def start(self, buffers: Tree, counts: Mapping[str, int] | None = None) -> None:
+    def start(self, buffers: Tree, counts: Mapping[str, int]) -> None:
         """Take the buffers, and the leaves' step counts, once all masters are in place."""
         self.buffers = {name: buffers[name] for name in self.model.slots.buffer_names}
-        for name, count in (counts or {}).items():
-            self._counts[self.number_of[name]] = count
+        self.outcome.counts[:] = [counts.get(name, 0) for name in self.number_of]
         self.refresh()
 
     def advance(
@@ -131,20 +117,20 @@ class Storage:
 
         All ranks call this in lockstep. Up to here, an error has consumed nothing.
         """
-        self.resolve()
-        self.version += 1
+        self._set(self.outcome._replace(progress=progress), buffers, pending)
         self._altered.update(altered)
-        self._set(progress, buffers, pending)
+        self.version += 1
 
     def retire(self, successor: "Storage") -> None:
         """Donate this storage to one with another layout, and let its memory go."""
-        self.advance(self.progress, {})
+        self.advance(self.outcome.progress, {})
         for name in vars(self).keys() - {"config", "model", "shard_group", "version"}:
             delattr(self, name)
         self.successor = successor
 
-    def _set(self, progress: Progress, buffers: Tree, pending: Pending | None) -> None:
-        self._progress, self.buffers, self._pending = progress, buffers, pending
+    def _set(self, outcome: Outcome, buffers: Tree, pending: Pending | None) -> None:
+        self._outcome, self.buffers, self._pending = outcome, buffers, pending
+        progress = outcome.progress
         self.seed, self.step, self.attributes = progress.seed, progress.step, progress.attributes
         self.offered_attributes = progress.attributes
         self.loss_scale = pending.loss_scale if pending else None
@@ -154,32 +140,20 @@ class Storage:
                 (), progress.loss_scale, dtype=torch.float64, device=device
             )
 
-    def resolve(self) -> None:
-        """Learn how the last step ended. This waits for the device if that step still runs."""
+    @property
+    def outcome(self) -> Outcome:
+        """That of the last step. This waits for the device if that step still runs."""
         if self._pending is not None:  # Cut short by Ctrl-C, this can simply run again.
-            self._progress, self._counts[:], self._unused = self._pending.outcome()
+            progress, self._outcome.counts[:], unused = self._pending.outcome()
+            self._outcome = Outcome(progress, self._outcome.counts, unused)
             self._pending = None
-
-    @property
-    def progress(self) -> Progress:
-        self.resolve()
-        return self._progress
-
-    @property
-    def counts(self) -> np.ndarray:
-        """How often each leaf has been updated."""
-        self.resolve()
-        return self._counts
-
-    @property
-    def unused(self) -> tuple[str, ...]:
-        """The leaves that the last update had no gradient for."""
-        self.resolve()
-        return self._unused
+        return self._outcome
 
     def altered(self) -> set[str]:
         """The leaves that another `fs.init` would not bring back."""
-        return self._altered.union(name for name, n in self.number_of.items() if self.counts[n])
+        return self._altered.union(
+            name for name, n in self.number_of.items() if self.outcome.counts[n]
+        )
 
     @property
     def coordinator(self) -> Coordinator:
@@ -218,18 +192,14 @@ class Storage:
     def ema(self) -> Tree | None:
         return self._views(lambda group: group.averages["ema"]) if self.config.ema else None
 
-    @cached_property
-    def _opt_state(self) -> dict[str, LeafState]:
-        counts = torch.from_numpy(self._counts)
-        return {
-            name: {"step": counts[self.number_of[name]], **self.group_of[name].opt_state(name)}
-            for name in self.names
-        }
-
     @property
     def opt_state(self) -> dict[str, LeafState]:
-        self.resolve()
-        return self._opt_state
+        counts = torch.from_numpy(self.outcome.counts).unbind()
+        return {n: {"step": counts[self.number_of[n]], **s} for n, s in self._moments.items()}
+
+    @cached_property
+    def _moments(self) -> dict[str, LeafState]:
+        return {name: self.group_of[name].opt_state(name) for name in self.names}
 
     def _views(self, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
         groups = ((name, self.group_of[name]) for name in self.names)

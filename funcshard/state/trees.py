@@ -47,9 +47,14 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         for name in names:
             if (state := trees.opt_state.get(name)) is not None:
                 _check_opt_state(name, state, storage.group_of[name])
-            storage.place(name, trees.trainable[name], state, (trees.ema or {}).get(name))
-        device = shard_group.device
-        storage.start({n: b[...].detach().to(device, copy=True) for n, b in trees.buffers.items()})
+            storage.group_of[name].place(
+                name, trees.trainable[name], state, (trees.ema or {}).get(name)
+            )
+        counts = {name: int(s["step"]) for name, s in trees.opt_state.items() if "step" in s}
+        buffers = {
+            n: b.detach().to(shard_group.device, copy=True) for n, b in trees.buffers.items()
+        }
+        storage.start(buffers, counts)
     return storage
 
 

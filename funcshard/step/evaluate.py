@@ -17,11 +17,10 @@ from funcshard.parallel.world import connect
 from funcshard.runtime.interrupts import guarded
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
-from funcshard.step.bind import unsharded
+from funcshard.step.bind import forbidding_writes, unsharded
 from funcshard.step.call import LossFn, calling, refresh_edited, resolve_arguments
 from funcshard.step.metrics import Metrics, evaluation_metrics
 from funcshard.step.totals import sum_over_ranks
-from funcshard.step.writes import forbidding_writes
 
 T = TypeVar("T")
 

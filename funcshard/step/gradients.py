@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from funcshard.functional import autodiff
-from funcshard.functional.compiler import Compiler
+from funcshard.functional.compiler import Compiler, RegionalCompiler
 from funcshard.functional.messages import check_choice, check_flag
-from funcshard.functional.regional import RegionalCompiler
 from funcshard.parallel.world import rank
 from funcshard.runtime.interrupts import held
 from funcshard.state.storage import Storage

@@ -12,10 +12,10 @@ from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.storage import Storage
+from funcshard.step.bind import forbidding_writes
 from funcshard.step.call import Call
 from funcshard.step.loss import LossOutput
 from funcshard.step.reduce import Reducer
-from funcshard.step.writes import forbidding_writes
 
 logger = logging.getLogger("funcshard")
 

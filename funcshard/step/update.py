@@ -43,7 +43,7 @@ class Rates(NamedTuple):
 def rates_of(storage: Storage) -> Rates:
     """This needs the outcome of the step before. By now the device has this step's forward and
     backward in its queue, so it stays busy even if the host has to wait."""
-    config, progress = storage.config, storage.progress
+    config, progress = storage.config, storage.outcome.progress
     active = {rule for group in storage.groups for rule in group.rules.values()}
     rules = (rule for rule in all_rules(config.optimizer) if rule in active)
     lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
@@ -75,7 +75,7 @@ def update_and_average(
 ) -> None:
     """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
     _check_not_stuck(storage, gradients, totals)
-    progress = replace(storage.progress, step=storage.step + 1, attributes=attributes)
+    progress = replace(storage.outcome.progress, step=storage.step + 1, attributes=attributes)
     pending = _pending(storage, progress, totals)
     steps, labels, reached = _label_leaves(storage, totals.usage, rates)
     scalars = totals.scalars
@@ -99,7 +99,7 @@ def update_and_average(
             errors += optimizer(group, update)
         storage.all_gather_weights()
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
-        storage.resolve()
+        _ = storage.outcome
     if errors and totals.download.result().applied:
         raise RuntimeError(
             f"An update rule raised {errors[0]!r}. Where it did, the weights were left as they "
@@ -114,11 +114,11 @@ def _label_leaves(
     them. Returns each label's step, each leaf's label, and whether any microbatch used the leaf."""
     rules = [rule for group in storage.groups for rule in group.rules.values()]
     numbers = {rule: number for number, rule in enumerate(rates.lrs)}
-    keys = storage.counts * len(numbers) + [numbers[rule] for rule in rules]
+    keys = storage.outcome.counts * len(numbers) + [numbers[rule] for rule in rules]
     for used in usage:
         keys = np.unique(keys, return_inverse=True)[1] * 2 + used
     _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
-    counts = storage.counts.tolist()
+    counts = storage.outcome.counts.tolist()
     steps = [(rules[i], Step(rates.lrs[rules[i]], counts[i] + 1)) for i in firsts.tolist()]
     return steps, labels, usage.sum(axis=0) > 0
 
@@ -131,7 +131,7 @@ def _pending(storage: Storage, idle: Progress, totals: Totals) -> Pending:
     if scale is not None:
         scale = scale.masked_fill(totals.scalars.applied, applied.loss_scale or 0)
         scale = scale.masked_fill(~totals.grad_norm.isfinite(), overflow.loss_scale or 0)
-    skipped = Outcome(idle, storage.counts.copy(), storage.unused)
+    skipped = storage.outcome._replace(progress=idle, counts=storage.outcome.counts.copy())
     return Pending(scale, partial(_outcome, totals.download, skipped, applied, overflow))
 
 
@@ -153,7 +153,7 @@ def _outcome(
 
 def _check_not_stuck(storage: Storage, gradients: Gradients, totals: Totals) -> None:
     """The host waits for the device only if this step could be the last of such a run."""
-    if storage.progress.after_overflow().failures < MAX_FAILURES:
+    if storage.outcome.progress.after_overflow().failures < MAX_FAILURES:
         return
     if math.isfinite(totals.download.result().grad_norm):
         return

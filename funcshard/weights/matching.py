@@ -1,17 +1,17 @@
 """Finding a model's tensors in a file that was saved from a related model."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, Tree
-from funcshard.weights.adapters import check_adapter
 from funcshard.weights.files import Stored
-from funcshard.weights.renaming import current_names
 
 # What peft and torch.compile add to the names of the model that they wrap.
 _WRAPPERS = re.compile(
@@ -20,6 +20,11 @@ _WRAPPERS = re.compile(
 # peft leaves an adapter's name out of its file.
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.[^.]+(?=(\.weight|\.bias)?$)|\.modules_to_save\.[^.]+")
 _IN_BLOCK = re.compile(r"(?<![^.])\d+\.")
+
+CONFIG = "adapter_config.json"
+
+# The settings that change an adapter's output and leave no trace in its tensors.
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 class Match(NamedTuple):
@@ -96,3 +101,66 @@ def _check_not_renamed(absent: Tree, unused: list[Stored]) -> None:
             f"The file lacks {listing(lacking, 3)}, and seems to hold them under other names: "
             f"{listing(spare, 3)}. Load it with the library that wrote it, and save it again."
         )
+
+
+def current_names(slots: Slots, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The stored tensors that `from_pretrained` would rename, under their new names.
+
+    This is the only use of transformers' table of old names, which is not public.
+    """
+    model: Any = next((m for m in slots.modules if hasattr(type(m), "can_generate")), None)
+    if model is None:
+        return {}
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import (
+            WeightConverter,
+            WeightRenaming,
+            rename_source_key,
+        )
+    except ImportError:  # Before version 5, files have the names of the model.
+        return {}
+
+    table = get_model_conversion_mapping(model)
+    renamings = [rule for rule in table if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in table if isinstance(rule, WeightConverter)]
+    renamed, converted = {}, []
+    for key, entry in stored.items():
+        name, converter = rename_source_key(key, renamings, converters)
+        if name != key and converter is None:
+            renamed[name] = entry
+        elif name != key:
+            converted.append(key)
+    if converted:
+        raise ValueError(
+            f"transformers merges, splits or reorders {listing(converted, 3)} as it loads them, so "
+            "they cannot be read by slices. Load the model once with from_pretrained, and write "
+            "it with save_pretrained(folder, save_original_format=False)."
+        )
+    return renamed
+
+
+def check_adapter(model: nn.Module, used: Sequence[Stored], unused: Sequence[Stored]) -> None:
+    """A stored peft adapter must mean in this model what it meant in its own."""
+    if dropped := [entry.key for entry in unused if ".lora_" in entry.key]:
+        raise ValueError(
+            f"The model has no place for these parts of the adapter: {listing(dropped, 3)}. "
+            "Give it the adapter's own settings, with LoraConfig.from_pretrained(folder)."
+        )
+    configs = [c for m in model.modules() for c in vars(m).get("peft_config", {}).values()]
+    for file in {entry.file.with_name(CONFIG) for entry in used if ".lora_" in entry.key}:
+        stored = _read(file) if file.is_file() else {}
+        for key in stored.keys() & _SCALING:
+            ours = [getattr(config, key) for config in configs if hasattr(config, key)]
+            if ours and stored[key] not in ours:
+                raise ValueError(
+                    f"{file} has {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
+                    "the adapter's own settings, with LoraConfig.from_pretrained(folder)."
+                )
+
+
+def _read(file: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} is not an adapter's config: {error}") from error

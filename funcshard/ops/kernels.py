@@ -1,4 +1,8 @@
-"""The Triton kernel of `ops.update`. Given other ranks' memory, it is an all-gather."""
+"""The Triton kernels. Given other ranks' memory, they are a reduce-scatter and an all-gather.
+
+bf16 goes through integer operations, because Triton's interpreter gets its casts wrong. That way
+the code that the interpreter checks is the code that a GPU runs.
+"""
 
 from collections.abc import Sequence
 
@@ -8,14 +12,88 @@ import triton.language as tl
 from torch import Tensor
 
 from funcshard.ops.backend import block_size
-from funcshard.ops.casts import load_as, store_rounded
 from funcshard.ops.segments import Segments
 from funcshard.ops.update import AdamW
 from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.runtime.device import upload
 
+# Sources are arguments, since pointers read from a table lose vectorised loads. More than this
+# many take several launches.
+MAX_SOURCES = 8
+
 BLOCK = block_size()
 WARPS = 8
+
+
+@triton.jit
+def load_as(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if pointers.dtype.element_ty == tl.bfloat16:
+        bits = tl.load(pointers.to(tl.pointer_type(tl.uint16)), mask=mask, other=0)
+        values = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = tl.load(pointers, mask=mask, other=0.0)
+    return values.to(dtype)
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        rounded = tl.where(values != values, 0x7FC0, nearest_even).to(tl.uint16)
+        tl.store(pointers.to(tl.pointer_type(tl.uint16)), rounded, mask=mask)
+    else:
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def reduce_kernel(
+    out: tl.tensor,
+    sources: tl.tuple,
+    weights: tl.tuple,
+    squares: tl.tensor,
+    size: tl.tensor,  # Triton reads `int` as 32 bits, which a large buffer overflows.
+    SOURCES: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    at = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    if ACCUMULATE:
+        total = load_as(out + at, inside, squares.dtype.element_ty)
+    else:
+        total = tl.zeros([BLOCK], out.dtype.element_ty)
+    for i in tl.static_range(SOURCES):
+        weight = tl.load(weights[i]).to(total.dtype)
+        # Not `inside & (weight != 0)`, on which Triton's interpreter fails.
+        wanted = at < tl.where(weight != 0, size, 0)
+        total += weight * load_as(sources[i] + at, wanted, total.dtype)
+    if SOURCES > 0 or not ACCUMULATE:
+        tl.store(out + at, total, mask=inside)
+    # One partial sum per program, where an atomic add would make the norm vary from run to run.
+    tl.store(squares + program, tl.sum(total * total))
+
+
+def launch_reduce(
+    out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
+) -> Tensor:
+    programs = triton.cdiv(len(out), BLOCK)
+    squares = out.new_empty(programs, dtype=torch.promote_types(out.dtype, torch.float32))
+    for first in range(0, max(len(sources), 1), MAX_SOURCES):
+        batch = slice(first, first + MAX_SOURCES)
+        reduce_kernel[(programs,)](
+            out,
+            tuple(sources[batch]) or (out,),  # A stand-in that the kernel does not read.
+            tuple(weights[batch]) or (out,),
+            squares,
+            len(out),
+            SOURCES=len(sources[batch]),
+            ACCUMULATE=accumulate or first > 0,
+            BLOCK=BLOCK,
+            num_warps=WARPS,
+        )
+    return squares.sum(dtype=torch.float64)
 
 
 def coefficients(rule: FusedAdamW, step: Step) -> list[float]:
@@ -116,7 +194,7 @@ def update_kernel(
     # fmt: on
 
 
-def launch(
+def launch_update(
     segments: Segments, master: Tensor, destinations: Sequence[Tensor], adamw: AdamW | None
 ) -> None:
     blocks = segments.blocks(BLOCK, master.device)
