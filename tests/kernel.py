@@ -27,6 +27,8 @@ class Cell:
     printed: str = ""
     displays: list = field(default_factory=list)
     error: str | None = None
+    kinds: list = field(default_factory=list)
+    """The types of its output messages, in order."""
 
 
 class Kernel:
@@ -52,6 +54,8 @@ class Kernel:
 
         def collect(message):
             kind, content = message["msg_type"], message["content"]
+            if kind not in ("status", "execute_input"):
+                cell.kinds.append(kind)
             if kind == "stream":
                 cell.printed += content["text"]
                 if cues and cues[0] in cell.printed:

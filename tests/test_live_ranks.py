@@ -147,6 +147,43 @@ def test_output_is_labelled_and_equal_values_show_once(live):
     assert live.run(on_ranks(bar)).printed == "[rank 1] 2/2\n"
 
 
+def test_text_figures_and_displays_of_rank_0_keep_their_order(live):
+    code = """
+if fs.rank() == 0:
+    import matplotlib.pyplot as plt
+    from IPython.display import clear_output
+    %matplotlib inline
+    print("before")
+    handle = display(1, display_id=True)
+    print("after")
+    handle.update(2)
+    clear_output()
+    plt.plot([0, 1])
+"""
+    cell = live.run(on_ranks(code))
+    shown = ["stream", "display_data", "stream", "update_display_data", "clear_output"]
+    assert cell.kinds == [*shown, "display_data"]
+    assert cell.printed == "before\nafter\n" and "image/png" in cell.displays[-1]
+
+
+def test_output_of_progress_bars_native_code_and_forks_arrives(live):
+    code = """
+from tqdm.auto import trange
+if fs.rank():
+    os.write(1, "natïve\\n".encode())
+    list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: print("fork")))
+else:
+    for _ in trange(3, mininterval=0): pass
+"""
+    printed = live.run(on_ranks(code)).printed
+    for text in ("[rank 1] natïve\n", "[rank 1] fork\n", "\r 33%", "\r100%"):
+        assert text in printed
+    cell = live.run("%px for number in range(20000): print(number)")
+    others = [line for line in cell.printed.splitlines() if line.startswith("[rank 1]")]
+    assert others == [f"[rank 1] {number}" for number in range(20000)]
+    assert len(cell.kinds) < 1000  # Jupyter's limit for one second.
+
+
 @pytest.mark.parametrize(
     ("code", "where"),
     [
@@ -171,6 +208,7 @@ def test_an_error_shows_once_and_training_goes_on(live, code, where):
         ("raise ValueError(fs.rank())", "ValueError: 0\nOn rank 1: ValueError: 1"),
         ("x = (", "SyntaxError"),
         ("raise SystemExit(3)", "SystemExit: 3"),
+        ("exit()", "SystemExit"),
     ],
 )
 def test_other_mistakes_are_named(live, code, message):
@@ -203,10 +241,13 @@ if fs.rank() == 0:
     while not heard: time.sleep(0.01)
     print("ignored", flush=True)
     while not os.path.exists("release"): time.sleep(0.01)
+    print("more than a pipe holds" * 50000)
+    open("finished", "w").close()
 """
     assert "no longer" in live.attempt(on_ranks(stubborn), ["under way", "ignored"]).error
     assert "still running" in live.attempt("%px 1").error
     (live.folder / "release").touch()
+    wait_until((live.folder / "finished").exists)
     wait_until(lambda: live.attempt("%px 1").error is None)
     assert "state.latest()" in live.attempt(on_ranks(TRAIN_UNTIL_INTERRUPTED), ["under way"]).error
     assert_trains_on(live)
@@ -232,13 +273,13 @@ def test_everything_listens_on_loopback(live):
     assert len(processes) >= 4
     for process in processes:
         addresses = list(listening_addresses(process.pid))
-        assert addresses and all(address.is_loopback for address in addresses), process
+        assert addresses or process.cmdline()[0] == "/bin/sh", process  # The launcher's monitor.
+        assert all(address.is_loopback for address in addresses), process
 
 
-def assert_all_end(kernel, ending):
-    processes = kernel.process.children(recursive=True)
-    folders = list(kernel.folder.glob("tmp/funcshard-*"))
-    assert len(processes) >= 2 and len(folders) == 1
+def assert_all_end(kernel, ending, spared=None):
+    processes = [child for child in kernel.process.children(recursive=True) if child.pid != spared]
+    assert len(processes) >= 2
     ending()
 
     def ended(process):
@@ -247,7 +288,7 @@ def assert_all_end(kernel, ending):
         return True
 
     wait_until(lambda: all(map(ended, processes)))
-    assert not folders[0].exists()
+    assert not list(kernel.folder.glob("tmp/funcshard-*"))
     files = {path.name for path in (kernel.folder / "ipython").rglob("*") if path.is_file()}
     assert {name for name in files if not name.startswith("history.sqlite")} <= {"README"}
 
@@ -267,7 +308,7 @@ def test_ranks_end_when_one_dies_and_with_the_kernel_and_can_start_again(live):
     def kill_a_rank():
         cell = on_ranks("if fs.rank(): os.kill(os.getpid(), 9)\nstep(state, batch_at(0))")
         error = live.attempt(cell).error
-        assert "rank 1 died with signal 9" in error and "fs.start_ranks again" in error
+        assert "rank 1 was killed by SIGKILL" in error and "fs.start_ranks again" in error
         assert "fs.start_ranks again" in live.attempt("%px 1").error
 
     assert_all_end(live, kill_a_rank)
@@ -278,7 +319,12 @@ def test_ranks_end_when_one_dies_and_with_the_kernel_and_can_start_again(live):
 
     live.run("import funcshard as fs; fs.start_ranks(1)")
     live.run("%px import subprocess; loader = subprocess.Popen(['sleep', '600'])")
-    assert_all_end(live, live.process.kill)
+    live.run("import os, time\nif not (fork := os.fork()): time.sleep(600); os._exit(0)")
+    fork = live.value("fork")  # It outlives the kernel, with copies of its file descriptors.
+    try:
+        assert_all_end(live, live.process.kill, spared=fork)
+    finally:
+        os.kill(fork, 9)
 
 
 def test_start_ranks_says_what_it_needs(monkeypatch):
@@ -286,6 +332,6 @@ def test_start_ranks_says_what_it_needs(monkeypatch):
         fs.start_ranks(0)
     with pytest.raises(RuntimeError, match=r"use fs\.launch"):
         fs.start_ranks(2)
-    monkeypatch.setitem(sys.modules, "ipyparallel", None)
+    monkeypatch.setitem(sys.modules, "IPython", None)
     with pytest.raises(ModuleNotFoundError, match="`notebook` extra"):
         fs.start_ranks(2)

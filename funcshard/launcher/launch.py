@@ -2,12 +2,14 @@
 
 import math
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any, Self, TypeVar
 
 import torch
@@ -15,12 +17,15 @@ import torch.distributed as dist
 
 from funcshard.functional.messages import check_count
 from funcshard.launcher.pickling import Definitions, Outcome, pack_job, unpack_outcome
-from funcshard.launcher.processes import Worker, end, listen, start_sweeper
+from funcshard.launcher.processes import KILL_DELAY, Worker, start_monitor
 from funcshard.parallel.coordinator import RankTraceback
 from funcshard.parallel.world import world_size
 from funcshard.runtime.interrupts import uninterrupted
 
 T = TypeVar("T")
+
+Handler = Callable[[int, str, Any], None]
+"""Takes a rank, a kind of message and its content: text for a stream or "died", or else bytes."""
 
 _GRACE = 5.0
 """After one rank fails, how many seconds the others get to end by themselves."""
@@ -39,10 +44,16 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int) -> list[T]:
         return ranks.run_packed(*job)
 
 
-class Ranks:
-    """Local rank processes that run one function after another."""
+def _print(rank: int, stream: str, text: str) -> None:
+    print(text, end="", file=getattr(sys, stream), flush=True)
 
-    def __init__(self, nprocs: int) -> None:
+
+class Ranks:
+    """Local rank processes that run one job after another, in `main` of `module`."""
+
+    def __init__(
+        self, nprocs: int, module: str = "funcshard.launcher.worker", capture: bool = False
+    ) -> None:
         check_count("nprocs", nprocs)
         if world_size() > 1:
             raise RuntimeError(
@@ -50,15 +61,17 @@ class Ranks:
                 "Call the function directly, or start the script with plain `python`."
             )
         self._store = host_store()
-        port = self._store.port
-        self._workers: list[Worker] = []
-        self._sweeper: subprocess.Popen[bytes] | None = None
-        self._idle = False
+        self.workers: list[Worker] = []
+        self.busy = set(range(nprocs))
+        """The ranks that are starting up, or have not finished the last job."""
+        self.closed = False
+        self._monitor: subprocess.Popen[bytes] | None = None
         try:
             with uninterrupted():
                 for rank in range(nprocs):
-                    self._workers.append(Worker(environment(rank, nprocs, port)))
-                self._sweeper = start_sweeper(self._workers)
+                    variables = environment(rank, nprocs, self._store.port)
+                    self.workers.append(Worker(variables, module, capture))
+                self._monitor = start_monitor(self.workers)
         except BaseException:
             self.close()
             raise
@@ -66,44 +79,77 @@ class Ranks:
     def run(self, fn: Callable[..., T], *args: Any) -> list[T]:
         return self.run_packed(*pack_job(fn, args))
 
-    def run_packed(self, job: bytes, definitions: Definitions) -> list[Any]:
-        self._idle = False
-        for worker in self._workers:
-            with suppress(OSError):  # A rank that is gone is reported below.
+    def send(self, job: bytes) -> None:
+        self.busy.update(range(len(self.workers)))
+        for worker in self.workers:
+            with suppress(OSError):  # A rank that is gone is reported when its answer is due.
                 worker.connection.send_bytes(job)
-        waiting = {worker.connection: rank for rank, worker in enumerate(self._workers)}
+
+    def run_packed(self, job: bytes, definitions: Definitions) -> list[Any]:
+        self.send(job)
         outcomes: dict[int, Outcome] = {}
-        deadline = None
-        while waiting and (deadline is None or time.monotonic() < deadline):
-            patience = None if deadline is None else deadline - time.monotonic()
-            for connection in listen(self._workers, list(waiting), patience):
-                rank = waiting.pop(connection)
-                outcomes[rank] = self._receive(rank, definitions)
-                if outcomes[rank].trace is not None and deadline is None:
-                    deadline = time.monotonic() + _GRACE
-        listen(self._workers, [], 0)
-        self._idle = not waiting
+
+        def receive(rank: int, kind: str, content: Any) -> None:
+            if kind == "died":
+                outcomes[rank] = Outcome(RuntimeError(content), "", -math.inf)
+            elif kind == "done":
+                outcome = outcomes[rank] = unpack_outcome(content, definitions)
+                if outcome.trace is not None:
+                    outcome.value.__cause__ = RankTraceback(f"on rank {rank}\n{outcome.trace}")
+            else:
+                _print(rank, kind, content)
+
+        while self.busy and all(outcome.trace is None for outcome in outcomes.values()):
+            self._listen(None, receive)
+        self.wait(_GRACE, receive)
         if failures := [outcome for outcome in outcomes.values() if outcome.trace is not None]:
             raise min(failures, key=lambda outcome: outcome.time).value  # The rest follow from it.
         return [outcomes[rank].value for rank in sorted(outcomes)]
 
-    def _receive(self, rank: int, definitions: Definitions) -> Outcome:
-        worker = self._workers[rank]
-        try:
-            packed = worker.connection.recv_bytes()
-        except (EOFError, OSError):
-            return Outcome(RuntimeError(f"rank {rank} {worker.cause_of_death()}."), "", -math.inf)
-        outcome = unpack_outcome(packed, definitions)
-        if outcome.trace is not None:
-            outcome.value.__cause__ = RankTraceback(f"on rank {rank}\n{outcome.trace}")
-        return outcome
+    def wait(self, seconds: float, handle: Handler) -> None:
+        """Handle messages until all ranks are done, but for no longer than `seconds`."""
+        deadline = time.monotonic() + seconds
+        while self.busy and (left := deadline - time.monotonic()) > 0:
+            self._listen(left, handle)
+        self._listen(0, handle)
 
-    def close(self) -> None:
+    def _listen(self, timeout: float | None, handle: Handler) -> None:
+        sources = {pipe: worker for worker in self.workers for pipe in worker.pipes}
+        sources |= {w.connection: w for w in self.workers if w.rank in self.busy}
+        ready = wait([source for source in sources if not source.closed], timeout)
+        for source in filter(ready.__contains__, sources):  # Output goes before a result.
+            kind, content = sources[source].read(source)
+            if kind in ("done", "died"):
+                self.busy.remove(sources[source].rank)
+            handle(sources[source].rank, kind, content)
+
+    def death(self) -> str | None:
+        return next((w.death() for w in self.workers if w.process.poll() is not None), None)
+
+    def close(self, handle: Handler = _print) -> None:
+        """End the ranks and their children. Idle ranks get time to run their exit handlers."""
         with uninterrupted():
-            end(self._workers, _GRACE if self._idle else 0)  # Lets exit handlers flush their files.
-            if self._sweeper is not None:
-                with self._sweeper:
-                    self._sweeper.kill()
+            self.closed, workers = True, self.workers
+            for worker in workers:
+                worker.connection.close()
+            deadline = time.monotonic() + (0 if self.busy else _GRACE)
+            while time.monotonic() < deadline and any(w.process.poll() is None for w in workers):
+                self._listen(0.02, handle)
+            for worker in workers:
+                worker.signal(signal.SIGTERM)
+                worker.signal(signal.SIGCONT)
+            deadline = time.monotonic() + KILL_DELAY
+            while time.monotonic() < deadline and any(worker.signal(0) for worker in workers):
+                time.sleep(0.02)
+            for worker in workers:
+                worker.signal(signal.SIGKILL)
+                worker.process.wait()
+            self._listen(0, handle)
+            for pipe in (pipe for worker in workers for pipe in worker.pipes):
+                pipe.close()
+            if self._monitor is not None:
+                with self._monitor:
+                    self._monitor.kill()
 
     def __enter__(self) -> Self:
         return self

@@ -8,37 +8,34 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from funcshard.launcher.pickling import (
-    Definitions,
-    Outcome,
-    pack_outcome,
-    unpack,
-    unpack_outcome,
-)
+from funcshard.launcher.pickling import Definitions, Outcome, pack_outcome, unpack, unpack_outcome
+from funcshard.launcher.processes import send
 from funcshard.parallel.world import rank, wait_for_others
 from funcshard.runtime.finalizers import finishing
 from funcshard.runtime.interrupts import interruptible
 
 
-def main(descriptor: int) -> None:
+def open_connection(descriptor: int) -> Connection:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     # A forked data loader that held this open would hide the rank's death from the launcher.
     os.register_at_fork(after_in_child=connection.close)
+    return connection
+
+
+def main(descriptor: int) -> None:
+    connection = open_connection(descriptor)
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in streams:  # Whole lines, so that those of two ranks do not mix.
         stream.reconfigure(line_buffering=True, write_through=False)
-    while True:
-        try:
-            job = connection.recv_bytes()
-        except (EOFError, ConnectionError):
-            return
-        outcome = _run(job)
-        for stream in streams:
-            with suppress(OSError, ValueError):  # The function may have closed it.
-                stream.flush()
-        connection.send_bytes(outcome)
-        wait_for_others()
+    with suppress(EOFError, ConnectionError):  # The launcher has closed the connection.
+        while True:
+            outcome = _run(connection.recv_bytes())
+            for stream in streams:
+                with suppress(OSError, ValueError):  # The function may have closed it.
+                    stream.flush()
+            send(connection, "done", outcome)
+            wait_for_others()
 
 
 def _run(job: bytes) -> bytes:

@@ -1,85 +1,57 @@
-"""A live rank: an ipyparallel engine that has joined the others and ends each cell with them."""
+"""A live rank: it runs the kernel's jobs in an IPython shell, and ends each with the others."""
 
 import faulthandler
 import linecache
 import math
-import os
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 import optree
 import torch
-from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
-from IPython.display import publish_display_data
 
 from funcshard.launcher.pickling import unpack
+from funcshard.launcher.worker import open_connection
 from funcshard.notebook import tracebacks
-from funcshard.notebook.hub import end_with_kernel
+from funcshard.notebook.shell import outbox, report, start_shell
 from funcshard.parallel.world import connect, local_gpu, rank, wait_for_others
 from funcshard.runtime.finalizers import finishing
 from funcshard.state.state import State
 from funcshard.step.evaluate import gather
 
-NEWS = "application/vnd.funcshard+json"
-"""The type of the displays in which a rank tells the kernel how its job is going."""
-
 _END = "the end of the cell"
-_interruptible = False
 
 
-def main(kernel: int, folder: str) -> None:
-    end_with_kernel(kernel, folder)
-    faulthandler.enable(os.dup(2), all_threads=False)  # To the log, which outlasts a crash.
+def main(descriptor: int) -> None:
+    connection = open_connection(descriptor)
+    faulthandler.enable(all_threads=False)
     if torch.cuda.is_available():
         torch.cuda.set_device(local_gpu())
     connect()  # Later, a rank that failed before `fs.init` would leave the others waiting there.
-    IPEngine.launch_instance(
-        [
-            f"--profile-dir={folder}",
-            f"--IPEngine.id={rank()}",
-            "--IPEngine.enable_nanny=False",  # The kernel signals and watches its ranks itself.
-            "--IPEngine.max_heartbeat_misses=0",
-            "--InteractiveShell.cache_size=0",  # `Out` would keep old states on the GPU.
-            "--HistoryManager.enabled=False",
-            "--log-level=ERROR",
-        ]
-    )
+    start_shell(connection)
+    report("done")
+    with suppress(EOFError, ConnectionError):  # The kernel has closed the connection.
+        while True:
+            outbox.put(("done", _perform(connection.recv_bytes())))
 
 
-def prepare() -> None:
-    """Take interrupts and tracebacks over from IPython."""
-    shell = get_ipython()
-    shell.kernel.pre_handler_hook = shell.kernel.post_handler_hook = lambda: None
-    shell.showtraceback = shell.showsyntaxerror = lambda *args, **kwargs: None
-
-
-def _interrupt(*_: object) -> None:
-    """Only the user's code is interrupted. The ranks must always get to the end of the cell."""
-    if _interruptible:
-        raise KeyboardInterrupt
-
-
-def perform(job: bytes) -> bytes | None:
+def _perform(job: bytes) -> bytes:
     """Run a pickled function, and wait for the other ranks. Rank 0 returns the pickled result."""
-    global _interruptible
-    signal.signal(signal.SIGINT, _interrupt)  # As in a kernel, a user's handler lasts one cell.
-    result = None
+    result = b""
     try:
         try:
-            _interruptible = True
-            _tell(started=True)
-            function: Callable[[], Any] = unpack(job)[0]
-            value = function()
-            result = cloudpickle.dumps(value) if rank() == 0 else None
-        finally:
-            _interruptible = False
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            report("started")
+            (function, args), _ = unpack(job)
+            value = function(*args)
+            result = cloudpickle.dumps(value) if rank() == 0 else b""
+        finally:  # Only the user's code is interrupted, so that all ranks get to the end.
+            signal.signal(signal.SIGINT, lambda *_: None)
     except BaseException as error:
-        _interruptible = False
-        _tell(failure=tracebacks.describe(error))  # At once, since another rank may be stuck.
+        signal.signal(signal.SIGINT, lambda *_: None)  # The signal may have come in `finally`.
+        report("failed", tracebacks.describe(error))  # At once, since another rank may be stuck.
         with suppress(BaseException), connect().collective_call(_END, math.inf):
             raise  # Ranks that wait in a step hear of it, and raise too.
     while True:
@@ -88,12 +60,8 @@ def perform(job: bytes) -> bytes | None:
             break
     channel = connect().channel
     if channel is not None and channel.lost:
-        _tell(lost=channel.lost)
+        report("lost", channel.lost)
     return result
-
-
-def _tell(**news: Any) -> None:
-    publish_display_data({NEWS: news})
 
 
 def run_cell(code: str, number: int) -> None:

@@ -1,4 +1,4 @@
-"""`fs.start_ranks`. Importing this needs no ipyparallel, so that its absence is a clear error."""
+"""`fs.start_ranks`. Importing this needs no IPython, so that its absence is a clear error."""
 
 import sys
 from importlib.util import find_spec
@@ -21,11 +21,8 @@ def start_ranks(nprocs: int) -> "LiveRanks":
     """
     global _current
     check_count("nprocs", nprocs)
-    if find_spec("ipyparallel") is None:
-        raise ModuleNotFoundError(
-            "Live ranks need ipyparallel. Install funcshard with its `notebook` extra, "
-            "or run `%pip install ipyparallel`."
-        )
+    if find_spec("IPython") is None:
+        raise ModuleNotFoundError("Live ranks need IPython, which the `notebook` extra installs.")
     if world_size() > 1:
         raise RuntimeError("This is one of the ranks. Call fs.start_ranks in a cell without %%px.")
     from IPython import get_ipython
@@ -35,7 +32,7 @@ def start_ranks(nprocs: int) -> "LiveRanks":
     if get_ipython() is None:
         raise RuntimeError("Live ranks need a notebook or IPython. In a script, use fs.launch.")
     if _current is not None and _current._alive():
-        if _current._cluster.size == nprocs:
+        if len(_current._ranks.workers) == nprocs:
             return _current
         print(f"Ending the earlier ranks, to start {nprocs}.", file=sys.stderr)
     if _current is not None:

@@ -4,7 +4,10 @@ import sys
 from collections import defaultdict
 from typing import Any
 
+import cloudpickle
 from IPython.display import clear_output, publish_display_data
+
+from funcshard.launcher.processes import STREAMS
 
 
 class Output:
@@ -15,22 +18,21 @@ class Output:
         self._mid_line: dict[str, bool] = {}
         self._displays: dict[int, list[dict[str, Any]]] = defaultdict(list)
 
-    def show(self, rank: int, kind: str, content: dict[str, Any]) -> None:
-        """Take one message of the Jupyter protocol."""
-        if kind == "stream" and rank == 0:
-            self._write(content["name"], content["text"])
-        elif kind == "stream":
-            self._write_lines(rank, content["name"], content["text"])
-        elif kind in ("display_data", "execute_result"):
-            self._displays[rank].append(content)
+    def show(self, rank: int, kind: str, content: Any) -> None:
+        if kind in STREAMS and rank != 0:
+            self._write_lines(rank, kind, content)
+        elif kind in STREAMS and content:
+            self._write(kind, content)
+        elif kind == "display":
+            arguments = cloudpickle.loads(content)
+            if not arguments.get("update"):
+                self._displays[rank].append(arguments)
             if rank == 0:
-                _publish(content)
-        elif kind == "update_display_data" and rank == 0:
-            _publish(content, update=True)
-        elif kind == "clear_output":
+                publish_display_data(**arguments)
+        elif kind == "clear":
             self._displays[rank].clear()
             if rank == 0:
-                clear_output(wait=content["wait"])
+                clear_output(wait=cloudpickle.loads(content))
 
     def finish(self) -> None:
         """Show the other ranks' displays, except those that only repeat rank 0's."""
@@ -46,7 +48,7 @@ class Output:
                     self._write_lines(rank, "stdout", content["data"]["text/plain"] + "\n")
                 else:
                     self._write_lines(rank, "stdout", "\n")
-                    _publish(content)
+                    publish_display_data(**content)
 
     def _write_lines(self, rank: int, stream: str, text: str) -> None:
         """Whole lines only, and of a progress bar only its last state."""
@@ -60,8 +62,3 @@ class Output:
     def _write(self, stream: str, text: str) -> None:
         print(text, end="", file=getattr(sys, stream), flush=True)
         self._mid_line[stream] = not text.endswith("\n")
-
-
-def _publish(content: dict[str, Any], **options: Any) -> None:
-    transient = content.get("transient") or {}
-    publish_display_data(content["data"], content["metadata"], transient=transient, **options)
