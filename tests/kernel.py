@@ -32,8 +32,8 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, timeout=TIMEOUT):
+        self.folder, self.timeout = folder, timeout
         self.manager = KernelManager()
         self.manager.start_kernel(env=kernel_environment(folder), cwd=folder)
         self.client = self.manager.client()
@@ -67,7 +67,7 @@ class Kernel:
                 cell.error = "\n".join(content["traceback"])
 
         reply = self.client.execute_interactive(
-            dedent(code).strip(), output_hook=collect, timeout=TIMEOUT, stop_on_error=False
+            dedent(code).strip(), output_hook=collect, timeout=self.timeout, stop_on_error=False
         )
         if reply["content"]["status"] != "ok" and cell.error is None:
             cell.error = cell.printed

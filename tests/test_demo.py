@@ -13,7 +13,8 @@ SCRIPT = ROOT / "examples" / "digits.py"
 
 
 def run(directory, *arguments):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | settings
     result = subprocess.run(
         [sys.executable, *arguments], cwd=directory, env=environment, capture_output=True, text=True
     )
@@ -46,10 +47,12 @@ def test_a_short_run_learns_to_draw_varied_digits(tmp_path):
     assert (curves.max(axis=2) - curves.min(axis=2) > 0.3).mean() > 0.003  # Only lines have colour.
 
 
-def test_under_torchrun_it_uses_the_ranks_that_it_is_given(tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+def test_under_accelerate_launch_it_uses_the_ranks_that_it_is_given(tmp_path):
+    """With `--multi_gpu`, Accelerate starts the ranks through torchrun's own code."""
+    launch = ["-m", "accelerate.commands.launch", "--num_processes=2", "--multi_gpu"]
+    address = ["--main_process_ip=127.0.0.1", "--main_process_port=0"]
     options = ["--steps", "2", "--nprocs", "3", "--out", "new/folder/picture.png"]
-    result = run(tmp_path, *torchrun, "--nproc-per-node=2", SCRIPT, *options)
+    result = run(tmp_path, *launch, *address, SCRIPT, *options)
 
     assert re.findall(r"State: step (\d+), (\d+) ranks", result.stdout) == [("4", "2")]
     assert percentage(result.stdout, "recognises") < 30  # An untrained model must not score.

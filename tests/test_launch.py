@@ -14,25 +14,28 @@ from tests.models import mlp, mse, regression
 from tests.pool import run_on
 
 SCRIPT = """
-import sys, torch, funcshard as fs
+import torch.distributed as dist, funcshard as fs
 from tests.models import mlp, mse, regression
 
-if "own-group" in sys.argv:
-    torch.distributed.init_process_group("gloo")
-state = fs.init(mlp(), fs.optim.sgd(0.1))
-for _ in range(3):
-    state, metrics = fs.train_step(mse, autodiff="autograd")(state, fs.shard_batch(regression(7)))
-if fs.rank() == 0:
-    print(fs.world_size(), metrics.loss)
+def train():
+    state, step = fs.init(mlp(), fs.optim.sgd(0.1)), fs.train_step(mse, autodiff="autograd")
+    for _ in range(3):
+        state, metrics = step(state, fs.shard_batch(regression(7)))
+    if fs.rank() == 0:
+        print(fs.world_size(), metrics.loss)
+
+dist.init_process_group("gloo")
+train()
+dist.destroy_process_group()
+train()
 """
 
 
-@pytest.mark.parametrize("argument", ["joins", "own-group"])
-def test_a_script_under_torchrun(tmp_path, argument):
+def test_a_script_under_torchrun_with_its_own_process_group_and_without(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
-        [sys.executable, *torchrun, "--nproc-per-node=2", tmp_path / "train.py", argument],
+        [sys.executable, *torchrun, "--nproc-per-node=2", tmp_path / "train.py"],
         env=os.environ | {"PYTHONPATH": os.getcwd(), "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -42,12 +45,12 @@ def test_a_script_under_torchrun(tmp_path, argument):
     state = fs.init(mlp(), fs.optim.sgd(0.1))
     for _ in range(3):
         state, metrics = fs.train_step(mse)(state, regression(7))
-    assert [float(word) for word in result.stdout.split()] == pytest.approx([2, metrics.loss])
+    assert [float(word) for word in result.stdout.split()] == pytest.approx([2, metrics.loss] * 2)
 
 
-def test_launch_runs_a_closure_and_returns_results_in_rank_order():
+def test_ranks_run_a_closure_and_return_results_in_rank_order():
     base = torch.tensor(10)
-    results = fs.launch(lambda k: (base * k + fs.rank(), fs.world_size()), 2, nprocs=2)
+    results = run_on(2, lambda k: (base * k + fs.rank(), fs.world_size()), 2)
     assert results == [(20, 2), (21, 2)]
 
 
@@ -76,29 +79,13 @@ def test_compiled_code_reads_the_globals_that_were_sent_and_not_the_ranks_own(mo
     assert run_on(2, script["losses"], model) == [pytest.approx((expected, 2 * expected))] * 2
 
 
-def test_launch_raises_a_ranks_exception_with_its_traceback_and_stops_the_others(tmp_path):
-    def work():
-        (tmp_path / str(os.getpid())).touch()
-        state = fs.init(mlp())
-        if fs.rank() == 1:
-            raise LookupError("no such file")
-        fs.train_step(mse)(state, regression())
-
-    with pytest.raises(LookupError, match="no such file") as raised:
-        fs.launch(work, nprocs=2)
-    assert "on rank 1" in str(raised.value.__cause__)
-    assert "in work" in str(raised.value.__cause__)
-    assert [os.path.exists(f"/proc/{file.name}") for file in tmp_path.iterdir()] == [False] * 2
-
-
+@pytest.mark.ranks(2)
 def test_a_rank_that_returns_early_is_an_error_and_no_hang():
-    def work():
-        state = fs.init(mlp())
-        for _ in range(1 + fs.rank()):
-            state, _ = fs.train_step(mse, autodiff="autograd")(state, regression())
-
-    with pytest.raises(RuntimeError, match=r"rank 0 is at the end of its function.*batch=None"):
-        fs.launch(work, nprocs=2)
+    step = fs.train_step(mse, autodiff="autograd")
+    state, _ = step(fs.init(mlp()), regression())
+    if fs.rank() == 1:
+        with pytest.raises(RuntimeError, match=r"rank 0 is at the end of its function.*batch=None"):
+            step(state, regression())
 
 
 @pytest.mark.ranks(2)

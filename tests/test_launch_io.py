@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -94,10 +95,17 @@ print(models[0](torch.ones(2)).abs().item())  # The class still sees the noteboo
 
 EDITED = """
 def train():
+    print(os.getpid())
+    state = fs.init(Net(2, 1))
     if fs.rank() == 1:
         return {}["no such key"]
+    fs.train_step(lambda model, x: model(x).mean(), autodiff="autograd")(state, torch.ones(1, 2))
 
-fs.launch(train, nprocs=2)
+try:
+    fs.launch(train, nprocs=2)
+except KeyError as error:
+    cause = str(error.__cause__)
+    raise
 """
 
 ENDLESS = """
@@ -121,7 +129,10 @@ def test_a_notebook_launches_edits_the_cell_and_launches_again(kernel, tmp_path)
 
     shown = kernel.run(EDITED)
     assert shown.endswith("KeyError: 'no such key'")
-    assert 'line 3, in train\n    return {}["no such key"]' in shown.partition("on rank 1")[2]
+    assert 'line 5, in train\n    return {}["no such key"]' in shown.partition("on rank 1")[2]
+    assert kernel.run("print('on rank 1' in cause, 'in train' in cause)") == "True True\n"
+    pids = re.findall(r"^\d+$", shown, re.MULTILINE)
+    assert [psutil.pid_exists(int(pid)) for pid in pids] == [False] * 2
 
 
 def test_interrupting_the_kernel_ends_the_ranks_and_their_children(kernel):

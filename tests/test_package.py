@@ -1,7 +1,6 @@
-"""The wheel, and training beside Accelerate and Lightning."""
+"""The wheel, and training a Lightning module."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def python(*arguments, cwd):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     command = [sys.executable, *arguments]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -37,14 +36,6 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     files = (path for path in (tmp_path / "funcshard").rglob("*") if path.is_file())
     assert packed == {str(path.relative_to(tmp_path)) for path in files}
     assert "funcshard/py.typed" in packed
-
-
-def test_an_example_under_accelerate_launch(tmp_path):
-    launch = ["-m", "accelerate.commands.launch", "--num_processes=2", "--multi_gpu"]
-    address = ["--main_process_ip=127.0.0.1", "--main_process_port=0"]
-    example = [ROOT / "examples" / "digits.py", "--steps=2"]
-    output = python(*launch, *address, *example, cwd=tmp_path)
-    assert re.findall(r"State: step (\d+), (\d+) ranks", output) == [("4", "2")]
 
 
 def lightning_module():
