@@ -39,6 +39,7 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)
+        self.run("__import__('gc').set_threshold(100_000)")  # Makes large imports faster.
 
     @property
     def process(self):

@@ -39,9 +39,11 @@ class Worker:
         # A terminal or a file is inherited. A notebook's cell is only an object in this process.
         piped = [n for n in STREAMS if capture or getattr(sys, n) is not getattr(sys, f"__{n}__")]
         self.connection, theirs = Pipe()
+        # Collecting garbage among torch's modules would take a quarter of a short rank's time.
+        load = f"import gc; gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", f"from {module} import main; main({theirs.fileno()})"],
+                [sys.executable, "-u", "-c", f"{load}; main({theirs.fileno()})"],
                 env=environment | ({"PYTHONIOENCODING": "utf-8"} if piped else {}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE if "stdout" in piped else None,

@@ -58,8 +58,7 @@ def _perform(job: bytes) -> bytes:
         with suppress(KeyboardInterrupt):  # That of another rank.
             wait_for_others(_END)
             break
-    channel = connect().channel
-    if channel is not None and channel.lost:
+    if (channel := connect().channel) is not None and channel.lost:
         report("lost", channel.lost)
     return result
 
