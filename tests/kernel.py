@@ -27,16 +27,19 @@ class Cell:
     printed: str = ""
     displays: list = field(default_factory=list)
     error: str | None = None
+    kinds: list = field(default_factory=list)
+    """The types of its output messages, in order."""
 
 
 class Kernel:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, timeout=TIMEOUT):
+        self.folder, self.timeout = folder, timeout
         self.manager = KernelManager()
         self.manager.start_kernel(env=kernel_environment(folder), cwd=folder)
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)
+        self.run("__import__('gc').set_threshold(100_000)")  # Makes large imports faster.
 
     @property
     def process(self):
@@ -52,6 +55,8 @@ class Kernel:
 
         def collect(message):
             kind, content = message["msg_type"], message["content"]
+            if kind not in ("status", "execute_input"):
+                cell.kinds.append(kind)
             if kind == "stream":
                 cell.printed += content["text"]
                 if cues and cues[0] in cell.printed:
@@ -63,7 +68,7 @@ class Kernel:
                 cell.error = "\n".join(content["traceback"])
 
         reply = self.client.execute_interactive(
-            dedent(code).strip(), output_hook=collect, timeout=TIMEOUT, stop_on_error=False
+            dedent(code).strip(), output_hook=collect, timeout=self.timeout, stop_on_error=False
         )
         if reply["content"]["status"] != "ok" and cell.error is None:
             cell.error = cell.printed
