@@ -86,11 +86,11 @@ def watch(job, pauses=random_pauses, sabotage=None):
     """Run `job` with pauses and without the twins. Returns its result, and the launches."""
     from funcshard.ops import kernels
 
-    launches, pause, allocate, send_buffer = (
+    launches, pause, allocate, next_turn = (
         Counter(),
         pauses(),
         peer_memory.allocate,
-        Peer._send_buffer,
+        Peer._next_turn,
     )
 
     def slow_memory(*args):
@@ -98,11 +98,11 @@ def watch(job, pauses=random_pauses, sabotage=None):
         barrier = (lambda: None) if sabotage == "no barrier" else shared.barrier
         return shared._replace(barrier=pausing(pause, "barrier")(barrier))
 
-    def slow_send_buffer(self, *args):
+    def slow_turn(self, *args):
         if sabotage == "one send buffer":
-            self._turn = 0
+            self._turn = 1
         with pausing(pause, "staging"):
-            return send_buffer(self, *args)
+            return next_turn(self, *args)
 
     with ExitStack() as stack:
         for name in ("reduce", "update"):
@@ -111,7 +111,7 @@ def watch(job, pauses=random_pauses, sabotage=None):
         for module in (REDUCE, UPDATE):
             stack.enter_context(mock.patch.object(module, "twin", None))
         stack.enter_context(mock.patch.object(peer_memory, "allocate", slow_memory))
-        stack.enter_context(mock.patch.object(Peer, "_send_buffer", slow_send_buffer))
+        stack.enter_context(mock.patch.object(Peer, "_next_turn", slow_turn))
         return job(), launches
 
 

@@ -89,7 +89,7 @@ def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     pairwise, all_to_all = ShardGroup._start_pairwise, ShardGroup.all_to_all
 
     def count_rows(shard_group, out, rows):
-        sent.append(rows[1:].nbytes)
+        sent.append(sum(row.nbytes for row in rows[1:]))
         return pairwise(shard_group, out, rows)
 
     def count_parts(shard_group, flat, sizes, received):

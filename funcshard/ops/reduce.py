@@ -36,14 +36,14 @@ def twin(
 ) -> Tensor:
     size, wide = chunk_size(out), torch.promote_types(out.dtype, torch.float32)
     squares = []
-    for start in range(0, max(len(out), 1), size):
-        chunk = out[start : start + size]
+    for chunk, *parts in zip(*(tensor.split(size) for tensor in (out, *sources)), strict=True):
         if not accumulate:
             chunk.zero_()
-        for source, weight in zip(sources, weights, strict=True):
+        for part, weight in zip(parts, weights, strict=True):
             # 0 times NaN is NaN, so it is the bits that are multiplied. `where` is slow on a CPU.
-            bits = source[start : start + size].view(_BITS[source.itemsize]) * weight.bool()
-            chunk.addcmul_(bits.view(source.dtype), weight)
+            chunk.addcmul_(
+                (part.view(_BITS[part.itemsize]) * weight.bool()).view(part.dtype), weight
+            )
         chunk = chunk.to(wide)
         squares.append(chunk.dot(chunk))
     # Summed in double: one fp32 norm over 16M elements is off by 1e-3.

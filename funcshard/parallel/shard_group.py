@@ -61,6 +61,11 @@ class ShardGroup:
     def _everyone(self) -> "ShardGroup":
         return ShardGroup(self.world, self.device)
 
+    @cached_property
+    def _on_nccl(self) -> bool:
+        backends = dist.get_backend_config(self.process_group)
+        return self.device.type == "cuda" and "cuda:nccl" in backends
+
     @property
     def _pairwise(self) -> bool:
         """gloo's own collectives take up to three times as long as sends and receives."""
@@ -98,13 +103,10 @@ class ShardGroup:
         if not works:
             return
         timeout = self.world.coordinator.timeout
-        queued = self.device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(
-            self.process_group
-        )
         with self.world.transferring():
             for work in works:
-                work.wait() if queued else work.wait(timedelta(seconds=timeout))
-        if queued:
+                work.wait() if self._on_nccl else work.wait(timedelta(seconds=timeout))
+        if self._on_nccl:
             self.world.watchdog.expect(record_event(self.device), timeout)
 
     def drain(self) -> None:
@@ -116,25 +118,31 @@ class ShardGroup:
         """Fill one row of `rows` with each rank's `mine`. They move as bytes, in any dtype."""
         rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
         if self._pairwise:
-            works = self._start_pairwise(rows.unbind(), mine.expand_as(rows))
-            rows[self.index] = mine
-            return works
+            places = rows.unbind()
+            places[self.index].copy_(mine)
+            return self._start_pairwise(places, [mine] * self.size)
         return [self._start(_all_gather, rows.view(-1), mine)]
 
-    def start_all_to_all(self, space: Tensor, rows: Tensor) -> tuple[list[Tensor], list[dist.Work]]:
-        """Send row `i` of `rows` to rank `i`. Also returns where each rank's row for this rank
-        will be: in `space`, which has the shape of `rows`, or still in `rows`."""
+    def received_rows(self, space: Tensor, rows: Tensor) -> list[Tensor]:
+        """Where an all-to-all leaves each rank's row for this one: in `space`, or in `rows`."""
         if self._pairwise:  # The last row of `space` is spared, so it takes no pages.
-            received = [*space[: self.index], rows[self.index], *space[self.index : -1]]
-            return received, self._start_pairwise(received, rows)
-        return list(space), [self._start(dist.all_to_all_single, space, rows)]
+            return [*space[: self.index], rows[self.index], *space[self.index : -1]]
+        return list(space)
+
+    def start_all_to_all(self, space: Tensor, rows: Tensor, received: list[Tensor]) -> None:
+        """Send row `i` of `rows` to rank `i`. After `drain`, the `received_rows` are there."""
+        if self._pairwise:
+            self.world.in_flight += self._start_pairwise(received, rows)
+        else:
+            space, rows = space[: rows.nbytes], rows.view(-1).view(torch.uint8)
+            self.world.in_flight.append(self._start(dist.all_to_all_single, space, rows))
 
     def _start(self, collective: Callable[..., Any], *args: Any, group: Any = None) -> dist.Work:
         work = collective(*args, group=group or self.process_group, async_op=True)
         self.world.count_transfer()
         return work
 
-    def _start_pairwise(self, out: Sequence[Tensor], rows: Tensor) -> list[dist.Work]:
+    def _start_pairwise(self, out: Sequence[Tensor], rows: Any) -> list[dist.Work]:
         others = [(self.index + gap) % self.size for gap in range(1, self.size)]
         with self.world.transferring():
             works = [self.process_group.recv([out[other]], other, _TAG) for other in others]

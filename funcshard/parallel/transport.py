@@ -5,7 +5,7 @@ ranks' memory. With `Collective` they are local, and `torch.distributed` moves t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ HEADER = 128
 """The bytes before each row of a bucket. They hold its weight, so that a weight that was computed
 on a GPU never visits the host. Their number keeps the row aligned."""
 
+Fill = Callable[[Tensor], object]
 Receive = Callable[[], tuple[list[Tensor], list[Tensor]]]
 """Waits for a bucket, and returns the sources and weights for `ops.reduce`."""
 
@@ -47,26 +48,24 @@ class Transport(ABC):
         self._capacity = shard_group.size * (HEADER + row_bytes) if shard_group.size > 1 else 0
         self.nbytes = 2 * self._capacity
         """The size of the two buffers that buckets pass through."""
+        self._views: dict[tuple[int, int, torch.dtype], tuple] = {}
 
     def reduce_scatter(
-        self,
-        width: int,
-        dtype: torch.dtype,
-        fill: Callable[[Tensor], object],
-        weight: float | Tensor,
+        self, width: int, dtype: torch.dtype, fill: Fill, weight: float | Tensor
     ) -> Receive:
         """Have `fill` write a row for each rank, behind its header, and start to send them."""
-        rows = self._rows(self._send_buffer(), width * dtype.itemsize)
-        fill(rows.view(dtype))
-        rows.view(torch.float64)[:, 0].fill_(weight)
-        arrive = self._send(rows)
-
-        def receive() -> tuple[list[Tensor], list[Tensor]]:
-            received = arrive()
+        if (key := (self._next_turn(), width, dtype)) not in self._views:
+            size = self.shard_group.size * (HEADER + width * dtype.itemsize)
+            rows, received = self._rows(key[0], size)
             sources = [row[HEADER:].view(dtype) for row in received]
-            return sources, [row.view(torch.float64)[0] for row in received]
-
-        return receive
+            weights = [row.view(torch.float64)[0] for row in received]
+            header = rows.view(torch.float64)[:, 0]
+            self._views[key] = rows.view(dtype), header, received, (sources, weights)
+        rows, header, received, result = self._views[key]
+        fill(rows)
+        header.fill_(weight)
+        wait = self._send(rows, received)
+        return lambda: wait() or result
 
     @abstractmethod
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
@@ -81,15 +80,16 @@ class Transport(ABC):
         """Order all ranks' direct reads and writes before this against those after it."""
 
     @abstractmethod
-    def _send_buffer(self) -> Tensor: ...
+    def _next_turn(self) -> int:
+        """Which send buffer is free."""
 
     @abstractmethod
-    def _send(self, rows: Tensor) -> Callable[[], Sequence[Tensor]]:
-        """The result waits for each rank's row for this one."""
+    def _rows(self, turn: int, size: int) -> tuple[Tensor, list[Tensor]]:
+        """The `size` bytes of rows to send, and where each rank's row for this one will be."""
 
-    def _rows(self, buffer: Tensor, row_bytes: int) -> Tensor:
-        ranks = self.shard_group.size
-        return buffer[: ranks * (HEADER + row_bytes)].view(ranks, -1)
+    @abstractmethod
+    def _send(self, rows: Tensor, received: list[Tensor]) -> Callable[[], None]:
+        """Returns what waits for the `received` rows."""
 
 
 class Collective(Transport):
@@ -101,7 +101,6 @@ class Collective(Transport):
     def __init__(self, shard_group: ShardGroup, row_bytes: int) -> None:
         super().__init__(shard_group, row_bytes)
         self._staging = torch.empty(2, self._capacity, dtype=torch.uint8, device=shard_group.device)
-        self._outgoing, self._incoming = self._staging
 
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
         return Buffer(torch.zeros(size, dtype=dtype, device=self.shard_group.device), [])
@@ -112,20 +111,17 @@ class Collective(Transport):
     def fence(self) -> None:
         """No rank touches another's memory."""
 
-    def _send_buffer(self) -> Tensor:
+    def _next_turn(self) -> int:
         self.shard_group.drain()  # A step that failed may have left a bucket in flight.
-        return self._outgoing
+        return 0
 
-    def _send(self, rows: Tensor) -> Callable[[], Sequence[Tensor]]:
-        space = self._incoming[: rows.numel()].view_as(rows)
-        received, works = self.shard_group.start_all_to_all(space, rows)
-        self.shard_group.world.in_flight += works
+    def _rows(self, turn: int, size: int) -> tuple[Tensor, list[Tensor]]:
+        rows, space = self._staging[:, :size].unflatten(1, (self.shard_group.size, -1))
+        return rows, self.shard_group.received_rows(space, rows)
 
-        def arrive() -> Sequence[Tensor]:
-            self.shard_group.drain()
-            return received
-
-        return arrive
+    def _send(self, rows: Tensor, received: list[Tensor]) -> Callable[[], None]:
+        self.shard_group.start_all_to_all(self._staging[1], rows, received)
+        return self.shard_group.drain
 
 
 class Peer(Transport):
@@ -137,8 +133,7 @@ class Peer(Transport):
     def __init__(self, shard_group: ShardGroup, row_bytes: int) -> None:
         super().__init__(shard_group, row_bytes)
         self._memory = peer_memory.allocate(shard_group, self.nbytes)
-        self._turn = 0
-        self._serial = 0
+        self._turn = self._serial = 0
 
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
         shared = peer_memory.allocate(self.shard_group, size * dtype.itemsize)
@@ -151,24 +146,26 @@ class Peer(Transport):
     def fence(self) -> None:
         self._memory.barrier()
 
-    def _send_buffer(self) -> Tensor:
+    def _next_turn(self) -> int:
         serial = self.shard_group.world.coordinator.serial
-        if self._serial != serial:  # A call that failed may have ended off beat.
-            self._serial, self._turn = serial, 0
-        return self._memory.buffers[self.shard_group.index][self._turn * self._capacity :]
+        self._turn = 1 - self._turn if serial == self._serial else 0  # A call may fail off beat.
+        self._serial = serial
+        return self._turn
 
-    def _send(self, rows: Tensor) -> Callable[[], Sequence[Tensor]]:
-        start = self._turn * self._capacity + self.shard_group.index * rows.shape[1]
-        self._turn ^= 1
+    def _rows(self, turn: int, size: int) -> tuple[Tensor, list[Tensor]]:
+        index, ranks = self.shard_group.index, self.shard_group.size
+        everyone = [b[turn * self._capacity :][:size].view(ranks, -1) for b in self._memory.buffers]
+        return everyone[index], [rows[index] for rows in everyone]
+
+    def _send(self, rows: Tensor, received: list[Tensor]) -> Callable[[], None]:
         coordinator = self.shard_group.world.coordinator
         sent_in = coordinator.rounds
 
-        def arrive() -> Sequence[Tensor]:
+        def wait() -> None:
             if not self._memory.ordered_by_rounds or coordinator.rounds == sent_in:
                 self._memory.barrier()
-            return [buffer[start : start + rows.shape[1]] for buffer in self._memory.buffers]
 
-        return arrive
+        return wait
 
 
 TRANSPORTS: dict[str, type[Transport]] = {"peer": Peer, "collective": Collective}

@@ -1,6 +1,6 @@
 """Summing weighted gradients over microbatches and ranks, into a shard buffer for each group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from funcshard.functional.slots import Tree
 from funcshard.ops import foreach
 from funcshard.parallel.buckets import copy_in
 from funcshard.parallel.layout import Layout
-from funcshard.parallel.transport import HEADER, Receive
+from funcshard.parallel.transport import HEADER, Fill, Receive
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 from funcshard.step.loss import Scalar
 
-_Contribution = tuple[Callable[[Tensor], object], Scalar]
+_Contribution = tuple[Fill, Scalar]
 """What fills a bucket's rows, and their weight."""
 
 
@@ -48,9 +48,9 @@ class Reducer:
         self._alone = microbatches == storage.shard_group.world.size == 1
         """Then there is nothing to sum, and the gradient keeps its dtype."""
         self._limit = 2 * storage.config.bucket_size // self._ranks
-        size = sum(group.layout.shard_size for group in storage.groups)
-        self.streams = self._ranks > 1 or size > self._limit
-        """Whether anything is gained by getting gradients before backward ends."""
+        self.streams = sum(group.layout.shard_size for group in storage.groups) > 2 * self._limit
+        """If not, the gradient takes no more memory than the buckets in transit would. It then
+        waits until backward ends, and goes in one round."""
 
         self._weights: list[Scalar] = []
         self._waiting: dict[int, Tree] = {}
@@ -86,9 +86,9 @@ class Reducer:
             if len(waiting) == len(pieces):
                 due.append(index)
         # A bucket with an unused leaf never fills up. It goes when it holds too much memory.
-        if not due and sum(self._widths.values()) > self._limit:
+        if self.streams and not due and sum(self._widths.values()) > self._limit:
             due.append(max(self._widths, key=self._widths.__getitem__))
-        if due:
+        if self.streams and due:
             self._dispatch(due)
 
     def flush(self) -> None:
