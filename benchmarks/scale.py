@@ -27,15 +27,15 @@ def print_language_models() -> None:
     adapters = LoraConfig(r=16, target_modules="all-linear")
     with torch.device("meta"):
         lora = get_peft_model(llama(8192, 28672, 80, 8), adapters)
-    print("| Job | GPUs | `optimizer` | `grads` | `params` | `params`, teams of 8 |")
+    print("| Job | GPUs | `optimizer` | `grads` | `params` | `params`, groups of 8 |")
     print("|---|--:|--:|--:|--:|--:|")
     for job, model in {"7B, full": llama(4096, 11008, 32, 32), "70B, LoRA": lora}.items():
         for size in SIZES:
-            flat, teams = (
+            flat, groups = (
                 fs.plan(model, world_size=size, precision="bf16", replicas=replicas).levels
                 for replicas in (1, size // 8)
             )
-            costs = [*flat.values(), teams["params"]]
+            costs = [*flat.values(), groups["params"]]
             cells = [f"{cost.device / 1e9:.1f} ({cost.traffic / 1e9:.1f})" for cost in costs]
             print("|", " | ".join([job, str(size), *cells]), "|")
 
@@ -45,7 +45,7 @@ def print_unet() -> None:
 
     with torch.device("meta"):  # The UNet of Stable Diffusion 2.
         unet = UNet2DConditionModel(cross_attention_dim=1024, attention_head_dim=(5, 10, 20, 20))
-    print("| Parameters | `offload` | Card | Host |\n|--:|---|--:|--:|")
+    print("| Parameters | `offload` | GPU | Host |\n|--:|---|--:|--:|")
     for offload in (False, True):
         plan = fs.plan(unet, world_size=1, precision="fp16", ema=fs.EMA(0.9999), offload=offload)
         cost = plan.levels["grads"]

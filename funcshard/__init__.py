@@ -1,7 +1,6 @@
 """Functional sharded training for PyTorch."""
 
 import sys
-from typing import TYPE_CHECKING
 
 from funcshard import optim
 from funcshard.checkpoint.export import export, to_module
@@ -13,6 +12,7 @@ from funcshard.data.sampler import BatchSampler
 from funcshard.functional.precision import Precision
 from funcshard.functional.split import functionalize
 from funcshard.launcher.launch import launch
+from funcshard.live import start_ranks
 from funcshard.optim.ema import EMA, ema_update
 from funcshard.parallel.world import rank, world_size
 from funcshard.state.init import init
@@ -57,26 +57,7 @@ __all__ = [
     "world_size",
 ]
 
-# Pickles of metrics, plans and samplers name the modules that these classes were first released in.
-for _old, _new in {
-    "metrics": "step.metrics",
-    "loss": "step.loss",
-    "plan": "state.plan",
-    "sampler": "data.sampler",
-}.items():
-    sys.modules[f"funcshard.training.{_old}"] = sys.modules[f"funcshard.{_new}"]
-
-if TYPE_CHECKING:
-    from funcshard.notebook.live import start_ranks
-else:
-
-    def __getattr__(name):
-        """A script never loads notebook code."""
-        if name != "start_ranks":
-            raise AttributeError(f"module 'funcshard' has no attribute {name!r}")
-        from funcshard.notebook.live import start_ranks
-
-        return start_ranks
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
+# Pickles name the module that a class was in. These are where the first release had them.
+_MOVED = {"metrics": Metrics, "loss": Weighted, "plan": Plan, "sampler": BatchSampler}
+for _old, _class in _MOVED.items():
+    sys.modules[f"funcshard.training.{_old}"] = sys.modules[_class.__module__]

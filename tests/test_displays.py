@@ -86,14 +86,14 @@ def test_the_tree_shows_roles_and_dtypes_and_folds_blocks():
 def test_one_rank_alone_shows_its_memory_without_communicating(shard):
     model = nn.Linear(256, 256, bias=False)  # 256 KiB.
     state = fs.init(model, shard=shard, ema=fs.EMA(0.9))
-    sessions = connect()._calls
+    calls = connect()._calls
     if fs.rank() == 1:
         memory = Page(state).row("per rank", "memory")
         assert memory["weights"] == ("128 KiB" if shard == "params" else "256 KiB")
         assert memory["gradients"] == ("256 KiB" if shard == "optimizer" else "128 KiB")
         assert (memory["moments"], memory["ema"]) == ("256 KiB", "128 KiB")
         assert "rebuilt" in str(state.replace(step=3))
-    assert connect()._calls == sessions
+    assert connect()._calls == calls
 
 
 def test_donated_and_rebuilt_states_can_be_shown():

@@ -1,4 +1,4 @@
-"""Parts of tests/gpu that can run without a card, so that it still works when there is one."""
+"""Parts of tests/gpu that can run without a GPU, so that it still works when there is one."""
 
 import importlib
 import os

@@ -3,13 +3,16 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import funcshard
 
 LAYERS = [
-    {"notebook", "checkpoint"},
-    {"launcher", "step"},
+    {"notebook"},
+    {"launcher"},
+    {"checkpoint"},
+    {"step"},
     {"state", "data"},
     {"weights", "display"},
     {"parallel"},
@@ -49,3 +52,16 @@ def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code(
     heavy = {"triton", "torch.distributed.tensor", "funcshard.notebook", "IPython"}
     code = f"import funcshard, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60).strip() == b"set()"
+
+
+def test_no_files_import_each_other():
+    root, graph = Path(funcshard.__file__).parents[1], {}
+    files = {
+        ".".join(f.relative_to(root).with_suffix("").parts): f
+        for f in root.glob("funcshard/*/[!_]*.py")
+    }
+    for module, file in files.items():
+        nodes = (n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom))
+        names = {m for n in nodes for m in (n.module, *(f"{n.module}.{a.name}" for a in n.names))}
+        graph[module] = names & files.keys()
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
 from funcshard.parallel.world import World
-from funcshard.runtime.finalizers import finalizers
 from funcshard.runtime.interrupts import interruptible
 
 logger = logging.getLogger("funcshard")
@@ -99,7 +98,7 @@ def wait_for_save() -> None:
         saving.wait()
 
 
-def _finish_alone() -> None:
+def finish_alone() -> None:
     """At the end of this rank's work, when the others can no longer be asked."""
     while _unheard:
         _unheard[0]._ended.wait()
@@ -108,7 +107,7 @@ def _finish_alone() -> None:
 
 def _finish_at_exit() -> None:
     try:
-        _finish_alone()
+        finish_alone()
     except BaseException:
         traceback.print_exc()
         sys.stdout.flush()
@@ -116,6 +115,5 @@ def _finish_at_exit() -> None:
         os._exit(1)  # Nothing else that an exit handler does changes the exit status.
 
 
-finalizers.append(_finish_alone)
 atexit.register(_finish_at_exit)  # On import, so that the program's own handlers run before it.
 os.register_at_fork(after_in_child=_unheard.clear)

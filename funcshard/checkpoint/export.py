@@ -17,19 +17,9 @@ from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.step.evaluate import check_weights
-from funcshard.weights.disk import as_path, synced
-from funcshard.weights.files import PathLike
-from funcshard.weights.writing import (
-    CODES,
-    SUFFIX,
-    Form,
-    as_bytes,
-    chunks,
-    divide,
-    header,
-    staged,
-    write_index,
-)
+from funcshard.weights import writing
+from funcshard.weights.files import PathLike, as_path
+from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, same_bits, synced
 
 logger = logging.getLogger("funcshard")
 
@@ -83,21 +73,20 @@ def export(
         names, extras = _choose(storage, leaves, library, only) if writes else ({}, {})
         sources = {key: leaves[name] for key, name in names.items()} | extras
         forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
-        files = divide(forms, stem, limit)
-        order = storage.coordinator.exchange(
-            [names.get(key) for keys in files.values() for key in keys]
-        )[0]
+        files = writing.divide(forms, stem, limit)
+        order = [names.get(key) for keys in files.values() for key in keys]
+        order = storage.coordinator.exchange(order)[0]
         if not writes:
             for leaf in order:
                 _full(storage, leaves[leaf] if leaf else torch.empty(0))
             return
-        with staged(folder, stem) as stage:
+        with writing.staged(folder, stem) as stage:
             parameters = (forms[key] for key, name in names.items() if name in storage.model.leaves)
             library.write_config(stage, _widest_float(parameters))
             for name, contents in files.items():
                 _write(stage / name, contents, sources, storage)
             if len(files) > 1:
-                write_index(stage, stem, files)
+                writing.write_index(stage, stem, files)
 
 
 def to_module(state: State, *, weights: str = "params") -> nn.Module:
@@ -112,7 +101,9 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
         slots = storage.model.slots
         for name, leaf in _leaves(storage, weights).items():
             own, value = slots.read(name), _full(storage, leaf)
-            if name not in storage.frozen.tree or not _holds(own, value):
+            # A frozen leaf may have come from `own`, which is then the more precise of the two.
+            frozen = name in storage.frozen.tree and not own.is_meta
+            if not (frozen and same_bits(own.to(value.dtype), value)):
                 own = _with_value(own, value)
             for holder, key in slots.places[name]:
                 holder[key] = own
@@ -131,13 +122,6 @@ def _full(storage: Storage, leaf: Tensor) -> Tensor:
     """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
     storage.coordinator.exchange()
     return take_full(storage.shard_group, leaf)
-
-
-def _holds(own: Tensor, value: Tensor) -> bool:
-    """Whether a frozen leaf came from `own`, which may be the more precise of the two."""
-    if own.is_meta:
-        return False
-    return torch.equal(as_bytes(own.to(value.dtype)), as_bytes(value).to(own.device))
 
 
 def _with_value(own: Tensor, value: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, encode, read
 from funcshard.checkpoint.shards import shard_name, write_shard
 from funcshard.functional.messages import listing
-from funcshard.weights.disk import make_folder, sync, synced
+from funcshard.weights.writing import make_folder, sync, synced
 
 _OURS = re.compile(r"funcshard-[0-9a-f]{16}(-\d{5}\.safetensors(\.partial)?|\.json\.partial)")
 

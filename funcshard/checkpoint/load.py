@@ -1,4 +1,4 @@
-"""`fs.load` and `fs.read_metadata`."""
+"""`fs.load`, with its checks that a checkpoint is one of this model and optimizer."""
 
 import dataclasses
 import logging
@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from funcshard.checkpoint.background import wait_for_save
-from funcshard.checkpoint.fit import check_base, check_model, check_rules
-from funcshard.checkpoint.local import trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Manifest, read
+from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
+from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key, read
 from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
 from funcshard.state.config import Config
+from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
-from funcshard.weights.disk import as_path
-from funcshard.weights.files import PathLike
+from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
 
@@ -52,22 +51,17 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
         reader = _open(as_path(path), old, donate)
         manifest = reader.manifest
         progress = _progress(manifest.progress, old.config)
-        model, shard_group = old.model, old.shard_group
+        model, device = old.model, old.shard_group.device
         names = [name for name in model.leaves if name in manifest.trained]
         reused = _reusable_frozen(reader, old)
-        buffers = {
-            name: reader.full(f"buffers/{name}", shard_group.device)
-            for name in model.slots.buffer_names
-        }
+        buffers = {n: reader.full(f"buffers/{n}", device) for n in model.slots.buffer_names}
         same = names == old.names and len(reused) == len(old.frozen.tree)
         altered = old.altered() | model.leaves.keys() - reused
         if donate and same:
             _overwrite(old, reader, progress, buffers, altered)
             return State(old)
         frozen = old.frozen if same else None
-        storage = Storage(
-            old.config, model, shard_group, names, progress, frozen=frozen, altered=altered
-        )
+        storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
         for name in () if same else storage.frozen.tree:
             _freeze(storage, name, reader, old, name in reused)
         _fill(storage, reader, buffers)
@@ -85,12 +79,12 @@ def _open(folder: Path, old: Storage, donate: bool) -> Reader:
         f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
         "pass the same folder, on a file system that they share.",
     )
-    check_model(folder, manifest, old)
-    check_rules(folder, manifest, old)
+    _check_model(folder, manifest, old)
+    _check_rules(folder, manifest, old)
     reader = Reader(folder, manifest)
     reader.check_files(range(world.rank, manifest.shards, world.size))
     old.coordinator.exchange()
-    check_base(folder, manifest, old)
+    _check_base(folder, manifest, old)
     if world.rank == 0:
         _report_ema(folder, manifest, old.config)
         if odd := sorted(manifest.trained.keys() ^ set(old.names)):
@@ -175,3 +169,75 @@ def _overwrite(
         except Exception as error:
             error.add_note("The donated state is partly overwritten. Make a new one with fs.init.")
             raise
+
+
+def _check_model(folder: Path, manifest: Manifest, storage: Storage) -> None:
+    """Buffers may have any shape, since a forward can replace them."""
+    specs, slots = storage.model.leaves, storage.model.slots
+    leaves: dict[str, Entry | Omitted] = {**manifest.tree("trainable"), **manifest.tree("frozen")}
+    leaves |= manifest.omitted
+    buffers = manifest.tree("buffers")
+    wanted = dict.fromkeys(slots.buffer_names)
+    lacking = [n for n in specs if n not in leaves] + [n for n in wanted if n not in buffers]
+    unknown = [n for n in leaves if n not in specs] + [n for n in buffers if n not in wanted]
+    unknown += [path for path in manifest.progress.attributes if path not in slots.buffer_owners]
+    misfits = [
+        f"{name} as {_text(dtype, shape)} and not {_text(spec.frozen, spec.shape)}"
+        for name, (dtype, shape, _) in leaves.items()
+        if (spec := specs.get(name))
+        and (shape != spec.shape or not _convertible(dtype, spec.frozen, name in manifest.trained))
+    ]
+    findings = {"It lacks": lacking, "`like` lacks": unknown, "It has": misfits}
+    if text := " ".join(f"{words} {listing(names)}." for words, names in findings.items() if names):
+        raise ValueError(f"{folder} is a checkpoint of another model. {text}")
+
+
+def _check_rules(folder: Path, manifest: Manifest, storage: Storage) -> None:
+    names = [name for name in storage.model.leaves if name in manifest.trained]
+    misfits: dict[tuple[str, str], list[str]] = {}
+    for group in group_leaves(names, storage.config, storage.model, storage.shard_group):
+        for name, rule in group.rules.items():
+            template = group.states[name]
+            kind, keys, _ = manifest.trained[name]
+            shapes = {key: manifest.tensors[moment_key(name, key)].shape for key in keys}
+            if (kind, shapes) != (rule.name, {key: t.shape for key, t in template.items()}):
+                rules = f"{kind}({listing(keys)})", f"{rule.name}({listing(template)})"
+                misfits.setdefault(rules, []).append(name)
+    if misfits:
+        cases = (
+            f"{old} for {listing(leaves, 3)}, where `like` has {new}"
+            + (" in other shapes" if old == new else "")
+            for (old, new), leaves in misfits.items()
+        )
+        raise ValueError(
+            f"{folder} was saved with another optimizer: {'; '.join(cases)}. Give fs.init the same "
+            "kind of rule. Its hyperparameters may differ."
+        )
+
+
+def _check_base(folder: Path, manifest: Manifest, storage: Storage) -> None:
+    """The frozen leaves that were left out must be those of `storage`. All ranks must call this."""
+    specs = storage.model.leaves
+    wrong = [
+        f"{name} (then {dtype}, now {specs[name].frozen})"
+        for name, (dtype, _, _) in manifest.omitted.items()
+        if dtype != specs[name].frozen
+    ]
+    if not wrong:
+        found = fingerprints(storage, [name for name in specs if name in manifest.omitted])
+        wrong = [name for name, crc in found.items() if crc != manifest.omitted[name].crc32]
+    if wrong:
+        raise ValueError(
+            f"{folder} was saved without its frozen leaves, and those of `like` are not the same: "
+            f"{listing(wrong)}. Build `like` from the base weights that the run had."
+        )
+
+
+def _convertible(stored: torch.dtype, wanted: torch.dtype, trains: bool) -> bool:
+    """Floats change width. A quantised leaf means nothing in another dtype."""
+    plain = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (stored, wanted))
+    return wanted.is_floating_point if trains else plain or stored == wanted
+
+
+def _text(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

@@ -25,9 +25,8 @@ class LocalShard(NamedTuple):
 
 def replicated(tensor: Tensor) -> LocalShard:
     """All ranks hold it, and shard 0 stores it."""
-    return LocalShard(
-        Entry(tensor.dtype, tensor.shape, len(tensor) if tensor.ndim else 1), 0, tensor
-    )
+    rows = len(tensor) if tensor.ndim else 1
+    return LocalShard(Entry(tensor.dtype, tensor.shape, rows), 0, tensor)
 
 
 def _sharded(layout: Layout, name: str, local: Tensor) -> LocalShard:

@@ -14,8 +14,7 @@ from funcshard.functional.messages import check_count, check_flag
 from funcshard.functional.select import Selector
 from funcshard.parallel.world import rank
 from funcshard.state.state import State, opened
-from funcshard.weights.disk import as_path
-from funcshard.weights.files import PathLike
+from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
 

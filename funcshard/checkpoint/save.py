@@ -17,8 +17,7 @@ from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
-from funcshard.weights.disk import as_path
-from funcshard.weights.files import PathLike
+from funcshard.weights.files import PathLike, as_path
 
 
 def save(
@@ -104,10 +103,7 @@ def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _plan(
-    storage: Storage,
-    metadata: object,
-    frozen: bool | Selector,
-    background: bool,
+    storage: Storage, metadata: object, frozen: bool | Selector, background: bool
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """What the checkpoint holds, and the views that make up this rank's shard."""
     specs, shard_group, coordinator = storage.model.leaves, storage.shard_group, storage.coordinator

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from funcshard.checkpoint.manifest import Manifest
 from funcshard.functional.messages import listing
-from funcshard.weights.disk import synced
-from funcshard.weights.writing import CHUNK, CODES, aligned, as_bytes, chunks, header, size_of
+from funcshard.weights import writing
+from funcshard.weights.writing import CHUNK, CODES, as_bytes, chunks, header, size_of
 
 BLOCK = 256 << 10
 MAX_HEADER = 100_000_000  # The limit of safetensors itself.
@@ -29,11 +29,11 @@ def shard_name(identity: str, shard: int) -> str:
 
 
 def write_shard(path: Path, manifest: Manifest, shard: int, tensors: Mapping[str, Tensor]) -> None:
-    forms = aligned({key: manifest.tensors[key].piece(shard) for key in tensors})
+    forms = writing.aligned({key: manifest.tensors[key].piece(shard) for key in tensors})
     # The checksums have a fixed width, so the header's room is known before they are.
     metadata = {"id": manifest.id, "shard": str(shard)}
     metadata |= {key: "0" * 8 * -(-size_of(form) // BLOCK) for key, form in forms.items()}
-    with synced(path) as file:
+    with writing.synced(path) as file:
         file.seek(len(header(forms, metadata)))
         for key in forms:
             sums = []

@@ -14,14 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
-from funcshard.functional.slots import (
-    INERT,
-    MODULE_INTERNALS,
-    Slots,
-    Tree,
-    patched_forward,
-    writes_to,
-)
+from funcshard.functional.slots import INERT, MODULE_INTERNALS, Slots, patched_forward, writes_to
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
@@ -76,7 +69,8 @@ class Rewind:
     def __init__(self, block: nn.Module, arguments: list[object]) -> None:
         self._block = block
         self._slots = Slots(block) if any(True for _ in block.buffers()) else None
-        self._buffers = _copies(self._slots.buffers()) if self._slots else {}
+        buffers = self._slots.buffers() if self._slots else {}
+        self._buffers = {name: buffer.clone() for name, buffer in buffers.items()}
 
         seen: set[int] = set()
         reached = [value for argument in arguments for value in _reach(argument, _DEPTH, seen)]
@@ -107,7 +101,7 @@ class Rewind:
         self._restore(self._before, self._draws_before)
         if self._slots:
             self._buffers_after = self._slots.buffers()
-            self._slots.put(_copies(self._buffers))
+            self._slots.put({name: buffer.clone() for name, buffer in self._buffers.items()})
 
     def __exit__(self, *error: object) -> None:
         self._restore(self._after, self._draws_after)
@@ -160,10 +154,6 @@ def _reach(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
             yield from _reach(inner, depth - 1, seen)
     elif not isinstance(value, Tensor) and hasattr(value, "__dict__"):
         yield from _reach(vars(value), depth - 1, seen)
-
-
-def _copies(buffers: Tree) -> Tree:
-    return {name: buffer.clone() for name, buffer in buffers.items()}
 
 
 @contextmanager

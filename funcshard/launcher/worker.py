@@ -8,10 +8,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from funcshard.checkpoint.background import finish_alone
 from funcshard.launcher.pickling import Definitions, Outcome, pack_outcome, unpack, unpack_outcome
 from funcshard.launcher.processes import send
 from funcshard.parallel.world import rank, wait_for_others
-from funcshard.runtime.finalizers import finishing
 from funcshard.runtime.interrupts import interruptible
 
 
@@ -42,8 +42,10 @@ def _run(job: bytes) -> bytes:
     definitions: Definitions = ()
     try:
         (fn, args), definitions = unpack(job)
-        with finishing():
+        try:
             return _returned(interruptible(fn, *args), definitions)
+        finally:  # After an error too, since the launcher is about to end the process.
+            finish_alone()
     except BaseException as error:
         return _raised(error, definitions)
 

@@ -17,7 +17,6 @@ from funcshard.launcher.worker import open_connection
 from funcshard.notebook import tracebacks
 from funcshard.notebook.shell import outbox, report, start_shell
 from funcshard.parallel.world import connect, local_gpu, rank, wait_for_others
-from funcshard.runtime.finalizers import finishing
 from funcshard.state.state import State
 from funcshard.step.evaluate import gather
 
@@ -73,7 +72,7 @@ def run_cell(code: str, number: int) -> None:
 
 
 def evaluate(expression: str) -> Any:
-    """Tensors go to the host one by one, so that a GPU never holds more than one whole leaf."""
+    """Tensors go to the host one by one, so that a GPU never holds more than one full leaf."""
 
     def fetch(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -83,11 +82,6 @@ def evaluate(expression: str) -> Any:
 
     value = get_ipython().ev(expression)
     return optree.tree_map(fetch, value, is_leaf=lambda node: isinstance(node, State))
-
-
-def finish() -> None:
-    with finishing():
-        pass
 
 
 def assign(variables: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from IPython import get_ipython
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
+from funcshard.checkpoint.background import finish_alone
 from funcshard.launcher.launch import Ranks
 from funcshard.notebook import engine
 from funcshard.notebook.job import Job
@@ -28,7 +29,7 @@ class LiveRanks:
     def pull(self, expression: str, /) -> Any:
         """Evaluate `expression` on all ranks, and return rank 0's value.
 
-        Its tensors arrive whole and on the CPU, as in `ranks.pull("state.ema")`.
+        Its tensors arrive unsharded and on the CPU, as in `ranks.pull("state.ema")`.
         """
         if not isinstance(expression, str):
             raise TypeError(
@@ -45,7 +46,7 @@ class LiveRanks:
         """End the ranks, which frees their memory. Idle ranks first finish a background save."""
         try:
             if self._alive() and Job(self._ranks).wait(0.5):
-                Job(self._ranks).run(engine.finish)
+                Job(self._ranks).run(finish_alone)
         finally:
             self._ranks.close()
 

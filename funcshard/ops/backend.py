@@ -6,20 +6,14 @@ import torch
 from torch import Tensor
 
 INTERPRETER_BLOCK = 1 << 14
-
-
-def interpreting() -> bool:
-    """Whether Triton runs kernels in its interpreter, which accepts CPU tensors."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+"""Whether Triton runs kernels in its interpreter, which accepts CPU tensors."""
+BLOCK = INTERPRETER_BLOCK if INTERPRETING else 2048
+"""How many elements a kernel program takes. The interpreter pays by the program."""
 
 
 def uses_triton(tensor: Tensor) -> bool:
-    return tensor.is_cuda or interpreting()
-
-
-def block_size() -> int:
-    """How many elements a kernel program takes. The interpreter pays by the program."""
-    return INTERPRETER_BLOCK if interpreting() else 2048
+    return tensor.is_cuda or INTERPRETING
 
 
 def chunk_size(tensor: Tensor) -> int:

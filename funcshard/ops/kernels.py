@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcshard.ops.backend import block_size
-from funcshard.ops.segments import Segments
-from funcshard.ops.update import AdamW
+from funcshard.ops.arguments import AdamW, Segments
+from funcshard.ops.backend import BLOCK
 from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.runtime.device import upload
 
@@ -21,7 +20,6 @@ from funcshard.runtime.device import upload
 # many take several launches.
 MAX_SOURCES = 8
 
-BLOCK = block_size()
 WARPS = 8
 
 
@@ -132,16 +130,14 @@ def update_block(
     row: tl.tensor,
     updated: tl.tensor,
     buffers: tl.tuple,
-    state_at: tl.tensor,
-    master_at: tl.tensor,
-    target_at: tl.tensor,
-    length: tl.tensor,
+    place: tl.tuple,
     ADAMW: tl.constexpr,
     AVERAGES: tl.constexpr,
     DESTINATIONS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     master, state, averages, destinations = buffers
+    state_at, master_at, target_at, length = place
     lanes = tl.arange(0, BLOCK)
     inside = lanes < length
     at = state_at + lanes
@@ -182,16 +178,12 @@ def update_kernel(
     state_at = tl.load(block + 1) // 16 * 16
     master_at, target_at = tl.load(block + 2), tl.load(block + 3)
     length = tl.load(block + 4).to(tl.int32)
-    # fmt: off
     if (master_at | target_at | length) % 16 == 0:
-        update_block(row, updated + leaf, buffers,
-                     state_at, master_at // 16 * 16, target_at // 16 * 16, length // 16 * 16,
-                     ADAMW, AVERAGES, DESTINATIONS, BLOCK)
+        place = state_at, master_at // 16 * 16, target_at // 16 * 16, length // 16 * 16
+        update_block(row, updated + leaf, buffers, place, ADAMW, AVERAGES, DESTINATIONS, BLOCK)
     else:
-        update_block(row, updated + leaf, buffers,
-                     state_at, master_at, target_at, length,
-                     ADAMW, AVERAGES, DESTINATIONS, BLOCK)
-    # fmt: on
+        place = state_at, master_at, target_at, length
+        update_block(row, updated + leaf, buffers, place, ADAMW, AVERAGES, DESTINATIONS, BLOCK)
 
 
 def launch_update(

@@ -41,9 +41,8 @@ def twin(
             chunk.zero_()
         for part, weight in zip(parts, weights, strict=True):
             # 0 times NaN is NaN, so it is the bits that are multiplied. `where` is slow on a CPU.
-            chunk.addcmul_(
-                (part.view(_BITS[part.itemsize]) * weight.bool()).view(part.dtype), weight
-            )
+            bits = part.view(_BITS[part.itemsize]) * weight.bool()
+            chunk.addcmul_(bits.view(part.dtype), weight)
         chunk = chunk.to(wide)
         squares.append(chunk.dot(chunk))
     # Summed in double: one fp32 norm over 16M elements is off by 1e-3.

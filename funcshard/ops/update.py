@@ -1,50 +1,14 @@
 """Update: clip, AdamW, EMA, cast, and store to N destinations, in one pass over a shard."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcshard.ops import foreach
+from funcshard.ops.arguments import AdamW, Chunk, Segments
 from funcshard.ops.backend import chunk_size, uses_triton
-from funcshard.ops.segments import Chunk, Segments
-from funcshard.optim.ema import ema_update
-from funcshard.optim.rule import FusedAdamW, Step
-
-
-class StepScalars(NamedTuple):
-    """What steers an update. These are tensors on the device, which the host does not read."""
-
-    applied: Tensor
-    """False to skip the step."""
-    updated: Tensor
-    """For each leaf, whether the step is applied and has a gradient for it."""
-    factor: Tensor
-    """What multiplies the gradient, in float64: averaging, unscaling and clipping in one."""
-
-
-class Average(NamedTuple):
-    buffer: Tensor
-    decay: float
-
-    def advance(self, span: slice, weights: Tensor, applied: Tensor) -> None:
-        decay = applied.new_ones((), dtype=torch.float64).masked_fill_(applied, self.decay)
-        self.buffer[span] = ema_update(self.buffer[span], weights, decay)
-
-
-class AdamW(NamedTuple):
-    """One step of AdamW on flat buffers, and of the averages that follow it."""
-
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    averages: Sequence[Average]
-    scalars: StepScalars
-    settings: dict[int, tuple[FusedAdamW, Step]]
-    labels: np.ndarray
-    """Each leaf's key in `settings`. Leaves with one label are equal in `scalars.updated` too."""
 
 
 def update(
@@ -72,9 +36,8 @@ def twin(
             if len(masters) > 1:
                 foreach.split_columns(weights, masters)
         for destination in destinations:
-            foreach.split_columns(
-                weights.to(destination.dtype), [destination[span] for span in chunk.targets]
-            )
+            targets = [destination[span] for span in chunk.targets]
+            foreach.split_columns(weights.to(destination.dtype), targets)
 
 
 def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:

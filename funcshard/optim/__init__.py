@@ -1,7 +1,6 @@
 """Update rules as pure functions, and schedules for their learning rate."""
 
-from funcshard.optim.groups import partition
-from funcshard.optim.rule import Rule
+from funcshard.optim.rule import Rule, partition
 from funcshard.optim.rules import adamw, muon, sgd
 from funcshard.optim.schedules import cosine, linear, warmup
 

@@ -52,10 +52,8 @@ class ShardGroup:
             dist.new_subgroups_by_enumeration(lines.tolist(), backend="gloo")[0]
             for lines in (grid.T, grid)
         ]
-        names = ("replicate", "shard")
-        return ShardGroup(
-            self.world, cpu, DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=names)
-        )
+        mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("replicate", "shard"))
+        return ShardGroup(self.world, cpu, mesh)
 
     @cached_property
     def _everyone(self) -> "ShardGroup":

@@ -39,10 +39,6 @@ class Transport(ABC):
 
     cpu_bucket_size: int
 
-    @classmethod
-    def default_bucket_size(cls, device: torch.device) -> int:
-        return cls.cpu_bucket_size if device.type == "cpu" else GPU_BUCKET_SIZE
-
     def __init__(self, shard_group: ShardGroup, row_bytes: int) -> None:
         self.shard_group = shard_group
         self._capacity = shard_group.size * (HEADER + row_bytes) if shard_group.size > 1 else 0

@@ -5,32 +5,26 @@ On the CPU the same calls finish at once. Tests put a hostile stand-in in their 
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-
-class Event(Protocol):
-    def query(self) -> bool:
-        """Whether the device has got this far."""
-
-    def synchronize(self) -> None:
-        """Wait until it has."""
-
-
-class _Done:
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
+Event = torch.cuda.Event | torch.cpu.Event
 
 
 def record_event(device: torch.device) -> Event:
     """Marks the end of the work that the current stream holds now."""
-    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else _Done()
+    on_gpu = device.type == "cuda"
+    return torch.cuda.current_stream(device).record_event() if on_gpu else torch.cpu.Event()
+
+
+def has_passed(event: Event) -> bool:
+    """`event.query()` for another thread, which would otherwise open a context on GPU 0."""
+    if isinstance(event, torch.cuda.Event):
+        torch.cuda.set_device(event.device)
+    return event.query()
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ import time
 from collections import deque
 
 from funcshard.runtime.channel import Channel
-from funcshard.runtime.device import Event
+from funcshard.runtime.device import Event, has_passed
 
 _PERIOD = 0.5
 _PATIENCE = 5.0
@@ -31,7 +31,7 @@ class Watchdog:
         queue, channel = self._queue, self._channel
         while not channel.lost:
             time.sleep(_PERIOD)
-            while queue and queue[0][0].query():
+            while queue and has_passed(queue[0][0]):
                 queue.popleft()
             if queue:
                 _, queued, timeout = queue[0]

@@ -12,7 +12,7 @@ from funcshard.functional.precision import Precision, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute
 from funcshard.functional.slots import Slots
 from funcshard.optim.ema import EMA
-from funcshard.optim.groups import Optimizer, checked
+from funcshard.optim.rule import Optimizer, checked
 from funcshard.parallel.world import TIMEOUT
 
 SHARD_LEVELS = ("optimizer", "grads", "params")

@@ -15,12 +15,11 @@ from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
-from funcshard.optim.groups import Optimizer, assign
-from funcshard.optim.rule import Step, checked_update
+from funcshard.optim.rule import Optimizer, Step, assign, checked_update
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
-from funcshard.parallel.transport import TRANSPORTS, choose_transport
+from funcshard.parallel.transport import GPU_BUCKET_SIZE, TRANSPORTS, choose_transport
 from funcshard.parallel.world import TIMEOUT, connect, local_gpu, rank, world_size
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.progress import Progress
@@ -87,9 +86,8 @@ def init(
         leaves = slots.parameters()
         names = trainable_names(slots, leaves, trainable)
         _check_tensors(leaves | slots.buffers(), names)
-        device = _choose_device(
-            getattr(mesh, "device_type", None) if device is None else device, leaves
-        )
+        wanted = getattr(mesh, "device_type", None) if device is None else device
+        device = _choose_device(wanted, leaves)
         if mesh is not None:
             check_mesh(mesh, world, device)
 
@@ -97,9 +95,9 @@ def init(
         place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
         _check_ranks_agree(coordinator, place)
         shard_group = ShardGroup(world, device, mesh)
-        transport = choose_transport(shard_group, transport)
+        transport, on_cpu = choose_transport(shard_group, transport), device.type == "cpu"
         if bucket_size is None:
-            bucket_size = TRANSPORTS[transport].default_bucket_size(device)
+            bucket_size = TRANSPORTS[transport].cpu_bucket_size if on_cpu else GPU_BUCKET_SIZE
         config = Config(
             optimizer=optimizer,
             ema=ema,

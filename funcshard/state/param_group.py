@@ -9,8 +9,7 @@ from torch import Tensor
 from funcshard import ops
 from funcshard.functional.precision import templates
 from funcshard.functional.slots import Tree, alias
-from funcshard.optim.groups import assign
-from funcshard.optim.rule import LeafState, Rule
+from funcshard.optim.rule import LeafState, Rule, assign
 from funcshard.parallel.layout import Bucket, Layout
 from funcshard.parallel.shard_group import ShardGroup, full_copy, is_distributed
 from funcshard.parallel.transport import Transport

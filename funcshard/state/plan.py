@@ -17,7 +17,7 @@ from funcshard.functional.slots import Slots
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
-from funcshard.optim.groups import Optimizer
+from funcshard.optim.rule import Optimizer
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import GPU_BUCKET_SIZE
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
@@ -110,14 +110,9 @@ class Plan(Displayed):
     """By the value of `shard=`."""
 
     def _report(self) -> Report:
-        facts = [
-            format_ranks(self.world_size),
-            *[f"{self.replicas} replicas"] * (self.replicas > 1),
-        ]
-        facts += [
-            f"{format_count(self.trainable)} trainable",
-            f"{format_count(self.frozen)} frozen",
-        ]
+        facts = [format_ranks(self.world_size)]
+        facts += [f"{self.replicas} replicas"] * (self.replicas > 1)
+        facts += [f"{format_count(getattr(self, role))} {role}" for role in ("trainable", "frozen")]
         notes = ["Per rank. Activations and gathered weights come on top."]
         notes += ["Traffic is what a rank sends in a step."] * (self.world_size > 1)
         return Report("Plan", facts, [memory_table("shard", self.levels, traffic=True)], notes)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from funcshard.functional.attributes import Attributes
+from funcshard.functional.slots import Attributes
 
 
 @dataclass(frozen=True)

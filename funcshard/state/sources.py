@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from funcshard.functional.initialise import check_nothing_left, initialise
@@ -16,6 +15,7 @@ from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
 from funcshard.weights.files import PathLike, Rows, Stored, open_weights
 from funcshard.weights.matching import Match, loadable, match
+from funcshard.weights.writing import same_bits
 
 logger = logging.getLogger("funcshard")
 
@@ -30,7 +30,8 @@ def fill(storage: Storage, weights: Weights | None) -> None:
             storage.group_of[name].place(name, value)
         elif name in own:
             mine = own[name]
-            borrow = value is mine or (isinstance(value, Tensor) and _same_bits(mine, value))
+            beside = isinstance(value, Tensor) and value.device == mine.device
+            borrow = value is mine or (beside and same_bits(mine, value[...]))
             storage.frozen.place(name, alias(mine) if borrow else value, borrow=borrow, like=mine)
         else:
             buffer = value[...].detach()
@@ -97,9 +98,3 @@ def _report_absent(
     odd = [name for name in absent if ".lora_" not in name]
     if odd and rank() == 0:
         logger.warning("`weights` lacks these, so they start fresh: %s.%s", listing(odd), spare)
-
-
-def _same_bits(mine: Tensor, other: Tensor) -> bool:
-    if mine.device != other.device:
-        return False
-    return torch.equal(*(t.detach().contiguous().view(-1).view(torch.uint8) for t in (mine, other)))

@@ -108,9 +108,8 @@ class State(Displayed):
         origin = self._origin()
         step = changes.pop("step", origin.progress.step)
         check_count("step", step, least=0)
-        origin = dataclasses.replace(
-            origin, progress=dataclasses.replace(origin.progress, step=int(step))
-        )
+        progress = dataclasses.replace(origin.progress, step=int(step))
+        origin = dataclasses.replace(origin, progress=progress)
         return _rebuild(origin, self._trees()._replace(**changes))
 
     def clone(self) -> "State":
@@ -143,10 +142,8 @@ class State(Displayed):
     def _report(self) -> Report:
         """All of it is known on this rank, so nothing communicates."""
         if (latest := self.latest()) is not self:
-            advice = (
-                f"`state = state.latest()` gives its successor, which is at step {latest.step}."
-            )
-            return Report("State", ["donated"], notes=[advice])
+            advice = "`state = state.latest()` gives its successor, which is at step {}."
+            return Report("State", ["donated"], notes=[advice.format(latest.step)])
         storage, step, trainable = self._summary()
         ranks, device = storage.shard_group.world.size, storage.shard_group.device
         place = f"{format_ranks(ranks)} on {device if ranks == 1 else device.type}"

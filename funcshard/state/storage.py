@@ -3,15 +3,14 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.functional.attributes import Attributes
-from funcshard.functional.slots import Tree, writes_to
+from funcshard.functional.slots import Attributes, Tree, writes_to
 from funcshard.optim.rule import LeafState
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup
@@ -58,7 +57,6 @@ class Storage:
         shard_group: ShardGroup,
         names: list[str],
         progress: Progress,
-        *,
         frozen: FrozenLeaves | None = None,
         altered: Collection[str] = (),
     ) -> None:
@@ -110,7 +108,6 @@ class Storage:
         progress: Progress,
         buffers: Tree,
         pending: Pending | None = None,
-        *,
         altered: Collection[str] = (),
     ) -> None:
         """The commit point, after which the `State`s of this storage are stale.
@@ -135,10 +132,8 @@ class Storage:
         self.offered_attributes = progress.attributes
         self.loss_scale = pending.loss_scale if pending else None
         if pending is None and progress.loss_scale is not None:
-            device = self.shard_group.device
-            self.loss_scale = torch.full(
-                (), progress.loss_scale, dtype=torch.float64, device=device
-            )
+            scale = torch.tensor(progress.loss_scale, dtype=torch.float64, device="cpu")
+            self.loss_scale = scale.to(self.shard_group.device)
 
     @property
     def outcome(self) -> Outcome:
@@ -151,9 +146,7 @@ class Storage:
 
     def altered(self) -> set[str]:
         """The leaves that another `fs.init` would not bring back."""
-        return self._altered.union(
-            name for name, n in self.number_of.items() if self.outcome.counts[n]
-        )
+        return self._altered.union(compress(self.number_of, self.outcome.counts))
 
     @property
     def coordinator(self) -> Coordinator:

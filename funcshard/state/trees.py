@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
+from funcshard.ops import foreach
 from funcshard.optim.rule import LeafState
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
@@ -39,9 +40,7 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         replaced = (old.keys() & trees.frozen.keys()) - shared
         altered = model.leaves.keys() if retired else origin.altered() | replaced
         frozen = origin.frozen if same else None
-        storage = Storage(
-            config, model, shard_group, names, progress, frozen=frozen, altered=altered
-        )
+        storage = Storage(config, model, shard_group, names, progress, frozen, altered)
         for name in () if same else storage.frozen.tree:
             storage.frozen.place(name, trees.frozen[name], borrow=name in shared)
         for name in names:
@@ -51,10 +50,8 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
                 name, trees.trainable[name], state, (trees.ema or {}).get(name)
             )
         counts = {name: int(s["step"]) for name, s in trees.opt_state.items() if "step" in s}
-        buffers = {
-            n: b.detach().to(shard_group.device, copy=True) for n, b in trees.buffers.items()
-        }
-        storage.start(buffers, counts)
+        buffers = {name: b.detach().to(shard_group.device) for name, b in trees.buffers.items()}
+        storage.start(foreach.clone(buffers), counts)
     return storage
 
 

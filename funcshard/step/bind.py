@@ -19,6 +19,7 @@ from funcshard.parallel.unshard import FlatShard, Unsharder
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
+from funcshard.weights.writing import same_bits
 
 _SAMPLE = 256
 
@@ -105,7 +106,7 @@ def forbidding_writes(weights: Weights) -> Iterator[None]:
             continue  # There is no other copy.
         # A write through `.data` is not counted, so it shows in the values alone.
         counted = in_place and writes_to(bound) not in (0, writes)
-        if counted or (bound.dtype == sample.dtype and not _same(_sample(bound), sample)):
+        if counted or (bound.dtype == sample.dtype and not same_bits(_sample(bound), sample)):
             written.append(name)
     if written:
         raise ValueError(
@@ -118,8 +119,3 @@ def forbidding_writes(weights: Weights) -> Iterator[None]:
 def _sample(leaf: Tensor) -> Tensor:
     flat = leaf.detach().reshape(-1)
     return flat[:: len(flat) // _SAMPLE + 1].clone(memory_format=torch.contiguous_format)
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    """By bits, since NaN differs from itself."""
-    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))

@@ -2,16 +2,16 @@
 
 import torch
 
-from funcshard.functional.attributes import Attributes
-from funcshard.functional.slots import Tree
+from funcshard.functional.slots import Attributes, Tree
 from funcshard.ops import foreach
 from funcshard.state.storage import Storage
 from funcshard.step.totals import Totals
 
+Buffers = tuple[Tree, Attributes]
 
-def next_buffers(
-    storage: Storage, totals: Totals, buffers: Tree, attributes: Attributes
-) -> tuple[Tree, Attributes]:
+
+def next_buffers(storage: Storage, totals: Totals, own: Buffers) -> Buffers:
+    buffers, attributes = own
     old, source, shard_group = storage.buffers, totals.first_rank_with_data, storage.shard_group
     if source is None or not old:
         return old, storage.attributes

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from funcshard.data.batch import to_device
-from funcshard.functional.attributes import Attributes, bound
 from funcshard.functional.compiler import RegionalCompiler
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
 from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import ending_checkpoints, recomputing
-from funcshard.functional.slots import Tree
+from funcshard.functional.slots import Attributes, Tree, bound
 from funcshard.runtime.interrupts import interruptible
 from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage

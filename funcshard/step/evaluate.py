@@ -9,9 +9,9 @@ import optree
 from torch import Tensor
 
 from funcshard.data.batch import split
-from funcshard.functional.attributes import bound
 from funcshard.functional.messages import check_choice, check_count, digest
 from funcshard.functional.precision import autocast
+from funcshard.functional.slots import bound
 from funcshard.parallel.shard_group import full_copy, is_distributed
 from funcshard.parallel.world import connect
 from funcshard.runtime.interrupts import guarded
@@ -19,7 +19,7 @@ from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import forbidding_writes, unsharded
 from funcshard.step.call import LossFn, calling, refresh_edited, resolve_arguments
-from funcshard.step.metrics import Metrics, evaluation_metrics
+from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.totals import sum_over_ranks
 
 T = TypeVar("T")
@@ -38,10 +38,8 @@ def gather(tree: T) -> T:
     sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
     if not sharded:
         return copies()
-    with (
-        connect().collective_call(f"gather of tree {digest(sharded)}") as coordinator,
-        coordinator.lockstep(),
-    ):
+    call = connect().collective_call(f"gather of tree {digest(sharded)}")
+    with call as coordinator, coordinator.lockstep():
         return copies()
 
 
@@ -94,7 +92,7 @@ def eval_step(
                 for number, (part, examples) in enumerate(split(batch, microbatches)):
                     with call.microbatch(number, storage.attributes, salt):
                         outputs.append(call.run(part, examples, storage.buffers)[1])
-            return evaluation_metrics(sum_over_ranks(storage, outputs).download)
+            return deferred_metrics(sum_over_ranks(storage, outputs))
 
     return evaluate
 

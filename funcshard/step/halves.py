@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator, check_can_step
 from funcshard.step.loss import LossOutput
-from funcshard.step.metrics import Metrics, step_metrics
+from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduce import Reducer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
@@ -52,15 +51,13 @@ def value_and_grad(
             gradients = backward.reducer.finish()
             totals = sum_over_ranks(storage, backward.outputs, gradients)
             check_reaches_leaves(storage, totals)
-            buffers, attributes = next_buffers(
-                storage, totals, backward.buffers, backward.attributes
-            )
+            buffers, attributes = next_buffers(storage, totals, backward.buffers)
             storage.offer(attributes)
             shards = {}
             for group in storage.groups:
                 shard = gradients.shards.pop(group).to(group.key.master)
                 shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
-            metrics = step_metrics(totals.download, rates_of(storage), backward.engine)
+            metrics = deferred_metrics(totals, rates_of(storage), backward.engine)
             unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
             grads = {name: group.view(name, shards[group]) for name, group in groups.items()}
@@ -85,9 +82,7 @@ def apply_gradients(
         check_can_step(storage)
         check_clip_norm(clip_norm)
         given, shard_group = _checked(storage, grads, buffers), storage.shard_group
-        shards = {
-            n: s for n, grad in given.items() if (s := shard_group.shard_of(grad)) is not None
-        }
+        shards = {n: s for n, g in given.items() if (s := shard_group.shard_of(g)) is not None}
         output = LossOutput(math.nan, 1 / shard_group.world.size, {}, set(given))
         reducer = Reducer(storage, 1, loss_scale=None, wide=True)
         with reducer.serving():
@@ -99,17 +94,12 @@ def apply_gradients(
             reducer.flush()
             storage.coordinator.exchange()
         gradients = reducer.finish(shards)
-        totals = clip(sum_over_ranks(storage, [output], gradients), clip_norm)
-
-        has_data = storage.coordinator.exchange(bool(given))
-        totals = replace(totals, first_rank_with_data=has_data.index(any(has_data)))
+        totals = clip(sum_over_ranks(storage, [output], gradients, bool(given)), clip_norm)
         attributes = storage.attributes if buffers is None else storage.offered_attributes
-        new = next_buffers(
-            storage, totals, storage.buffers if buffers is None else buffers, attributes
-        )
+        new = next_buffers(storage, totals, (buffers or storage.buffers, attributes))
         rates = rates_of(storage)
-        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, *new)
-        return State(storage), step_metrics(totals.download, rates, None)
+        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, new)
+        return State(storage), deferred_metrics(totals, rates)
 
 
 def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree | None) -> Tree:

@@ -1,8 +1,7 @@
 """Metrics, which stay on their way from the device until they are first read."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optree
@@ -11,7 +10,7 @@ from funcshard.display.report import Displayed, Report, Row, Table, shorten
 from funcshard.display.tables import format_number
 from funcshard.functional.messages import listing
 from funcshard.step.loss import check_weight
-from funcshard.step.totals import Download, Result
+from funcshard.step.totals import Totals
 from funcshard.step.update import Rates
 
 _MOST_ROWS = 24
@@ -82,34 +81,26 @@ class Metrics(Displayed):
         return Report("Metrics", facts, [Table(["name", "value"], rows)], notes)
 
 
-def evaluation_metrics(download: Download) -> Metrics:
-    return _deferred(download, lambda r: Metrics(loss=r.loss, aux=r.aux, weight=r.weight))
+def deferred_metrics(
+    totals: Totals, rates: Rates | None = None, engine: str | None = None
+) -> Metrics:
+    """An evaluation has no `rates`, and `apply_gradients` has no `engine` and so no loss."""
+    download = totals.download
 
-
-def step_metrics(download: Download, rates: Rates, engine: str | None) -> Metrics:
-    """Without an `engine` there was no loss function, and so there is no loss or weight."""
-    lr, loss_scale = next(iter(rates.lrs.values())), rates.loss_scale
-
-    def build(result: Result) -> Metrics:
-        return Metrics(
-            loss=result.loss if engine else math.nan,
+    def read() -> Metrics:
+        result = download.result()
+        check_weight(result.bad_weight)
+        metrics = Metrics(loss=result.loss, aux=result.aux, weight=result.weight, engine=engine)
+        if rates is None:
+            return metrics
+        return replace(
+            metrics if engine else Metrics(weight=math.nan),
             grad_norm=result.grad_norm,
             skipped=not result.applied,
             unused=result.unused,
-            aux=result.aux,
-            engine=engine,
-            weight=result.weight if engine else math.nan,
-            lr=lr,
-            loss_scale=loss_scale,
+            lr=next(iter(rates.lrs.values())),
+            loss_scale=rates.loss_scale,
         )
-
-    return _deferred(download, build)
-
-
-def _deferred(download: Download, build: Callable[[Result], Metrics]) -> Metrics:
-    def read() -> Metrics:
-        check_weight(download.result().bad_weight)
-        return build(download.result())
 
     metrics = Metrics.__new__(Metrics)
     vars(metrics)["_read"] = read

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ from funcshard.parallel.full_leaves import spread_over_ranks
 from funcshard.state.param_group import ParamGroup
 
 logger = logging.getLogger("funcshard")
+
+_Leaf = tuple[Tensor, Tensor, LeafState]
+"""The masters, gradient and optimizer state of a leaf, or of a flat slice of leaves."""
 
 
 class Update(NamedTuple):
@@ -48,10 +52,10 @@ class GroupOptimizer:
             return []
         errors: list[Exception] = []
 
-        def step(leaf: int, param: Tensor, grad: Tensor, state: LeafState) -> None:
-            arguments = update.scalars.updated[leaf], update.scalars.factor, param, grad, state
+        def step(number: int, leaf: _Leaf) -> None:
+            arguments = update.scalars.updated[number], update.scalars.factor, leaf
             try:
-                self._apply(rule, update.steps[update.labels[leaf]][1], *arguments)
+                self._apply(rule, update.steps[update.labels[number]][1], *arguments)
             except Exception as error:
                 errors.append(error)
 
@@ -67,12 +71,12 @@ class GroupOptimizer:
         if self._compile and rule.elementwise and rule not in self._compiled:
             self._compiled[rule] = Compiler().compile(_apply, fullgraph=True)
         if compiled := self._compiled.get(rule):
-            updated, factor, param, grad, state = arguments
+            updated, factor, leaf = arguments
             # As tensors, a new rate or count compiles nothing. Nor does a detached view.
             numbers: Any = (factor.new_full((), number) for number in (step.lr, step.count))
-            flat = param.detach(), grad.detach(), {key: t.detach() for key, t in state.items()}
+            leaf = optree.tree_map(Tensor.detach, leaf)
             try:
-                return compiled(rule, Step(*numbers), updated.clone(), factor, *flat)
+                return compiled(rule, Step(*numbers), updated.clone(), factor, leaf)
             except Exception as error:  # If the rule is at fault, the eager update says so.
                 logger.warning("The %s rule is not compiled: %.300s", rule.name, error)
                 self._compiled[rule] = None
@@ -81,22 +85,13 @@ class GroupOptimizer:
 
 def _fused(group: ParamGroup, update: Update) -> ops.AdamW:
     grad, scalars, averages, steps, labels, _ = update
-    settings = {
-        label: (rule._fused, step) for label, (rule, step) in enumerate(steps) if rule._fused
-    }
+    settings = {i: (rule._fused, step) for i, (rule, step) in enumerate(steps) if rule._fused}
     moments = group.moments["exp_avg"], group.moments["exp_avg_sq"]
     return ops.AdamW(grad, *moments, averages, scalars, settings, labels)
 
 
-def _apply(
-    rule: Rule,
-    step: Step,
-    updated: Tensor,
-    factor: Tensor,
-    param: Tensor,
-    grad: Tensor,
-    state: LeafState,
-) -> None:
+def _apply(rule: Rule, step: Step, updated: Tensor, factor: Tensor, leaf: _Leaf) -> None:
+    param, grad, state = leaf
     copies = {key: tensor.clone() for key, tensor in state.items()}
     grad = grad.to(param.dtype) * factor.to(param.dtype)
     new_param, new_state = checked_update(rule, param.clone(), grad, copies, step)
@@ -106,28 +101,26 @@ def _apply(
 
 def _elementwise(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
     """Neighbours with one label go as one slice, padding and all."""
-    size, starts = (
-        chunk_size(group.master),
-        [leaf.shard_at for leaf in group.layout.leaves.values()],
-    )
+    size = chunk_size(group.master)
+    starts = [leaf.shard_at for leaf in group.layout.leaves.values()]
     firsts = np.flatnonzero(np.diff(update.labels, prepend=-1)).tolist()
     stops = [*(starts[leaf] for leaf in firsts[1:]), group.layout.shard_size]
     for leaf, stop in zip(firsts, stops, strict=True):
         for at in range(starts[leaf], stop, size) if update.reached[leaf] else ():
             span = slice(at, min(at + size, stop))
             state = {key: buffer[span] for key, buffer in group.moments.items()}
-            step(leaf, group.master[span], update.grad[span], state)
+            step(leaf, (group.master[span], update.grad[span], state))
 
 
 def _by_leaf(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
     numbers = {name: number for number, name in enumerate(group.rules)}
 
-    def step_leaf(name: str, grad: Tensor, param: Tensor, *moments: Tensor) -> None:
+    def run(name: str, grad: Tensor, param: Tensor, *moments: Tensor) -> None:
         state = dict(zip(group.moments, moments, strict=True)) | group.extras[name]
-        step(numbers[name], param, grad, state)
+        step(numbers[name], (param, grad, state))
 
     names = [name for name, leaf in numbers.items() if update.reached[leaf]]
     written = [group.master, *group.moments.values()]
     spread_over_ranks(
-        group.master_group, group.layout, names, step_leaf, update.grad, written, group.extras
+        group.master_group, group.layout, names, run, update.grad, written, group.extras
     )

@@ -22,6 +22,8 @@ from funcshard.step.reduce import Gradients
 
 _Column = Path | int | None
 """A path of `aux`, a bit mask of the leaves that a microbatch left unused, or `None`: the loss."""
+_Row = tuple[Scalar, dict[_Column, Scalar]]
+"""A microbatch's weight and values."""
 
 
 class Result(NamedTuple):
@@ -56,24 +58,18 @@ class Download:
             self._event.synchronize()
             if self._channel is not None and self._channel.lost:  # Its collectives were aborted.
                 raise RuntimeError(self._channel.lost)
-            size = 1 + len(self._paths)
-            head, sums, weights, used = np.split(self._values, [3, 3 + size, 3 + 2 * size])
-            (applied, norm, bad_weight), used = head.tolist(), used > 0
-            columns = zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True)
-            means: dict[Any, float] = {key: total / w for key, total, w in columns if w}
-            loss = means.pop(None, math.nan)
-            unused = () if used.all() else [n for n in self._names if not used[self._numbers[n]]]
-            self._result = Result(
-                float(weights[0]),
-                loss,
-                unflatten(means),
-                norm,
-                bool(applied),
-                used,
-                tuple(unused),
-                bad_weight,
-            )
+            self._result = self._decode()
         return self._result
+
+    def _decode(self) -> Result:
+        size = 1 + len(self._paths)
+        head, sums, weights, flags = np.split(self._values, [3, 3 + size, 3 + 2 * size])
+        (applied, norm, bad_weight), used = head.tolist(), flags > 0
+        columns = zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True)
+        means: dict[Any, float] = {key: total / weight for key, total, weight in columns if weight}
+        weight, loss = float(weights[0]), means.pop(None, math.nan)
+        unused = () if used.all() else tuple(n for n in self._names if not used[self._numbers[n]])
+        return Result(weight, loss, unflatten(means), norm, bool(applied), used, unused, bad_weight)
 
 
 @dataclass(frozen=True)
@@ -88,17 +84,20 @@ class Totals:
 
 
 def sum_over_ranks(
-    storage: Storage, outputs: Sequence[LossOutput], gradients: Gradients | None = None
+    storage: Storage,
+    outputs: Sequence[LossOutput],
+    gradients: Gradients | None = None,
+    has_data: bool = True,
 ) -> Totals:
     """Every rank adds the same numbers in the same order, so all get the same bits."""
     device, leaves = storage.shard_group.device, len(storage.names) if gradients else 0
-    rows: list[tuple[Scalar, dict[_Column, Scalar]]] = []
+    rows: list[_Row] = []
     for output in outputs:
         if not output.weightless:
             unused = storage.number_of.keys() - output.used if gradients else ()
             mask = sum(1 << storage.number_of[name] for name in unused)
             rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
-    paths, masks, first = _agree_on_columns(storage, rows, has_data=bool(outputs))
+    paths, masks, first = _agree_on_columns(storage, rows, has_data and bool(outputs))
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
     usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
@@ -138,24 +137,21 @@ def check_reaches_leaves(storage: Storage, totals: Totals) -> None:
 
 
 def _agree_on_columns(
-    storage: Storage, rows: list[tuple[Scalar, dict[_Column, Scalar]]], has_data: bool
+    storage: Storage, rows: list[_Row], has_data: bool
 ) -> tuple[list[Path], list[int], int | None]:
     """All ranks' paths and masks, and the first rank that has data."""
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
     mine = [f"{key:x}" if isinstance(key, int) else key for key in keys]
-    everyone = storage.coordinator.exchange(mine if has_data else None)
-    found = [key for keys in everyone for key in keys or ()]
+    everyone = storage.coordinator.exchange([has_data, mine])
+    found = [key for _, keys in everyone for key in keys]
     paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
     masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))
-    first = next((rank for rank, keys in enumerate(everyone) if keys is not None), None)
+    first = next((rank for rank, (has, _) in enumerate(everyone) if has), None)
     return list(paths), list(masks), first
 
 
 def _weighted_sums(
-    rows: list[tuple[Scalar, dict[_Column, Scalar]]],
-    columns: list[_Column],
-    squares: Scalar,
-    device: torch.device,
+    rows: list[_Row], columns: list[_Column], squares: Scalar, device: torch.device
 ) -> Tensor:
     """`squares`, the sum of the bad weights, each column's weighted sum, and each one's weight."""
     numbers = [squares]

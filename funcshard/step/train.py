@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, TypedDict, Unpack, overload
 
 from funcshard.data.batch import split
 from funcshard.functional.messages import check_count
@@ -10,7 +10,7 @@ from funcshard.state.state import State, opened, storage_of
 from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator
-from funcshard.step.metrics import Metrics, step_metrics
+from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
 from funcshard.step.update import check_clip_norm, clip, rates_of, update_and_average
@@ -22,29 +22,18 @@ class TrainStep(Protocol):
     ) -> tuple[State, Metrics]: ...
 
 
-@overload
-def train_step(
-    loss_fn: LossFn,
-    *,
-    microbatches: int = 1,
-    clip_norm: float | None = None,
-    donate: bool = True,
-    autodiff: str = "auto",
-    compile: bool = False,
-) -> TrainStep: ...
+class _Options(TypedDict, total=False):
+    microbatches: int
+    clip_norm: float | None
+    donate: bool
+    autodiff: str
+    compile: bool
 
 
 @overload
-def train_step(
-    *,
-    microbatches: int = 1,
-    clip_norm: float | None = None,
-    donate: bool = True,
-    autodiff: str = "auto",
-    compile: bool = False,
-) -> Callable[[LossFn], TrainStep]: ...
-
-
+def train_step(loss_fn: LossFn, **options: Unpack[_Options]) -> TrainStep: ...
+@overload
+def train_step(**options: Unpack[_Options]) -> Callable[[LossFn], TrainStep]: ...
 def train_step(
     loss_fn: LossFn | None = None,
     *,
@@ -98,10 +87,10 @@ def train_step(
             totals = clip(sum_over_ranks(storage, backward.outputs, gradients), clip_norm)
             check_reaches_leaves(storage, totals)
 
-            buffers = next_buffers(storage, totals, backward.buffers, backward.attributes)
+            buffers = next_buffers(storage, totals, backward.buffers)
             rates = rates_of(storage)
-            update_and_average(storage, optimizer, gradients, totals, rates, *buffers)
-            return State(storage), step_metrics(totals.download, rates, backward.engine)
+            update_and_average(storage, optimizer, gradients, totals, rates, buffers)
+            return State(storage), deferred_metrics(totals, rates, backward.engine)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
     return step

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.attributes import Attributes
 from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree
 from funcshard.optim.ema import decay_at
-from funcshard.optim.groups import all_rules
-from funcshard.optim.rule import Rule, Step
+from funcshard.optim.rule import Rule, Step, all_rules
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.world import rank
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage
+from funcshard.step.buffers import Buffers
 from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
 from funcshard.step.totals import Download, Totals
@@ -70,11 +68,11 @@ def update_and_average(
     gradients: Gradients,
     totals: Totals,
     rates: Rates,
-    buffers: Tree,
-    attributes: Attributes,
+    buffers: Buffers,
 ) -> None:
     """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
     _check_not_stuck(storage, gradients, totals)
+    tensors, attributes = buffers
     progress = replace(storage.outcome.progress, step=storage.step + 1, attributes=attributes)
     pending = _pending(storage, progress, totals)
     steps, labels, reached = _label_leaves(storage, totals.usage, rates)
@@ -85,7 +83,7 @@ def update_and_average(
     errors: list[Exception] = []
     no_autocast = torch.autocast(storage.shard_group.device.type, enabled=False)
     with storage.coordinator.lockstep(), torch.no_grad(), no_autocast:
-        storage.advance(progress, buffers, pending)
+        storage.advance(progress, tensors, pending)
         for group, leaves in storage.numbers_of.items():
             grad = gradients.shards.pop(group)
             update = Update(

@@ -23,6 +23,15 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 _MAPPED_BYTES = 32 << 20
 
 
+def as_path(path: PathLike) -> Path:
+    """Absolute, so that a later change of the working directory does not move it."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, not a {type(path).__name__}.")
+    if not (text := os.fspath(path)) or "://" in text:
+        raise ValueError(f"path must name a place in the file system, not {text!r}.")
+    return Path(path).expanduser().absolute()
+
+
 class Rows(Protocol):
     """A leaf from which a rank takes just its rows, or everything with `[...]`. A tensor is one."""
 

@@ -1,21 +1,22 @@
-"""Writing safetensors files a little at a time, and sets of them in the Hugging Face layout.
+"""Writing safetensors files that survive a power cut, singly or in Hugging Face's layout.
 
 `safetensors.save_file` wants every tensor of a file in host memory at once, and reports a full
 disk as an error of its own. Here a file is a header followed by chunks, through ordinary writes.
 """
 
+import errno
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from funcshard.weights.disk import make_folder, sync
 
 CHUNK = 4 << 20
 """How many bytes pass through the host at a time."""
@@ -72,6 +73,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     dense = tensor.detach().resolve_conj().contiguous()
     # A lone element counts as contiguous at any stride, which `view` would refuse.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, true for NaN."""
+    return torch.equal(as_bytes(first), as_bytes(second).to(first.device))
 
 
 def chunks(tensor: Tensor) -> Iterator[np.ndarray]:
@@ -138,3 +144,38 @@ def _swap(stage: Path, folder: Path, stem: str) -> None:
     for file in folder.iterdir():
         if numbered.fullmatch(file.name) and file.name not in new:
             file.unlink()
+
+
+@contextmanager
+def synced(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that is on the disk when the block ends."""
+    try:
+        with open(path, "wb", buffering=1 << 18) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno and not error.filename:  # A failed write does not say where.
+            error.filename = str(path)
+        raise
+
+
+def sync(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file, where a folder is needed. Choose another path.")
+    if not folder.exists():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)

@@ -42,20 +42,20 @@ def groups(device):
         no_cuda = "it needs CUDA"
         return [
             Group("one process", 1, INTERPRET, _one_process(no_cuda)),
-            Group("one card", 2, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
-            Group("all cards", 3, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
+            Group("one GPU", 2, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
+            Group("all GPUs", 3, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
         ]
-    cards = range(torch.cuda.device_count())
-    linked = all(torch.cuda.can_device_access_peer(a, b) for a in cards for b in cards if a != b)
-    one_card = {
+    gpus = range(torch.cuda.device_count())
+    linked = all(torch.cuda.can_device_access_peer(a, b) for a in gpus for b in gpus if a != b)
+    one_gpu = {
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     }
-    nccl = _several_ranks("nccl", None if linked else "the cards have no peer access")
+    nccl = _several_ranks("nccl", None if linked else "the GPUs have no peer access")
     return [
         Group("one process", 1, {}, _one_process()),
-        Group("one card", 2, one_card, _several_ranks("gloo")),
-        Group("all cards", len(cards), {}, nccl, None if len(cards) > 1 else "there is one card"),
+        Group("one GPU", 2, one_gpu, _several_ranks("gloo")),
+        Group("all GPUs", len(gpus), {}, nccl, None if len(gpus) > 1 else "there is one GPU"),
     ]
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import funcshard as fs
-from funcshard.ops.backend import block_size
+from funcshard.ops.backend import BLOCK
 from tests.kernel_checks import Leaf, check_casts, check_reduce, check_update
 from tests.kernel_training import batch_for, masked_loss, network, train
 from tests.models import mlp, mse, regression
@@ -20,18 +20,18 @@ from tests.scenario import Scenario, play
 
 
 def reduce_kernel(device, dtype):
-    for size in (3 * block_size() + 16, block_size() + 7):
+    for size in (3 * BLOCK + 16, BLOCK + 7):
         for weights, accumulate in [([], True), ([0.3, 0.0], True), ([0.3, 0.0, 7.0] * 3, False)]:
             check_reduce(dtype, size, weights, accumulate, device)
 
 
 def update_kernel(device, dtype):
     leaves = [
-        Leaf(2 * block_size() + 16),
+        Leaf(2 * BLOCK + 16),
         Leaf(32, count=0),
         Leaf(0),
         Leaf(7, count=1000, lr=0.1, beta1=0.3),
-        Leaf(2 * block_size() + 5, gap=3, count=2, maximize=True, eps=1e-8),
+        Leaf(2 * BLOCK + 5, gap=3, count=2, maximize=True, eps=1e-8),
     ]
     for decay in (0.9, 0.0, 1.0):
         check_update(dtype, leaves, 2, True, decay, device)
@@ -76,7 +76,7 @@ def weighted(device, dtype, autodiff, options):
 
 
 def late_stream(device, options):
-    """One rank's card lags far behind its host, so only the order of streams keeps data right."""
+    """One rank's GPU lags far behind its host, so only the order of streams keeps data right."""
     rule, make_optimizer = adamw_pair(eps=0.1)
     state = fs.init(network(), rule, device=device, bucket_size=1024, **options)
     plain = Plain(network().to(device), make_optimizer)
@@ -187,7 +187,7 @@ def host_syncs(device, dtype, autodiff, rule, options):
 
 
 def offload(device, options):
-    """What the update needs is in host memory, and the card holds what `fs.plan` says."""
+    """What the update needs is in host memory, and the GPU holds what `fs.plan` says."""
     model = mlp(sizes=(6, 1024, 1024, 1024, 3))
     shared = {"ema": fs.EMA(0.9), "precision": "bf16", "offload": True, "bucket_size": 1 << 16}
     cost = fs.plan(model, world_size=fs.world_size(), **shared).levels[options["shard"]]

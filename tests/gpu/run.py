@@ -1,4 +1,4 @@
-"""All CUDA tests, on whatever cards there are. Needs only a Python with torch and triton."""
+"""All CUDA tests, on whatever GPUs there are. Needs only a Python with torch and triton."""
 
 import argparse
 import os
@@ -19,12 +19,12 @@ def main(options):
     from tests.gpu.runner import run_groups
 
     if options.device == "cpu":
-        cards = "no card: a rehearsal in Triton's interpreter"
+        gpus = "no GPU: a rehearsal in Triton's interpreter"
     elif torch.cuda.is_available():
-        cards = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        gpus = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
     else:
         return f"torch {torch.__version__} finds no GPU. `--device cpu` rehearses without one."
-    print(f"torch {torch.__version__}, triton {triton.__version__}, {cards}", flush=True)
+    print(f"torch {torch.__version__}, triton {triton.__version__}, {gpus}", flush=True)
     device = options.device
     tally = run_groups(groups(device), device, options.only, options.case_limit, options.limit)
     print(", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped")))

@@ -1,5 +1,6 @@
-"""Where a rank's shard of each leaf lies in the flat buffers that an update touches."""
+"""What an update is given: its scalars, its buffers, and where each leaf lies in them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,10 +8,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.optim.ema import ema_update
+from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.runtime.device import upload
 
 ALIGN = 16
 """Flat buffers are padded to this many elements, which lets kernels use 128-bit accesses."""
+
+
+class StepScalars(NamedTuple):
+    """What steers an update. These are tensors on the device, which the host does not read."""
+
+    applied: Tensor
+    """False to skip the step."""
+    updated: Tensor
+    """For each leaf, whether the step is applied and has a gradient for it."""
+    factor: Tensor
+    """What multiplies the gradient, in float64: averaging, unscaling and clipping in one."""
+
+
+class Average(NamedTuple):
+    buffer: Tensor
+    decay: float
+
+    def advance(self, span: slice, weights: Tensor, applied: Tensor) -> None:
+        decay = applied.new_ones((), dtype=torch.float64).masked_fill_(applied, self.decay)
+        self.buffer[span] = ema_update(self.buffer[span], weights, decay)
+
+
+class AdamW(NamedTuple):
+    """One step of AdamW on flat buffers, and of the averages that follow it."""
+
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    averages: Sequence[Average]
+    scalars: StepScalars
+    settings: dict[int, tuple[FusedAdamW, Step]]
+    labels: np.ndarray
+    """Each leaf's key in `settings`. Leaves with one label are equal in `scalars.updated` too."""
 
 
 class Chunk(NamedTuple):

@@ -1,4 +1,4 @@
-"""`fs.start_ranks`. Importing this needs no IPython, so that its absence is a clear error."""
+"""`fs.start_ranks`. It loads the notebook code when it is called, so a script never does."""
 
 import sys
 from importlib.util import find_spec
