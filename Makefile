@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many rank processes import the same modules, which should be compiled once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test gpu bench lab
 
@@ -31,6 +33,7 @@ lab: .venv/lab.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Of the installed modules, only those that are imported need compiling.
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -4,6 +4,7 @@ A test marked `@pytest.mark.ranks(1, 3)` runs its whole body on every rank: once
 process alone, and once on three processes. `run_on(count, fn, *args)` does the same for a function.
 """
 
+import gc
 import inspect
 import logging
 import os
@@ -52,6 +53,10 @@ def pytest_pyfunc_call(pyfuncitem):
     cloudpickle.register_pickle_by_value(pyfuncitem.module)
     run_on(count, lambda: test(**arguments))
     return True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would search all the libraries that tests import.
 
 
 def pytest_sessionfinish():

@@ -4,7 +4,6 @@ These tests spoil their processes, so they fork new ones from a server that has 
 """
 
 import itertools
-import multiprocessing
 import os
 import re
 import signal
@@ -28,13 +27,11 @@ from funcshard.state.param_group import ParamGroup
 from funcshard.step.reduce import Reducer
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
+from tests.pool import forks
 
 TIMEOUT = 2
 PLACES = ["forward", "backward", "transfer", "update"]
 LINKS = ["peer", "collective", "hosts"]
-
-forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload([__name__, "torch.distributed.tensor", "torch._dynamo"])
 
 
 def as_rank(settings, report, linger, function, *args):
