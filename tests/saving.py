@@ -85,7 +85,7 @@ def everything(state):
     storage = storage_of(state)
     return snapshot(state), {
         "notes" if k == "attributes" else k: v
-        for k, v in dataclasses.asdict(storage.outcome.progress).items()
+        for k, v in dataclasses.asdict(storage.resolve().progress).items()
     }
 
 

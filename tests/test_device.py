@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import pickle
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import funcshard as fs
+from funcshard.ops import foreach
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.world import connect
 from funcshard.runtime import device
@@ -198,13 +200,16 @@ def test_a_late_device_raises_on_the_same_non_finite_step_and_logs_each_skip(cap
     assert state.step == caplog.text.count("was skipped") == 19
 
 
-def test_a_rule_that_writes_in_place_or_minds_nan_leaves_no_trace_of_a_skipped_step():
+def test_a_skipped_step_shows_a_rule_no_nan_and_drops_its_writes_and_errors():
     def update(param, grad, state, step):
         state["sum"].add_(grad)
         param.sub_(state["sum"])
-        assert grad.isfinite().all()
+        finite.append(bool(grad.isfinite().all()))
+        if len(finite) == 3:
+            raise ArithmeticError
         return param, state
 
+    finite = []
     rule = fs.optim.Rule(lambda param: {"sum": torch.zeros_like(param)}, update)
     state, step = fs.init(mlp(), rule), fs.train_step(lambda m, b, scale: mse(m, b) * scale)
     before = snapshot(state)
@@ -212,6 +217,35 @@ def test_a_rule_that_writes_in_place_or_minds_nan_leaves_no_trace_of_a_skipped_s
         state, metrics = step(state, regression(), math.nan)
         assert metrics.skipped
         assert_identical(snapshot(state), before)
+    assert len(finite) > 3 and all(finite)
+
+
+def test_buffers_keep_their_strides_and_an_empty_one_launches_nothing():
+    model = nn.Linear(6, 3)
+    model.register_buffer("table", torch.arange(6.0).view(2, 3).T)
+    model.register_buffer("nothing", torch.empty(0, dtype=torch.int8))
+    state, step = fs.init(model), fs.train_step(lambda m, b: mse(m, b) * m.table.T.view(-1)[1])
+    with mock.patch.object(foreach, "split_columns", wraps=foreach.split_columns) as split:
+        for _ in range(2):
+            state, _ = step(state, regression())
+    assert_identical(state.buffers, dict(model.named_buffers()))
+    assert {call.args[0].numel() for call in split.call_args_list} == {6}
+
+
+def test_metrics_that_are_kept_unread_hold_no_host_buffer_once_the_next_step_has_run():
+    state, step, arrays, history = fs.init(mlp()), fs.train_step(mse), [], []
+
+    def download(tensor):
+        array, event = real(tensor)
+        arrays.append(weakref.ref(array))
+        return array, event
+
+    real = device.download
+    with mock.patch.object(device, "download", download):
+        for _ in range(3):
+            state, metrics = step(state, regression())
+            history.append(metrics)
+    assert [array() for array in arrays[:2]] == [None, None]
 
 
 class Leaves(nn.Module):

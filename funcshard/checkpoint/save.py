@@ -132,7 +132,7 @@ def _plan(
     manifest = Manifest(
         id=coordinator.exchange(secrets.token_hex(8))[0],
         shards=shard_group.size,
-        progress=storage.outcome.progress,
+        progress=storage.resolve().progress,
         metadata=metadata,
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
@@ -150,7 +150,7 @@ def chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
 
 def _trained(storage: Storage, name: str) -> Trained:
     group = storage.group_of[name]
-    count = int(storage.outcome.counts[storage.number_of[name]])
+    count = int(storage.resolve().counts[storage.number_of[name]])
     return Trained(group.rules[name].name, [*group.moments, *group.extras[name]], count)
 
 

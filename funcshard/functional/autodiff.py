@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from funcshard.functional.slots import INERT, MODULE_INTERNALS, Tree
+from funcshard.functional.slots import INERT, MODULE_INTERNALS, Tree, buffer_dicts
 
 Forward = Callable[[Tree], tuple[Tensor, bool]]
 Sink = Callable[[str, Tensor], None]
@@ -27,7 +27,7 @@ class Options(NamedTuple):
     loss_scale: Tensor | None
     modules: Sequence[nn.Module]
     """All that forward may leave a tensor in."""
-    streams: bool
+    overlaps: bool
     """If not, gradients may wait until backward ends, which saves a hook for each."""
 
     def cotangent(self, loss: Tensor) -> Tensor:
@@ -82,10 +82,10 @@ def with_autograd(forward: Forward, leaves: Tree, sink: Sink, options: Options) 
         with torch.enable_grad():
             loss, counts = forward(aliases)
         if counts and loss.requires_grad:
-            for name, leaf in aliases.items() if options.streams else ():
+            for name, leaf in aliases.items() if options.overlaps else ():
                 leaf.register_post_accumulate_grad_hook(partial(divert, name))
             loss.backward(options.cotangent(loss))
-            for name, leaf in () if options.streams else aliases.items():
+            for name, leaf in () if options.overlaps else aliases.items():
                 divert(name, leaf)
         return loss
     finally:
@@ -154,7 +154,7 @@ def release_cached_tensors(modules: Sequence[nn.Module]) -> None:
     for attributes, key in _attributes(modules):
         attributes[key] = _released(attributes[key])
     # Forward may also have filled a buffer that was `None`, and so belongs to no state.
-    _released([buffers for module in modules if (buffers := vars(module)["_buffers"])])
+    _released(buffer_dicts(modules))
 
 
 def _released(value: Any, depth: int = 3) -> Any:

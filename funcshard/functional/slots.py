@@ -45,6 +45,10 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
+def buffer_dicts(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    return [module._buffers for module in modules if module._buffers]
+
+
 def as_parameters(aliases: Tree) -> Tree:
     """Let `aliases` pass for `nn.Parameter`s, as `Module.get_parameter` demands.
 

@@ -36,7 +36,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, with no wait for it. The caller may overwrite `tensor` at once."""
     plain = type(tensor) is Tensor and tensor.layout == torch.strided
     if not (plain and tensor.is_cpu and device.type == "cuda"):
-        return tensor.to(device)
+        return tensor.to(device, non_blocking=device.type == "cuda")
     # A copy from pageable memory may wait for the stream, and pinned memory that the caller owns
     # could change before the copy runs. torch's allocator keeps this block until it has run.
     staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)

@@ -105,8 +105,8 @@ class ParamGroup:
         self.master_group = shard_group.on_host if self.offload else shard_group
         """The ranks, with the device that the masters, moments and EMA are on."""
 
-        def zeros(dtype: torch.dtype, travels: bool = False) -> Tensor:
-            if travels and self.offload and self.device.type != "meta":
+        def zeros(dtype: torch.dtype, pinned: bool = False) -> Tensor:
+            if pinned and self.offload and self.device.type != "meta":
                 return host_empty((layout.shard_size,), dtype, self.device).zero_()
             return torch.zeros(layout.shard_size, dtype=dtype, device=self.master_group.device)
 
@@ -120,14 +120,14 @@ class ParamGroup:
         scattered = self.is_full and self.is_split and key.rule is not None
         self.own_master = key.master == key.compute and not (self.offload or scattered)
         """Whether the weights are their own master."""
-        self.master = self.weights.mine if self.own_master else zeros(key.master, travels=True)
+        self.master = self.weights.mine if self.own_master else zeros(key.master, pinned=True)
         full_master = self.own_master and self.is_full
         self.segments = layout.segments(full_master=full_master, full_target=self.is_full)
         self._destinations = [] if self.own_master else [self.weights.mine]
         if self.is_full and self.is_split:
             self._destinations += self.weights.peers
 
-        self.host_grad = zeros(key.master, travels=True) if self.offload else None
+        self.host_grad = zeros(key.master, pinned=True) if self.offload else None
         self.moments = {entry: zeros(dtype) for entry, dtype in key.moments}
         self.averages = {} if config.ema is None else {"ema": zeros(key.master)}
         self.extras = {

@@ -152,7 +152,7 @@ class State(Displayed):
         if isinstance(self._content, _Loose):
             note = "It was rebuilt from leaves, and takes its own memory when it is first used."
             return Report("State", facts, [module_table(title, specs, trainable, ())], [note])
-        modules = module_table(title, specs, trainable, set(storage.outcome.unused))
+        modules = module_table(title, specs, trainable, set(storage.resolve().unused))
         cost = cost_of(storage, replicas=1, microbatches=2)  # One microbatch may need less.
         memory = memory_table("memory", {"per rank": cost}, traffic=False)
         return Report("State", facts, [modules, memory])
@@ -185,7 +185,7 @@ class State(Displayed):
     def _origin(self) -> _Origin:
         if isinstance(content := self._valid(), _Loose):
             return content.origin
-        return _Origin(content.outcome.progress, content, content.version)
+        return _Origin(content.resolve().progress, content, content.version)
 
     def _tree(self, field: str, stored: Callable[[Storage], Any]) -> Any:
         content = self._valid()
@@ -241,7 +241,7 @@ def set_trainable(state: State, selector: Selector) -> State:
         coordinator.agree(names, "The ranks chose different leaves. Give all the same selector.")
         if names == storage.names:
             with coordinator.lockstep():
-                storage.advance(storage.outcome.progress, storage.buffers)
+                storage.advance(storage.resolve().progress, storage.buffers)
             return State(storage)
         old, chosen = state._trees(), set(names)
         leaves = old.frozen | old.trainable
@@ -252,7 +252,7 @@ def set_trainable(state: State, selector: Selector) -> State:
             {name: moments for name, moments in old.opt_state.items() if name in chosen},
             old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
         )
-        successor = from_trees(storage, trees, storage.outcome.progress)
+        successor = from_trees(storage, trees, storage.resolve().progress)
         with coordinator.lockstep():
             storage.retire(successor)
     return State(successor)

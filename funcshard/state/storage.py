@@ -100,7 +100,7 @@ class Storage:
     def start(self, buffers: Tree, counts: Mapping[str, int]) -> None:
         """Take the buffers, and the leaves' step counts, once all masters are in place."""
         self.buffers = {name: buffers[name] for name in self.model.slots.buffer_names}
-        self.outcome.counts[:] = [counts.get(name, 0) for name in self.number_of]
+        self.resolve().counts[:] = [counts.get(name, 0) for name in self.number_of]
         self.refresh()
 
     def advance(
@@ -114,13 +114,13 @@ class Storage:
 
         All ranks call this in lockstep. Up to here, an error has consumed nothing.
         """
-        self._set(self.outcome._replace(progress=progress), buffers, pending)
+        self._set(self.resolve()._replace(progress=progress), buffers, pending)
         self._altered.update(altered)
         self.version += 1
 
     def retire(self, successor: "Storage") -> None:
         """Donate this storage to one with another layout, and let its memory go."""
-        self.advance(self.outcome.progress, {})
+        self.advance(self.resolve().progress, {})
         for name in vars(self).keys() - {"config", "model", "shard_group", "version"}:
             delattr(self, name)
         self.successor = successor
@@ -129,15 +129,14 @@ class Storage:
         self._outcome, self.buffers, self._pending = outcome, buffers, pending
         progress = outcome.progress
         self.seed, self.step, self.attributes = progress.seed, progress.step, progress.attributes
-        self.offered_attributes = progress.attributes
+        self.latest_attributes = progress.attributes
         self.loss_scale = pending.loss_scale if pending else None
         if pending is None and progress.loss_scale is not None:
             scale = torch.tensor(progress.loss_scale, dtype=torch.float64, device="cpu")
             self.loss_scale = scale.to(self.shard_group.device)
 
-    @property
-    def outcome(self) -> Outcome:
-        """That of the last step. This waits for the device if that step still runs."""
+    def resolve(self) -> Outcome:
+        """The outcome of the last step. This waits for the device if that step still runs."""
         if self._pending is not None:  # Cut short by Ctrl-C, this can simply run again.
             progress, self._outcome.counts[:], unused = self._pending.outcome()
             self._outcome = Outcome(progress, self._outcome.counts, unused)
@@ -146,7 +145,7 @@ class Storage:
 
     def altered(self) -> set[str]:
         """The leaves that another `fs.init` would not bring back."""
-        return self._altered.union(compress(self.number_of, self.outcome.counts))
+        return self._altered.union(compress(self.number_of, self.resolve().counts))
 
     @property
     def coordinator(self) -> Coordinator:
@@ -166,9 +165,9 @@ class Storage:
         finally:
             self.in_bind = outer
 
-    def offer(self, attributes: Attributes) -> None:
+    def keep_attributes(self, attributes: Attributes) -> None:
         """Keep those that go with the buffers that `value_and_grad` returns."""
-        self.offered_attributes = attributes
+        self.latest_attributes = attributes
 
     def count_evaluation(self, weights: str) -> int:
         """How many evaluations of `weights` there have been since the last step, with this one."""
@@ -187,7 +186,7 @@ class Storage:
 
     @property
     def opt_state(self) -> dict[str, LeafState]:
-        counts = torch.from_numpy(self.outcome.counts).unbind()
+        counts = torch.from_numpy(self.resolve().counts).unbind()
         return {n: {"step": counts[self.number_of[n]], **s} for n, s in self._moments.items()}
 
     @cached_property

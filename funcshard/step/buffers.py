@@ -31,11 +31,15 @@ def next_buffers(storage: Storage, totals: Totals, own: Buffers) -> Buffers:
     for name, (shape, dtype) in changed.items():
         result[name] = torch.empty(shape, dtype=getattr(torch, dtype), device=shard_group.device)
     sent = buffers if shard_group.world.rank == source else result
-    for batch in foreach.batches(result):
+    # torch's CUDA kernel for splitting divides by zero if it is given no elements at all.
+    for batch in foreach.batches({name: b for name, b in result.items() if b.numel()}):
         flat = shard_group.broadcast([sent[name] for name in batch], source)
         if not host_chooses:
             kept = torch.cat([old[name].reshape(-1) for name in batch], out=torch.empty_like(flat))
             new, kept = flat.view(torch.uint8), kept.view(torch.uint8)
             torch.where(totals.scalars.applied, new, kept, out=new)
         foreach.split_columns(flat, [buffer.view(-1) for buffer in batch.values()])
+    for name, like in buffers.items():  # Such as a transposed or a channels-last one.
+        if not like.is_contiguous() and like.shape == result[name].shape:
+            result[name] = torch.empty_like(like).to(result[name]).copy_(result[name])
     return result, attributes

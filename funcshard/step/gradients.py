@@ -168,7 +168,7 @@ class Backward:
             return loss, not output.weightless
 
         engine, leaves = autodiff.ENGINES[self.engine], call.weights[0].trainable
-        options = autodiff.Options(call.storage.loss_scale, self._modules, self.reducer.streams)
+        options = autodiff.Options(call.storage.loss_scale, self._modules, self.reducer.overlaps)
         return engine(forward, leaves, self._sink, options)
 
     def _begin(self, output: LossOutput) -> None:

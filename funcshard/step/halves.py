@@ -21,7 +21,7 @@ from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduce import Reducer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
-from funcshard.step.update import check_clip_norm, clip, rates_of, update_and_average
+from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
 
 
 def value_and_grad(
@@ -52,12 +52,12 @@ def value_and_grad(
             totals = sum_over_ranks(storage, backward.outputs, gradients)
             check_reaches_leaves(storage, totals)
             buffers, attributes = next_buffers(storage, totals, backward.buffers)
-            storage.offer(attributes)
+            storage.keep_attributes(attributes)
             shards = {}
             for group in storage.groups:
                 shard = gradients.shards.pop(group).to(group.key.master)
                 shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
-            metrics = deferred_metrics(totals, rates_of(storage), backward.engine)
+            metrics = deferred_metrics(totals, wait_for_rates(storage), backward.engine)
             unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
             grads = {name: group.view(name, shards[group]) for name, group in groups.items()}
@@ -84,7 +84,7 @@ def apply_gradients(
         given, shard_group = _checked(storage, grads, buffers), storage.shard_group
         shards = {n: s for n, g in given.items() if (s := shard_group.shard_of(g)) is not None}
         output = LossOutput(math.nan, 1 / shard_group.world.size, {}, set(given))
-        reducer = Reducer(storage, 1, loss_scale=None, wide=True)
+        reducer = Reducer(storage, 1, loss_scale=None, in_master_dtype=True)
         with reducer.serving():
             reducer.begin(output.weight)
             for name, group in storage.group_of.items():
@@ -95,9 +95,9 @@ def apply_gradients(
             storage.coordinator.exchange()
         gradients = reducer.finish(shards)
         totals = clip(sum_over_ranks(storage, [output], gradients, bool(given)), clip_norm)
-        attributes = storage.attributes if buffers is None else storage.offered_attributes
+        attributes = storage.attributes if buffers is None else storage.latest_attributes
         new = next_buffers(storage, totals, (buffers or storage.buffers, attributes))
-        rates = rates_of(storage)
+        rates = wait_for_rates(storage)
         update_and_average(storage, GroupOptimizer(), gradients, totals, rates, new)
         return State(storage), deferred_metrics(totals, rates)
 

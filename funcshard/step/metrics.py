@@ -20,8 +20,8 @@ _MOST_ROWS = 24
 class Metrics(Displayed):
     """What a step measured, as Python values that are the same on all ranks.
 
-    The first read waits for the device to finish that step, and needs no other rank. A number that
-    a call does not compute is NaN, as is the loss of a step without data.
+    The first read waits until the device has reduced that step's gradient, and needs no other
+    rank. A number that a call does not compute is NaN, as is the loss of a step without data.
     """
 
     loss: float = math.nan

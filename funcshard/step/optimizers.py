@@ -93,7 +93,8 @@ def _fused(group: ParamGroup, update: Update) -> ops.AdamW:
 def _apply(rule: Rule, step: Step, updated: Tensor, factor: Tensor, leaf: _Leaf) -> None:
     param, grad, state = leaf
     copies = {key: tensor.clone() for key, tensor in state.items()}
-    grad = grad.to(param.dtype) * factor.to(param.dtype)
+    # On NaN, or on zeros, a rule that iterates until it converges might never return.
+    grad = torch.where(updated, grad.to(param.dtype) * factor.to(param.dtype), 1)
     new_param, new_state = checked_update(rule, param.clone(), grad, copies, step)
     for old, new in [(param, new_param), *((state[key], new_state[key]) for key in state)]:
         old.copy_(torch.where(updated, new.to(old), old))

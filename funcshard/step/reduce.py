@@ -35,20 +35,23 @@ class Reducer:
     """Takes gradients a leaf at a time, and does all its work on them a bucket at a time.
 
     While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`. When all ranks
-    are done, call `finish`. Gradients come and travel in the compute dtype, or if `wide`, in the
-    master's.
+    are done, call `finish`. Gradients are in the compute dtype, unless `in_master_dtype`.
     """
 
     def __init__(
-        self, storage: Storage, microbatches: int, loss_scale: Tensor | None, wide: bool = False
+        self,
+        storage: Storage,
+        microbatches: int,
+        loss_scale: Tensor | None,
+        in_master_dtype: bool = False,
     ) -> None:
         self._storage, self._microbatches = storage, microbatches
-        self._loss_scale, self._wide = loss_scale, wide
+        self._loss_scale, self._in_master_dtype = loss_scale, in_master_dtype
         self._ranks, self._device = storage.shard_group.size, storage.shard_group.device
-        self._alone = microbatches == storage.shard_group.world.size == 1
+        self._single = microbatches == storage.shard_group.world.size == 1
         """Then there is nothing to sum, and the gradient keeps its dtype."""
         self._limit = 2 * storage.config.bucket_size // self._ranks
-        self.streams = sum(group.layout.shard_size for group in storage.groups) > 2 * self._limit
+        self.overlaps = sum(group.layout.shard_size for group in storage.groups) > 2 * self._limit
         """If not, the gradient takes no more memory than the buckets in transit would. It then
         waits until backward ends, and goes in one round."""
 
@@ -58,7 +61,7 @@ class Reducer:
         """How many elements of each rank's row are waiting, by bucket."""
         self._local_sums: dict[int, Tensor] = {}
         """At `shard="optimizer"`, the rows of each bucket over the microbatches so far."""
-        self._offered: dict[int, _Contribution] = {}
+        self._requested: dict[int, _Contribution] = {}
         """The buckets that this rank has asked for. To any other it contributes nothing."""
         self._in_flight: tuple[int, Receive] | None = None
         self._shards: dict[ParamGroup, Tensor] = {}
@@ -86,9 +89,9 @@ class Reducer:
             if len(waiting) == len(pieces):
                 due.append(index)
         # A bucket with an unused leaf never fills up. It goes when it holds too much memory.
-        if self.streams and not due and sum(self._widths.values()) > self._limit:
+        if self.overlaps and not due and sum(self._widths.values()) > self._limit:
             due.append(max(self._widths, key=self._widths.__getitem__))
-        if self.streams and due:
+        if self.overlaps and due:
             self._dispatch(due)
 
     def flush(self) -> None:
@@ -121,9 +124,9 @@ class Reducer:
         groups = ((storage.group_of[name], name, shard) for name, shard in (reduced or {}).items())
         foreach.add_((g.shard(name, shards[g]), part.to(self._device)) for g, name, part in groups)
 
-        factor = self._weights[0] if self._alone else 1.0
+        factor = self._weights[0] if self._single else 1.0
         factor = factor if self._loss_scale is None else factor / self._loss_scale
-        if not (self._alone or replicas is not None or reduced):
+        if not (self._single or replicas is not None or reduced):
             return Gradients(shards, factor, self._squares.sum())
         counted = shards if replicas is None or replicas.rank() == 0 else {}
         squares = [ops.reduce(s) for group, s in counted.items() if _is_counted(group.layout)]
@@ -134,15 +137,15 @@ class Reducer:
 
     def _dispatch(self, indices: list[int]) -> None:
         """Deal with buckets that have all the gradients that they will get for now."""
-        storage, offered = self._storage, {}
+        storage, requested = self._storage, {}
         defer = storage.config.shard == "optimizer" and not self._is_last()
         for index in indices:
             (group, bucket), grads = storage.buckets[index], self._waiting.pop(index, {})
             self._widths.pop(index, None)
-            if self._alone and index not in self._written:
+            if self._single and index not in self._written:
                 copy_in(group.layout, bucket, grads)(self._shard(group)[None, bucket.span])
                 self._written.add(index)
-            elif self._alone:
+            elif self._single:
                 self._shard(group)[bucket.span] += self._rows(index, grads)
             elif self._ranks == 1:
                 self._accumulate(index, [self._rows(index, grads)], [self._weight()])
@@ -150,14 +153,14 @@ class Reducer:
                 if grads:
                     self._accumulate_locally(index, grads)
                 if not defer:
-                    offered[index] = self._local_mean(index)
+                    requested[index] = self._local_mean(index)
             else:
                 header = HEADER // self._dtype(group).itemsize
-                offered[index] = copy_in(group.layout, bucket, grads, header), self._weights[-1]
-        if offered:
+                requested[index] = copy_in(group.layout, bucket, grads, header), self._weights[-1]
+        if requested:
             storage.coordinator.flush()
-            self._offered = offered
-            storage.coordinator.post([("reduce", index) for index in offered])
+            self._requested = requested
+            storage.coordinator.post([("reduce", index) for index in requested])
 
     def _rows(self, index: int, grads: Tree) -> Tensor:
         """A bucket in memory of its own, flat."""
@@ -193,7 +196,7 @@ class Reducer:
         """Start to reduce a bucket. It is received at the next call, so backward overlaps it."""
         self._receive()
         group, bucket = self._storage.buckets[index]
-        fill, weight = self._offered.pop(index, (lambda rows: None, 0.0))
+        fill, weight = self._requested.pop(index, (lambda rows: None, 0.0))
         transport, dtype = self._storage.transport, self._dtype(group)
         self._in_flight = index, transport.reduce_scatter(bucket.width, dtype, fill, weight)
 
@@ -225,12 +228,12 @@ class Reducer:
     def _shard(self, group: ParamGroup) -> Tensor:
         if group not in self._shards:
             size = group.layout.shard_size
-            dtype = self._dtype(group) if self._alone else group.key.master
+            dtype = self._dtype(group) if self._single else group.key.master
             self._shards[group] = torch.empty(size, dtype=dtype, device=self._device)
         return self._shards[group]
 
     def _dtype(self, group: ParamGroup) -> torch.dtype:
-        return group.key.master if self._wide else group.key.compute
+        return group.key.master if self._in_master_dtype else group.key.compute
 
 
 def _is_counted(layout: Layout) -> bool:

@@ -58,7 +58,7 @@ class Download:
             self._event.synchronize()
             if self._channel is not None and self._channel.lost:  # Its collectives were aborted.
                 raise RuntimeError(self._channel.lost)
-            self._result = self._decode()
+            self._result, self._values = self._decode(), np.empty(0)  # Frees pinned memory.
         return self._result
 
     def _decode(self) -> Result:

@@ -13,7 +13,7 @@ from funcshard.step.gradients import Differentiator
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
-from funcshard.step.update import check_clip_norm, clip, rates_of, update_and_average
+from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
 
 
 class TrainStep(Protocol):
@@ -86,9 +86,12 @@ def train_step(
             # The norm, the clip factor and whether to skip are worked out on the device.
             totals = clip(sum_over_ranks(storage, backward.outputs, gradients), clip_norm)
             check_reaches_leaves(storage, totals)
-
             buffers = next_buffers(storage, totals, backward.buffers)
-            rates = rates_of(storage)
+
+            # Schedules count updates, so the host learns here whether the step before was skipped.
+            rates = wait_for_rates(storage)
+
+            # The commit point. From here on, `state` is stale.
             update_and_average(storage, optimizer, gradients, totals, rates, buffers)
             return State(storage), deferred_metrics(totals, rates, backward.engine)
 

@@ -30,23 +30,21 @@ MAX_FAILURES = 20
 
 
 class Rates(NamedTuple):
-    """The values of the schedules for the coming update."""
+    """The learning rates and the loss scale of the step in hand."""
 
     lrs: dict[Rule, float]
     """For the rules that have leaves, in the order in which the user wrote them."""
-    decays: dict[str, float]
     loss_scale: float
 
 
-def rates_of(storage: Storage) -> Rates:
+def wait_for_rates(storage: Storage) -> Rates:
     """This needs the outcome of the step before. By now the device has this step's forward and
     backward in its queue, so it stays busy even if the host has to wait."""
-    config, progress = storage.config, storage.outcome.progress
+    config, progress = storage.config, storage.resolve().progress
     active = {rule for group in storage.groups for rule in group.rules.values()}
     rules = (rule for rule in all_rules(config.optimizer) if rule in active)
     lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
-    decays = {"ema": decay_at(config.ema.decay, progress.updates)} if config.ema else {}
-    return Rates(lrs, decays, progress.loss_scale or 1.0)
+    return Rates(lrs, progress.loss_scale or 1.0)
 
 
 def check_clip_norm(clip_norm: float | None) -> None:
@@ -73,8 +71,10 @@ def update_and_average(
     """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
     _check_not_stuck(storage, gradients, totals)
     tensors, attributes = buffers
-    progress = replace(storage.outcome.progress, step=storage.step + 1, attributes=attributes)
+    progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
     pending = _pending(storage, progress, totals)
+    ema = storage.config.ema
+    decays = {"ema": decay_at(ema.decay, progress.updates)} if ema else {}
     steps, labels, reached = _label_leaves(storage, totals.usage, rates)
     scalars = totals.scalars
     if storage.config.offload:  # The host runs this update, so it has to wait.
@@ -89,7 +89,7 @@ def update_and_average(
             update = Update(
                 grad if group.host_grad is None else group.host_grad.copy_(grad),
                 scalars._replace(updated=scalars.updated[leaves]),
-                [ops.Average(group.averages[name], d) for name, d in rates.decays.items()],
+                [ops.Average(group.averages[name], d) for name, d in decays.items()],
                 steps,
                 labels[leaves],
                 reached[leaves],
@@ -97,7 +97,7 @@ def update_and_average(
             errors += optimizer(group, update)
         storage.all_gather_weights()
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
-        _ = storage.outcome
+        storage.resolve()
     if errors and totals.download.result().applied:
         raise RuntimeError(
             f"An update rule raised {errors[0]!r}. Where it did, the weights were left as they "
@@ -112,11 +112,11 @@ def _label_leaves(
     them. Returns each label's step, each leaf's label, and whether any microbatch used the leaf."""
     rules = [rule for group in storage.groups for rule in group.rules.values()]
     numbers = {rule: number for number, rule in enumerate(rates.lrs)}
-    keys = storage.outcome.counts * len(numbers) + [numbers[rule] for rule in rules]
+    keys = storage.resolve().counts * len(numbers) + [numbers[rule] for rule in rules]
     for used in usage:
         keys = np.unique(keys, return_inverse=True)[1] * 2 + used
     _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
-    counts = storage.outcome.counts.tolist()
+    counts = storage.resolve().counts.tolist()
     steps = [(rules[i], Step(rates.lrs[rules[i]], counts[i] + 1)) for i in firsts.tolist()]
     return steps, labels, usage.sum(axis=0) > 0
 
@@ -129,7 +129,7 @@ def _pending(storage: Storage, idle: Progress, totals: Totals) -> Pending:
     if scale is not None:
         scale = scale.masked_fill(totals.scalars.applied, applied.loss_scale or 0)
         scale = scale.masked_fill(~totals.grad_norm.isfinite(), overflow.loss_scale or 0)
-    skipped = storage.outcome._replace(progress=idle, counts=storage.outcome.counts.copy())
+    skipped = storage.resolve()._replace(progress=idle, counts=storage.resolve().counts.copy())
     return Pending(scale, partial(_outcome, totals.download, skipped, applied, overflow))
 
 
@@ -151,7 +151,7 @@ def _outcome(
 
 def _check_not_stuck(storage: Storage, gradients: Gradients, totals: Totals) -> None:
     """The host waits for the device only if this step could be the last of such a run."""
-    if storage.outcome.progress.after_overflow().failures < MAX_FAILURES:
+    if storage.resolve().progress.after_overflow().failures < MAX_FAILURES:
         return
     if math.isfinite(totals.download.result().grad_norm):
         return
