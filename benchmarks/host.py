@@ -48,6 +48,9 @@ def contenders_for(workload: Workload) -> dict[str, contenders.Contender]:
         "floor": contenders.floor,
         "funcshard-autograd": partial(funcshard, shard="grads", autodiff="autograd"),
         "funcshard-func": partial(funcshard, shard="grads", autodiff="func"),
+        # These two show what the buckets' messages cost.
+        "funcshard-peer": partial(funcshard, autodiff="autograd", transport="peer"),
+        "funcshard-one-round": partial(funcshard, autodiff="autograd", bucket_size=None),
         "fsdp2": contenders.CONTENDERS["fsdp2"],
         "funcshard-params": partial(funcshard, shard="params", units=is_block),
         "fsdp2-reshard": contenders.CONTENDERS["fsdp2-reshard"],

@@ -34,7 +34,7 @@ def reduce(
 def twin(
     out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
 ) -> Tensor:
-    size, wide = chunk_size(out), torch.promote_types(out.dtype, torch.float32)
+    size, wide = chunk_size(out) // 2, torch.promote_types(out.dtype, torch.float32)
     squares = []
     for chunk, *parts in zip(*(tensor.split(size) for tensor in (out, *sources)), strict=True):
         if not accumulate:
@@ -43,6 +43,7 @@ def twin(
             # 0 times NaN is NaN, so it is the bits that are multiplied. `where` is slow on a CPU.
             bits = part.view(_BITS[part.itemsize]) * weight.bool()
             chunk.addcmul_(bits.view(part.dtype), weight)
+            del bits  # This is at a step's peak of memory.
         chunk = chunk.to(wide)
         squares.append(chunk.dot(chunk))
     # Summed in double: one fp32 norm over 16M elements is off by 1e-3.
