@@ -86,8 +86,10 @@ def update_and_average(
         storage.advance(progress, tensors, pending)
         for group, leaves in storage.numbers_of.items():
             grad = gradients.shards.pop(group)
+            if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
+                grad = group.host_grad.copy_(grad.to(group.key.master))
             update = Update(
-                grad if group.host_grad is None else group.host_grad.copy_(grad),
+                grad,
                 scalars._replace(updated=scalars.updated[leaves]),
                 [ops.Average(group.averages[name], d) for name, d in decays.items()],
                 steps,

@@ -195,8 +195,7 @@ def offload(device, options):
     before = torch.cuda.memory_allocated()
     state = fs.init(model, device=device, **shared, **options)
     held = torch.cuda.memory_allocated() - before
-    shards = fs.world_size() if options["shard"] == "optimizer" else 1
-    idle = cost.device - cost.parts["gradients"] * shards // (shards + 1)  # One is on the host.
+    idle = sum(cost.parts[part] for part in ("weights", "frozen", "buffers", "transport"))
     # The caching allocator may hand out up to 1 MiB more than a large buffer asks for.
     assert idle <= held <= 1.05 * idle + (2 << 20), (held, idle)
     assert all(leaf["exp_avg"].is_cpu for leaf in state.opt_state.values())
