@@ -7,7 +7,7 @@ from funcshard.checkpoint.export import export, to_module
 from funcshard.checkpoint.load import load, read_metadata
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.save import save
-from funcshard.data.batch import shard_batch
+from funcshard.data.batch import Microbatches, shard_batch
 from funcshard.data.sampler import BatchSampler
 from funcshard.functional.precision import Precision
 from funcshard.functional.split import functionalize
@@ -28,6 +28,7 @@ __all__ = [
     "EMA",
     "BatchSampler",
     "Metrics",
+    "Microbatches",
     "Plan",
     "Precision",
     "RunFolder",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from funcshard.functional.messages import check_count
 from funcshard.parallel.world import world_size
+from funcshard.runtime.tracebacks import filtered
 
 if TYPE_CHECKING:
     from funcshard.notebook.ranks import LiveRanks
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 _current: "LiveRanks | None" = None
 
 
+@filtered
 def start_ranks(nprocs: int) -> "LiveRanks":
     """Start `nprocs` local ranks, on which cells that begin with `%%px` run as under torchrun.
 

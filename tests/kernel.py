@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ class Cell:
     error: str | None = None
     kinds: list = field(default_factory=list)
     """The types of its output messages, in order."""
+    number: int = 0
 
 
 class Kernel:
@@ -65,11 +67,12 @@ class Kernel:
             elif kind in ("display_data", "execute_result"):
                 cell.displays.append(content["data"])
             elif kind == "error":
-                cell.error = "\n".join(content["traceback"])
+                cell.error = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
 
         reply = self.client.execute_interactive(
             dedent(code).strip(), output_hook=collect, timeout=self.timeout, stop_on_error=False
         )
+        cell.number = reply["content"]["execution_count"]
         if reply["content"]["status"] != "ok" and cell.error is None:
             cell.error = cell.printed
         return cell

@@ -24,8 +24,8 @@ def sgd_pair(lr=0.05, **options):
 class Plain:
     """Trains a copy of `model`. Only the names in `trainable`, if given, require a gradient."""
 
-    def __init__(self, model, make_optimizer, *, trainable=None, ema=None):
-        self.model = copy.deepcopy(model)
+    def __init__(self, model, make_optimizer, *, trainable=None, ema=None, copied=True):
+        self.model = copy.deepcopy(model) if copied else model
         if trainable is not None:
             for name, param in self.model.named_parameters():
                 param.requires_grad_(name in trainable)
@@ -52,7 +52,7 @@ class Plain:
     def unused(self):
         return tuple(name for name, param in self.params.items() if param.grad is None)
 
-    def check(self, state, *, rtol=1e-4, atol=1e-5, buffers=False):
+    def check(self, state, *, rtol=1e-4, atol=1e-5, frozen_atol=0, buffers=False):
         """Weights, moments and EMA are close, and frozen leaves are bit-identical."""
         close = {"rtol": rtol, "atol": atol, "check_device": False}
         trainable, frozen, opt_state, ema = fs.gather(
@@ -60,7 +60,7 @@ class Plain:
         )
         assert_close(trainable, self.params, **close)
         others = {n: p for n, p in self.model.named_parameters() if n not in self.params}
-        assert_close(frozen, others, rtol=0, atol=0, check_device=False)
+        assert_close(frozen, others, rtol=0, atol=frozen_atol, check_device=False)
         assert opt_state.keys() == self.params.keys()
         for name, param in self.params.items():
             expected = self.optimizer.state.get(param, {})

@@ -1,10 +1,12 @@
 """A checkpoint that is damaged or does not fit gives an error that names the file or the leaves."""
 
+import errno
 import json
 import os
 import random
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +17,20 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.checkpoint import manifest
+from funcshard.checkpoint.folder import Draft
+from funcshard.weights import bounded
 from tests.models import mlp
 from tests.pool import run_on
-from tests.saving import assert_same, build, edit_manifest, everything, shards, train
+from tests.saving import (
+    after_each_file_operation,
+    alone,
+    assert_same,
+    build,
+    edit_manifest,
+    everything,
+    shards,
+    train,
+)
 
 
 @pytest.fixture(scope="module")
@@ -152,9 +165,35 @@ def test_any_value_in_any_field_of_a_manifest_loads_or_names_the_checkpoint(fold
 def test_a_manifest_that_is_no_manifest(content, folder):
     (folder / manifest.NAME).write_bytes(content or b"")
     if content is None:
-        os.truncate(folder / manifest.NAME, manifest.MAX_BYTES + 1)
-    with pytest.raises(ValueError, match=r"funcshard\.json is (damaged|not a manifest)"):
+        os.truncate(folder / manifest.NAME, bounded.MAX_BYTES + 1)
+    with pytest.raises(ValueError, match=r"funcshard\.json is damaged"):
         fs.read_metadata(folder)
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "limit"),
+    [(b"[],", 20_000_000, "bytes"), (b"[],", 3_000_000, "values"), (b"[", 6_000_000, "values")],
+)
+def test_a_huge_manifest_or_header_is_refused_before_it_is_parsed(item, count, limit, folder):
+    text = b"[" + item * count
+    shards(folder)[0].write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(ValueError, match=r"00000\.safetensors is damaged .*limit of .* values"):
+        fs.load(folder, like=build())
+    (folder / manifest.NAME).write_bytes(text)
+    with (
+        mock.patch.object(json, "loads", side_effect=AssertionError),
+        pytest.raises(ValueError, match=f"past the limit of [0-9,]+ {limit}"),
+    ):
+        fs.read_metadata(folder)
+
+
+def test_a_manifest_past_the_limits_that_an_earlier_release_wrote_still_opens(folder):
+    metadata = {"losses": [0] * (bounded.MAX_VALUES + 1)}
+    with pytest.raises(ValueError, match="limit"):
+        fs.save(build(), folder, metadata=metadata)
+    with mock.patch.object(bounded, "MAX_VALUES", 2 * bounded.MAX_VALUES):
+        fs.save(build(), folder, metadata=metadata)
+    assert fs.read_metadata(folder) == metadata
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -184,6 +223,87 @@ def test_resuming_from_a_damaged_checkpoint_raises_and_does_not_go_back(tmp_path
     os.truncate(run.latest() / manifest.NAME, 10)
     with pytest.raises(ValueError, match=r"step-00000001/funcshard\.json is damaged"):
         run.resume(build())
+
+
+def replaced_by(make):
+    return lambda folder: (shutil.rmtree(folder), make(folder))
+
+
+def link_manifest(folder):
+    (folder / manifest.NAME).unlink()
+    (folder / manifest.NAME).symlink_to("gone")
+
+
+LOSSES = {
+    "dangling": (replaced_by(lambda f: f.symlink_to("gone")), "it links to gone"),
+    "loop": (replaced_by(lambda f: f.symlink_to(f.name)), "it links to step-"),
+    "unmounted": (replaced_by(lambda f: f.symlink_to("..")), "it links .* holds no checkpoint"),
+    "file": (replaced_by(lambda f: f.touch()), r"it cannot be read \(Not a directory"),
+    "no manifest": (lambda f: (f / manifest.NAME).unlink(), "it has shards, but has lost"),
+    "dangling manifest": (link_manifest, r"its funcshard\.json is no manifest"),
+}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_run_never_goes_back_or_starts_afresh_past_a_lost_checkpoint(kind, tmp_path):
+    (lose, cause), state = LOSSES[kind], fs.init(mlp())
+    for keep in (1, 2):
+        run, newest = fs.RunFolder(tmp_path / str(keep), keep=keep), f"{keep}/step-00000002"
+        for step in (1, 2):
+            run.save(state.replace(step=step))
+        with alone() as first:
+            if first:
+                lose(tmp_path / newest)
+        for call in (run.resume, run.save, lambda _, run=run: run.latest()):
+            with pytest.raises(FileNotFoundError, match=f"{newest} should be .*, but {cause}"):
+                call(state)
+    with alone() as first:
+        if first:
+            (tmp_path / newest).rename(tmp_path / "aside")
+    assert run.resume(state).step == 1
+
+
+def test_a_run_folder_that_is_out_of_reach_or_purged_is_not_taken_for_a_new_one(tmp_path):
+    state = fs.init(mlp())
+    (tmp_path / "link").symlink_to("unmounted")
+    (tmp_path / "file").touch()
+    for name, cause in [("link", "links to"), ("link/run", "links to"), ("file/run", "is a file")]:
+        for call in (fs.RunFolder(tmp_path / name).resume, fs.RunFolder(tmp_path / name).save):
+            with pytest.raises(OSError, match=cause):
+                call(state)
+    run = fs.RunFolder(tmp_path / "run")
+    for step in (1, 2):
+        run.save(state.replace(step=step))
+    refusal = PermissionError(errno.EACCES, "Permission denied")  # Mode bits do not stop root.
+    with (
+        mock.patch("funcshard.checkpoint.folder.open", side_effect=refusal),
+        pytest.raises(OSError, match=r"step-00000002 .* cannot be read \(Permission denied"),
+    ):
+        run.resume(state)
+    for file in tmp_path.glob("run/*/*"):
+        file.unlink()
+    with pytest.raises(FileNotFoundError, match="step-00000002, step-00000001 are empty"):
+        run.resume(state)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_what_a_killed_or_failed_save_leaves_is_passed_over_with_a_warning(
+    earlier, tmp_path, caplog
+):
+    run, state, steps = fs.RunFolder(tmp_path / "run"), fs.init(mlp()), set()
+    if earlier:
+        run.save(state.replace(step=1))
+
+    def resume(_):
+        steps.add(run.resume(state.clone()).step)
+
+    with after_each_file_operation(resume):
+        with mock.patch.object(Draft, "commit", side_effect=OSError), pytest.raises(OSError):
+            run.save(state.replace(step=2))
+        run.save(state.replace(step=2))
+    assert steps == {int(earlier), 2}
+    assert ("resumes from step-00000001" if earlier else "starts afresh") in caplog.text
 
 
 @pytest.mark.ranks(1, 2)

@@ -261,6 +261,7 @@ def test_ranks_that_do_not_share_a_folder_are_told_so(tmp_path):
         ({"metadata": {"loss": torch.ones(())}}, "metadata must be JSON"),
         ({"metadata": [1]}, "metadata must be a dict"),
         ({"metadata": {"data": "x" * (64 << 20)}}, "Keep large data out of `metadata`"),
+        ({"metadata": {"data": "," * 3_000_000}}, "limit of 3,000,000 values"),
         ({"frozen": "bsae.*"}, "Close names: base"),
         ({"background": "no"}, "background must be True or False"),
         ({"path": ""}, "must name a place"),

@@ -94,6 +94,17 @@ def test_the_host_waits_only_for_the_step_before_and_only_once_backward_is_queue
             assert log[-1] == ("wait", 2)
 
 
+@pytest.mark.ranks(2)
+def test_a_stream_of_microbatches_reads_nothing_either():
+    state = fs.init(nn.Sequential(nn.BatchNorm1d(8), *network(1)), shard="optimizer")
+    step, parts = fs.train_step(masked_loss), [batch_for(0, "cpu")] * (1 + fs.rank())
+    state, _ = step(state, fs.Microbatches(parts))
+    with late_device(), no_host_reads():
+        state, _ = step(state, fs.Microbatches(iter(parts)))
+        metrics = fs.eval_step(masked_loss)(state, fs.Microbatches(parts * 35))
+    assert math.isfinite(metrics.loss)
+
+
 def test_a_planted_read_is_caught():
     def clip(totals, clip_norm):
         return real(totals, clip_norm) if totals.grad_norm.item() > clip_norm else totals

@@ -58,7 +58,7 @@ def with_leaf(tensor, requires_grad=True):
     [
         (with_leaf(lambda _: torch.zeros(2, dtype=torch.int8), False), r"odd \(torch\.int8\)"),
         (with_leaf(lambda _: torch.zeros(2, dtype=torch.cfloat)), "odd is complex"),
-        (with_leaf(lambda model: model[0].weight.data), r"odd and 0\.weight.*same memory"),
+        (with_leaf(lambda model: model[0].weight.data), r"0\.weight and odd.*same memory"),
         (nn.LazyLinear(3), "lazy.*weight"),
     ],
 )
@@ -100,9 +100,10 @@ def test_a_loss_may_reach_no_leaf_on_some_ranks(shard):
 
 
 @pytest.mark.parametrize("autodiff", ["func", "autograd"])
-def test_a_parameter_held_from_before_the_step_is_noticed(autodiff):
+@pytest.mark.parametrize("keep", [lambda weight: weight, torch.tanh])
+def test_a_parameter_held_from_before_the_step_is_noticed(autodiff, keep):
     model = mlp()
-    held = model[2].weight
+    held = keep(model[2].weight)
     step = fs.train_step(lambda m, b: mse(m, b) + held.square().sum(), autodiff=autodiff)
     with pytest.raises(ValueError, match=r"own copy of 2\.weight"):
         step(fs.init(model), regression())

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, MixtralConfig
 import funcshard as fs
 from benchmarks import resident
 from tests.models import mlp, regression
-from tests.plain import Plain, adamw_pair, assert_identical
+from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.saving import Mixed, after_each_file_operation, alone, build, contents, full_disk, train
 
 TOKENS = torch.arange(24).view(4, 6) % 11
@@ -178,6 +178,23 @@ def test_wrappers_leave_no_trace_in_the_names_and_init_reads_the_result(tmp_path
     assert_identical(fs.init(mlp(1), weights=tmp_path).trainable, mlp().state_dict())
 
 
+@pytest.mark.parametrize("adapter", [False, True])
+def test_libraries_read_a_model_with_wrapped_parts(adapter, tmp_path):
+    options = lora(init_lora_weights=False, modules_to_save=["ln_2"])
+    model = get_peft_model(gpt2(), options).eval() if adapter else gpt2()
+    expected, body = logits(model), model.transformer
+    body.h[0], body.h[1] = torch.compile(body.h[0], backend="eager"), nn.DataParallel(body.h[1])
+    body.wte = checkpoint_wrapper(body.wte)
+    fs.export(fs.init(nn.DataParallel(model)), tmp_path)
+    if adapter:
+        loaded = PeftModel.from_pretrained(gpt2(), tmp_path)
+    else:
+        loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+    assert_close(logits(loaded), expected)
+    fs.init(nn.DataParallel(model), weights=tmp_path)
+
+
 @pytest.mark.parametrize("limits", [(300, 300), (300, 10**6), (10**6, 300), (100, 300)], ids=str)
 def test_an_export_over_another_is_never_a_mix_and_keeps_other_files(limits, tmp_path):
     others = ["tokenizer.json", "model-final.safetensors", "other-00001-of-00002.safetensors"]
@@ -267,6 +284,34 @@ def test_to_module_spares_borrowed_and_more_precise_frozen_weights():
     fs.to_module(student)
     assert_identical(model.state_dict(), mlp().state_dict() | student.trainable)
     assert_identical(teacher.frozen, mlp().state_dict())
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", LEVELS)
+def test_nothing_that_is_done_to_the_module_of_to_module_reaches_a_state(shard):
+    model = Mixed()
+    teacher, state = fs.init(model, trainable=[]), train(fs.init(model, shard=shard), 1)
+    before = snapshot(teacher), snapshot(state)
+    fs.to_module(state)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data.zero_()
+    assert_identical((snapshot(teacher), snapshot(state)), before)
+
+
+def test_merging_an_adapter_leaves_the_state_and_its_checkpoint_alone(tmp_path):
+    def ones():
+        config = LoraConfig(r=1, lora_alpha=1, target_modules=["0"])
+        model = get_peft_model(nn.Sequential(nn.Linear(1, 1, bias=False)), config)
+        for param in model.parameters():
+            param.data.fill_(1)
+        return fs.init(model)
+
+    state = ones()
+    assert fs.to_module(state).merge_and_unload()[0].weight.item() == 2
+    fs.save(state, tmp_path)
+    assert_identical(snapshot(fs.load(tmp_path, like=ones())), snapshot(ones()))
+    with pytest.raises(ValueError, match=r"no longer has .*lora_A"):
+        fs.export(state, tmp_path / "whole.safetensors")
 
 
 def with_lora(**options):

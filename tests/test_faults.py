@@ -251,6 +251,50 @@ def test_ranks_do_not_go_on_with_a_transfer_that_one_of_them_never_began(job):
             assert re.search("cannot go on.*rank 1 failed with OutOfMemoryError", outcome)
 
 
+def miss_the_users_collective(fault):
+    """Rank 1 does `fault` in the place of an all-gather. How long the call took, and its error."""
+    watchdog._PATIENCE, watchdog._PERIOD = 0.5, 0.1
+
+    def loss(model, batch):
+        if fs.rank() == 1:
+            fault()
+        else:
+            dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+        return mse(model, batch)
+
+    state = fs.init(mlp(), timeout=TIMEOUT if fault in (sleep, freeze) else 600)
+    started = time.monotonic()
+    with pytest.raises(RuntimeError) as raised:
+        fs.train_step(loss)(state, regression())
+    return time.monotonic() - started, str(raised.value)
+
+
+def typo():
+    raise NameError("name 'modle' is not defined")
+
+
+def nothing():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (typo, "rank 1 failed with NameError: name 'modle'"),
+        (nothing, "collective of torch.distributed that rank 1 has not called"),
+        (die, "Lost rank 1"),
+        (freeze, f"No answer from rank 1 for {TIMEOUT} s"),
+        (sleep, f"No answer from rank 1 for {TIMEOUT} s"),
+    ],
+)
+def test_a_rank_that_misses_the_users_collective_is_named_with_the_cause(fault, message):
+    victim = None if fault in (typo, nothing) else 1
+    found = reports(miss_the_users_collective, fault, victim=victim, ranks=2, linger=True)
+    for seconds, text in found:
+        assert message in text
+        assert seconds < 30
+
+
 def train_with_another_default_device(folder):
     """A tensor that is made without a device lands on `meta`, and spoils the result."""
     rules = fs.optim.partition(

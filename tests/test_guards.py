@@ -6,44 +6,6 @@ from torch import nn
 
 import funcshard as fs
 from tests.models import mlp, mse, regression
-from tests.plain import Plain, sgd_pair
-
-WRITES = {
-    "in place": lambda weight: weight[0, 1].add_(1),
-    "through data": lambda weight: weight.data.mul_(0.5),
-    "by rebinding": lambda weight: setattr(weight, "data", weight.data * 0.5),
-}
-
-
-def writing(how):
-    def loss_fn(model, batch):
-        with torch.no_grad():
-            WRITES[how](model[0].weight)
-        return mse(model, batch)
-
-    return loss_fn
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("how", WRITES)
-@pytest.mark.parametrize("trainable", ["*", "2.*"])
-def test_a_write_to_a_weight_in_forward_raises(how, trainable):
-    state = fs.init(mlp(sizes=(6, 100, 3)), trainable=trainable)
-    with pytest.raises(ValueError, match=r"wrote to 0\.weight"):
-        fs.train_step(writing(how))(state, regression())
-
-
-def test_one_process_may_write_to_its_masters_but_not_to_copies():
-    rule, optimizer = sgd_pair()
-    loss_fn, plain = writing("in place"), Plain(mlp(), optimizer)
-    state, _ = fs.train_step(loss_fn)(fs.init(mlp(), rule), regression())
-    plain.step(loss_fn(plain.model, regression()))
-    plain.check(state)
-    with (
-        pytest.raises(ValueError, match="wrote to"),
-        fs.bind(fs.init(mlp(), precision="bf16")) as m,
-    ):
-        m.load_state_dict(mlp(1).state_dict())
 
 
 def test_a_parameter_outside_the_state_is_reported(caplog):

@@ -88,3 +88,56 @@ def test_no_gradients_and_non_finite_ones_skip():
         state, metrics = fs.apply_gradients(state, given)
         assert metrics.skipped
     assert_identical(snapshot(state), before)
+
+
+@pytest.mark.ranks(1, 3)
+def test_gradients_are_read_and_masked_as_on_one_rank():
+    rule, optimizer = adamw_pair()
+    plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule)
+    _, grads = fs.value_and_grad(mse)(state, fs.shard_batch(regression()))
+    masks = {name: param.detach() > 0 for name, param in plain.params.items()}
+    for name, param in plain.params.items():
+        param.register_hook(masks[name].mul)
+    grads = {n: g.mul_(masks[n]) if "bias" in n else g * masks[n] for n, g in grads.items()}
+    plain.step(mse(plain.model, regression()))
+    for name, param in plain.params.items():
+        assert grads[name].norm().item() == pytest.approx(param.grad.norm().item(), rel=1e-5)
+    plain.check(fs.apply_gradients(state, grads)[0])
+
+
+class Cached(nn.Module):
+    """Its table grows, or else is rescaled, for an input that is longer than any before."""
+
+    def __init__(self, grows):
+        super().__init__()
+        self.weight, self.length, self.grows = nn.Parameter(torch.ones(())), 2, grows
+        self.register_buffer("table", torch.full((2,), 2.0))
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length = x.shape[1]
+            self.table = torch.full((self.length if self.grows else 2,), float(self.length))
+        return self.weight * x.mean() * self.table.sum()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("grows", [True, False])
+@pytest.mark.parametrize("passed", [dict, fs.gather])
+@pytest.mark.parametrize("lengths", [(4, 8), (2, 8), (8, 2)])
+def test_the_first_of_two_results_is_applied_with_its_own_cached_length(grows, passed, lengths):
+    model, plain = Cached(grows), Cached(grows)
+    state, differentiate = fs.init(model, fs.optim.sgd(0)), fs.value_and_grad(Cached.__call__)
+    ((_, buffers), grads), _ = [differentiate(state, torch.ones(1, n)) for n in lengths]
+    assert (model.length, state.buffers["table"].tolist()) == (2, [2, 2])
+    plain(torch.ones(1, lengths[0]))
+    buffers = passed(buffers)
+    for each in (state.clone(), state):
+        with fs.bind(fs.apply_gradients(each, grads, buffers=buffers)[0]) as bound:
+            assert (bound.length, bound.table.tolist()) == (plain.length, plain.table.tolist())
+
+
+def test_the_buffers_that_are_returned_are_never_the_states_own():
+    state = fs.init(nn.BatchNorm1d(2))
+    (_, buffers), _ = fs.value_and_grad(lambda model, x: model(x).sum())(state, None)
+    buffers["running_mean"].add_(1)
+    assert not state.buffers["running_mean"].any()

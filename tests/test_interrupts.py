@@ -7,8 +7,8 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager, nullcontext, suppress
-from unittest import mock
+import weakref
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ from funcshard.parallel.world import connect
 from funcshard.runtime import channel, interrupts
 from tests.models import mlp, mse, regression
 from tests.plain import assert_identical, snapshot
+from tests.signals import handled_by, on_all_ranks, who, without_collection
 
 MOMENTS = int(os.environ.get("INTERRUPT_MOMENTS", 12))
 """How many moments of each call are tried. A few thousand reach every line."""
@@ -29,25 +30,8 @@ MOMENTS = int(os.environ.get("INTERRUPT_MOMENTS", 12))
 PACKAGE = os.path.dirname(fs.__file__)
 
 
-@contextmanager
-def handled_by(handler):
-    """A shell starts its background jobs with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
-
-
-def on_all_ranks(value):
-    values = [value] * fs.world_size()
-    if fs.world_size() > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 def batch():
@@ -113,7 +97,7 @@ class Trial:
         state, expected = self.copy(), self.surroundings()
         mine, caught = fs.rank() in culprits, None
         try:
-            with interrupter if mine else nullcontext():
+            with without_collection(), interrupter if mine else nullcontext():
                 self.call(state)
         except (KeyboardInterrupt, RuntimeError) as error:
             caught = error  # As in a notebook, the traceback keeps all frames alive.
@@ -131,7 +115,7 @@ class Trial:
 
 def regroup():
     """A rank that was stopped before it reached the others has left them waiting in the call."""
-    with suppress(RuntimeError), connect().collective_call("the regrouping"):
+    with suppress(RuntimeError, KeyboardInterrupt), connect().collective_call("the regrouping"):
         return
     regroup()
 
@@ -176,12 +160,6 @@ class AfterSeconds:
         self.timer.join()  # Another rank's signal may have ended the call before this one came.
         if kind is not KeyboardInterrupt:
             time.sleep(30)
-
-
-def who(number):
-    """One rank after another, and then all."""
-    ranks = range(fs.world_size())
-    return [*([rank] for rank in ranks), ranks][number % (len(ranks) + 1)]
 
 
 def sweep(name, **options):
@@ -256,7 +234,7 @@ def test_ctrl_c_again_and_again_while_a_rank_waits_leaves_the_ranks_in_step():
 
     state, pids = fs.init(mlp()), on_all_ranks(os.getpid())
     with pytest.MonkeyPatch.context() as patch, handled_by(signal.default_int_handler):
-        patch.setattr(interrupts, "_INSISTENCE", 0)
+        patch.setattr(interrupts, "_PATIENCE", 0)
         with pytest.raises((KeyboardInterrupt, RuntimeError)):
             fs.train_step(loss)(state, batch())
     assert train(state).step == 1
@@ -327,7 +305,7 @@ def test_a_second_ctrl_c_after_a_while_is_not_kept_except_by_the_update(monkeypa
             armed.pop()()
         return param - grad, state
 
-    monkeypatch.setattr(interrupts, "_INSISTENCE", 0.05)
+    monkeypatch.setattr(interrupts, "_PATIENCE", 0.05)
     armed, reached = [], []
     rule = fs.optim.Rule(lambda _: {}, update, lr=lambda _: (in_schedule and twice()) or 0.1)
     in_schedule = False
@@ -343,16 +321,12 @@ def test_a_second_ctrl_c_after_a_while_is_not_kept_except_by_the_update(monkeypa
         assert (reached, state.latest().step) == (["first", "first", "second"], 1)
 
 
-def test_a_waiting_interrupt_does_not_search_the_stack_at_every_call():
-    def busy():
-        ctrl_c()
-        for _ in range(1000):
-            abs(math.sqrt(2))
-        done.append(True)
+def test_ctrl_c_in_a_weakrefs_callback_is_not_lost():
+    def loss(model, batch):
+        weakref.finalize(torch.ones(1), ctrl_c)  # Python drops what this raises.
+        return mse(model, batch)
 
-    done, library = [], {"__name__": "funcshard.slow"}
-    search = mock.patch.object(interrupts, "_obstacle", wraps=interrupts._obstacle)
-    with handled_by(signal.default_int_handler), search as searched:  # noqa: SIM117
-        with pytest.raises(KeyboardInterrupt), interrupts.guarded():
-            eval("lambda work: work()", library)(busy)
-    assert done and searched.call_count < 10
+    state, hook = fs.init(mlp()), sys.unraisablehook
+    with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        fs.train_step(loss)(state, batch())
+    assert (state.step, sys.unraisablehook) == (0, hook)

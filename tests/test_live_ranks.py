@@ -3,13 +3,14 @@
 import ipaddress
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 import funcshard as fs
+from funcshard.runtime.tracebacks import SWITCH
 from tests.kernel import Kernel, wait_until
 
 SETUP = """
@@ -50,6 +51,7 @@ for number in range(100):
         print("under way", flush=True)
 time.sleep(600)
 """
+WAIT = "print('under way', flush=True); time.sleep(600)"
 
 
 def on_ranks(code):
@@ -72,6 +74,17 @@ def live(kernel):
     return kernel
 
 
+@contextmanager
+def waiting(kernel, **seconds):
+    """Change how long the kernel waits for its ranks."""
+    kernel.run("from unittest import mock")
+    kernel.run(f"mock.patch.multiple('funcshard.notebook.job', **{seconds}).start();")
+    try:
+        yield
+    finally:
+        kernel.run("mock.patch.stopall()")
+
+
 def assert_trains_on(kernel, wrap=on_ranks):
     kernel.run(wrap(TRAIN + "assert state.step >= 3; check(state)"))
 
@@ -91,6 +104,16 @@ def test_cells_in_one_process_can_be_run_again_in_any_order(kernel):
 
     assert "KeyboardInterrupt" in kernel.attempt(TRAIN_UNTIL_INTERRUPTED, ["under way"]).error
     assert_trains_on(kernel, str)
+
+
+def test_one_process_shows_the_cells_frames_for_a_typo_and_for_a_stop(kernel):
+    kernel.run(INIT)
+    typo = kernel.attempt("step(state, batch_at(0), lambda: tpyo)")
+    stop = kernel.attempt(f"def wait(): {WAIT}\nstep(state, batch_at(0), wait)", ["under way"])
+    for cell, name in [(typo, "NameError"), (stop, "KeyboardInterrupt")]:
+        assert name in cell.error and f"Cell In[{cell.number}]" in cell.error
+        assert "/funcshard/" not in cell.error and "/torch/" not in cell.error
+    assert len(typo.error.splitlines()) < 30
 
 
 def test_running_init_again_frees_the_old_state_unless_out_holds_it(kernel):
@@ -130,6 +153,35 @@ def test_values_and_definitions_reach_the_ranks(live):
     assert live.value(f"ranks.pull({compiled!r}).item()") == 6
     assert "all ranks" in live.attempt("%%px --targets 0\n1").error
     assert "without %%px" in live.attempt("%px fs.start_ranks(2)").error
+
+
+def test_errors_name_the_cell_by_its_number_even_after_a_reset(live):
+    live.run("%reset -f in")
+    cell = live.attempt("%%px --local\nimport funcshard as fs\n1 / (fs.world_size() - 1)")
+    assert f"Cell In[{cell.number}], line 3" in cell.error and "In[0]" not in cell.error
+    assert "/funcshard/" not in cell.error
+    number = live.run("%%px --local\ndef broken():\n    return 1 / 0").number
+    assert f"Cell In[{number}], line 3" in live.attempt("broken()").error
+    assert f'"<cell {number}>", line 3' in live.attempt("%px broken()").error
+
+
+def test_the_switch_for_tracebacks_works_from_the_kernel_and_on_the_ranks(live):
+    def shows_all():
+        error = live.attempt("%px step(state, batch_at(0), lambda: 1 / 0)").error
+        return "/funcshard/step/" in error
+
+    for where in ("", "%px "):
+        live.run(f"{where}%env {SWITCH}=off")
+        assert shows_all()
+        live.run(f"{where}del os.environ[{SWITCH!r}]")
+        assert not shows_all()
+
+
+def test_pulling_from_a_stale_state_gives_advice_that_works_in_a_plain_cell(live):
+    live.run("%px step(state, batch_at(0));")
+    advice = "%px state = state.latest()"
+    assert advice in live.attempt("ranks.pull('state.ema')").error
+    live.run(f"{advice}\nranks.pull('state.ema');")
 
 
 def test_ranks_have_the_environment_of_torchrun(live):
@@ -227,8 +279,56 @@ def test_other_mistakes_are_named(live, code, message):
 )
 def test_an_interrupt_stops_all_ranks_and_training_goes_on(live, code):
     """The cue to interrupt is the cell's own output, so this also shows that it streams."""
-    assert "state.latest()" in live.attempt(on_ranks(code), ["under way"]).error
+    error = live.attempt(on_ranks(code), ["under way"]).error
+    assert "state.latest()" in error and "<cell " in error and "/funcshard/" not in error
     assert_trains_on(live)
+
+
+def test_a_double_click_on_stop_lets_the_ranks_clean_up(live):
+    code = """
+cleaned = False
+try:
+    torch.distributed.barrier()
+    print("under way", flush=True)
+    time.sleep(600)
+finally:
+    print("stopping", flush=True)
+    time.sleep(0.5)
+    cleaned = True
+"""
+    with waiting(live, _PATIENCE=60, _DOUBLE_CLICK=60):  # A busy machine clicks slowly.
+        cell = live.attempt(on_ranks(code), ["under way", "stopping"])
+    assert "have stopped" in cell.error and "close" not in cell.error + cell.printed
+    live.run("%px assert cleaned")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"await asyncio.sleep(0)\n%px {WAIT}",
+        f"async def task():\n    %px {WAIT}\nawait asyncio.gather(task())",
+        f"await asyncio.sleep(0)\nfs.launch(lambda: exec({WAIT!r}, {{'time': time}}), nprocs=1)",
+    ],
+    ids=["px", "px in a task", "launch"],
+)
+def test_an_interrupt_reaches_ranks_from_a_cell_that_awaits(live, code):
+    error = live.attempt(f"import asyncio\n{code}", ["under way"]).error
+    assert "CancelledError" in error and "/funcshard/" not in error
+    assert_trains_on(live)
+
+
+def test_a_rank_that_is_interrupted_while_it_awaits_leaves_that_cell(live):
+    code = """
+import asyncio
+go, went_on = asyncio.Event(), False
+torch.distributed.barrier()
+asyncio.get_running_loop().call_later(0.1, print, "under way")
+await go.wait()
+went_on = True
+"""
+    assert "have stopped" in live.attempt(on_ranks(code), ["[rank 1] under way"]).error
+    live.run(on_ranks("go.set(); await asyncio.sleep(0.01); assert not went_on"))
+    assert "cannot await" in live.attempt("%%px --local\nawait asyncio.sleep(0)").error
 
 
 def test_a_second_interrupt_frees_the_kernel_from_a_rank_that_goes_on(live):
@@ -244,7 +344,9 @@ if fs.rank() == 0:
     print("more than a pipe holds" * 50000)
     open("finished", "w").close()
 """
-    assert "no longer" in live.attempt(on_ranks(stubborn), ["under way", "ignored"]).error
+    with waiting(live, _PATIENCE=0.1):
+        error = live.attempt(on_ranks(stubborn), ["under way", "ignored"]).error
+    assert "no longer" in error and "close" not in error
     assert "still running" in live.attempt("%px 1").error
     (live.folder / "release").touch()
     wait_until((live.folder / "finished").exists)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
+import random
 from functools import partial
 
 import pytest
@@ -262,6 +264,18 @@ def test_empty_and_frozen_groups_are_passed_over_until_their_leaves_train():
     assert_close(fs.gather(state.trainable)["wide"], model.wide - 0.25 * gradient)
 
 
+def test_a_glob_that_matches_no_parameter_is_reported_with_close_names(caplog):
+    model = Leaves()
+    model.tied = model.tall
+    fs.init(model, partition({("wide", "tied"): sgd(), "*": sgd()}), trainable="row")
+    assert not caplog.text
+    inner = partition({("row", "vectr"): sgd(), "*": sgd()})
+    fs.init(model, partition({"squar": sgd(), "*": inner}))
+    first, second = caplog.messages
+    assert "'squar' matches no parameter" in first and "square" in first
+    assert "'vectr' matches no parameter. Close names: vector" in second
+
+
 @pytest.mark.ranks(1, 3)
 def test_a_tied_leaf_joins_the_first_group_that_has_any_of_its_names():
     model = Leaves({"embedding": (5, 3)})
@@ -479,6 +493,58 @@ BROKEN_RULES = {
 def test_a_broken_rule_raises_at_init(rule, kind, message):
     with pytest.raises(kind, match=message):
         fs.init(Leaves(), rule)
+
+
+def along(direction):
+    """A rule that claims to be element-wise, and follows `direction(param, grad, count)`."""
+
+    def update(param, grad, state, step):
+        return param - step.lr * direction(param, grad, step.count), state
+
+    return Rule(no_state, update, elementwise=True)
+
+
+NOT_ELEMENTWISE = {
+    "lamb": dataclasses.replace(lamb(), elementwise=True),
+    "centred": along(lambda p, g, n: g - g.mean()),
+    "clipped": along(lambda p, g, n: g / (g.norm() / 100).clamp(min=1)),
+    "noisy-norm": along(lambda p, g, n: g / g.norm() + torch.randn_like(g)),
+    "after-warm-up": along(lambda p, g, n: g / g.abs().max() if n > 100 else g),
+    "decays-matrices": along(lambda p, g, n: g + 0.01 * p * (p.ndim > 1)),
+    "size": along(lambda p, g, n: g / p.numel()),
+    "first-state": Rule(lambda p: {"scale": p.abs().mean() + 0 * p}, descend, elementwise=True),
+}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("rule", NOT_ELEMENTWISE.values(), ids=NOT_ELEMENTWISE)
+def test_a_rule_that_wrongly_says_elementwise_is_refused(rule):
+    with pytest.raises(ValueError, match=r"depends on.*Drop `elementwise=True`"):
+        fs.init(Leaves(), rule)
+    fs.init(Leaves(), dataclasses.replace(rule, elementwise=False))
+
+
+def test_rules_that_are_elementwise_pass_however_they_draw_and_torchs_generator_stays():
+    own, coin, calls = torch.Generator().manual_seed(0), random.Random(0), itertools.count()
+
+    def noise_where_positive(param, grad, count):
+        return grad.masked_scatter(grad > 0, torch.randn(int((grad > 0).sum())))
+
+    directions = [
+        lambda p, g, n: g + torch.randn_like(g),
+        lambda p, g, n: g + torch.randn(len(g)),
+        lambda p, g, n: g + torch.randn(g.shape, generator=own),
+        lambda p, g, n: torch.poisson(g.abs()),
+        lambda p, g, n: g * (coin.random() < 0.9),
+        lambda p, g, n: g * (next(calls) % 2),
+        lambda p, g, n: g.bfloat16().sigmoid().float() * p.log(),
+        noise_where_positive,
+    ]
+    for direction in directions:
+        fs.init(Leaves(), along(direction))
+    before = torch.get_rng_state()
+    fs.init(Leaves(), lion())
+    assert_identical(torch.get_rng_state(), before)
 
 
 @pytest.mark.ranks(3)

@@ -219,6 +219,21 @@ def test_raw_addresses_last_until_their_forward_returns():
     assert not lazy.addressed
 
 
+@pytest.mark.ranks(1, 2)
+def test_a_weight_that_is_viewed_as_complex(options):
+    def loss(model, batch):
+        return (torch.view_as_complex(model["w"]) * (model["a"] * 1j)).real.sum()
+
+    model = nn.ParameterDict({"w": torch.tensor([[1.0, 2], [3, 4]]), "a": torch.ones(2)})
+    train(model, loss, per_rank(), options)
+
+
+@pytest.mark.ranks(2)
+def test_a_weight_is_sliced_in_inference_mode(options):
+    with fs.bind(fs.init(mlp(), **options)) as model, torch.inference_mode():
+        assert_identical(model[0].weight[:2].T.contiguous(), mlp()[0].weight[:2].T)
+
+
 @pytest.mark.ranks(2)
 def test_what_a_lazy_weight_cannot_do_is_explained(tmp_path):
     with fs.bind(fs.init(nn.Linear(4, 4), shard="params")) as model:

@@ -163,3 +163,31 @@ def test_a_block_that_overwrites_a_tensor_attribute_is_refused():
         block.calls = torch.zeros(())
     with pytest.raises(ValueError, match="is not a buffer"):
         fs.train_step(mse)(fs.init(model, remat=True), regression())
+
+
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+@pytest.mark.parametrize("name", ["llama_checkpointed", "unet_checkpointed"])
+def test_the_log_says_whether_a_models_own_switch_recomputes(name, training, shard, caplog):
+    model, draw, loss = build(name)
+    inner = next(m for path, m in model.named_modules() if path.endswith((".mlp", ".0.norm1")))
+    calls, step = [], fs.train_step(loss)
+    inner.register_forward_pre_hook(lambda *_: calls.append(None))
+    state = fs.init(model.train(training), shard=shard)
+    for _ in range(2):
+        state, _ = step(state, draw())
+    messages = [record.getMessage() for record in caplog.records if record.name == "funcshard"]
+    if name == "llama_checkpointed" and not training:
+        (message,) = messages
+        assert len(calls) == 2 and "recomputes nothing. Call model.train()" in message
+    else:
+        assert len(calls) == 4 and all("checkpointing is on" in each for each in messages)
+
+
+@pytest.mark.parametrize("trainable", ["first.*", "*"])
+def test_a_part_in_eval_mode_is_reported_only_if_it_trains(trainable, caplog):
+    (first, draw, loss), second = build("llama_checkpointed"), build("llama_checkpointed").model
+    model = nn.ModuleDict({"first": first.train(), "second": second.eval()})
+    step = fs.train_step(lambda model, batch: sum(loss(part, batch) for part in model.values()))
+    step(fs.init(model, trainable=trainable), draw())
+    assert ("switched on for second" in caplog.text) == (trainable == "*")

@@ -3,6 +3,7 @@
 import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,6 +82,29 @@ def test_by_default_it_stops_at_the_end_of_the_epoch(start, stop):
     assert load(11, 4, start=start) == load(11, 4, stop=9)[start:stop]
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("sizes", [(4, 7, 2), (3, 11, 4), (20, 1, 5)], ids=str)
+def test_resuming_by_examples_neither_skips_nor_repeats_at_another_batch_size(sizes):
+    stream = np.concatenate([np.random.RandomState([0, 2, e]).permutation(11) for e in range(15)])
+    for steps in range(1, 6):
+        step = seen = 0
+        for size in sizes:
+            options = {"seed": 2, "start": step, "stop": step + steps, "examples_seen": seen}
+            sampler = fs.BatchSampler(11, size, **options)
+            for share in sampler:
+                batch = stream[seen:][: min(size, 11 - seen % 11)]
+                assert share == np.array_split(batch, fs.world_size())[fs.rank()].tolist()
+                step, seen = step + 1, seen + len(batch)
+                assert sampler.examples_seen(step) == seen
+        assert step == 3 * steps
+
+
+def test_resuming_by_examples_stops_at_the_end_of_that_epoch():
+    assert load(11, 4, shuffle=False, start=90, examples_seen=27) == [[5, 6, 7, 8], [9, 10]]
+    with pytest.raises(ValueError, match="step must be an integer of at least 90"):
+        fs.BatchSampler(11, 4, start=90, examples_seen=27).examples_seen(89)
+
+
 def test_a_late_start_does_not_replay_the_steps_before_it():
     assert sorted(joined(load(12, 4, start=3 * 10**9))) == list(range(12))
 
@@ -137,6 +161,7 @@ def test_steps_with_empty_shares_equal_plain_pytorch(shard):
         ({"batch_size": None}, "batch_size"),
         ({"seed": -1}, "seed"),
         ({"start": -1}, "start"),
+        ({"examples_seen": -1}, "examples_seen"),
         ({"stop": -1}, "stop"),
         ({"stop": 1e3}, "stop"),
     ],

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import funcshard as fs
 from tests.models import mlp, mse, regression
-from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
+from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 
 every_level = pytest.mark.parametrize("shard", LEVELS)
 step = fs.train_step(mse)
@@ -254,3 +254,34 @@ def test_train_the_head_unfreeze_the_trunk_and_freeze_the_head(shard):
     assert list(state.trainable) == list(state.opt_state) == list(state.ema) == list(trunk)
     assert_identical(fs.gather(state.frozen)["4.weight"], head)
     assert state.step == 7
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("pair", [adamw_pair, sgd_pair])
+def test_a_run_of_plain_pytorch_is_taken_over(pair, tmp_path):
+    schedule, decay = fs.optim.warmup(1e-2, 6), lambda updates: updates / (updates + 1)
+    plain = Plain(mlp(), pair()[1], ema=decay)
+
+    def plain_step():
+        plain.optimizer.param_groups[0]["lr"] = schedule(plain.updates)
+        plain.step(mse(plain.model, regression()))
+
+    for _ in range(4):
+        plain_step()
+    state = fs.init(plain.model, pair(schedule)[0], ema=fs.EMA(decay))
+    moments = {name: plain.optimizer.state[param] for name, param in plain.params.items()}
+    fs.save(state.replace(step=5, updates=4, opt_state=moments, ema=plain.ema), tmp_path)
+    state, metrics = step(fs.load(tmp_path, like=state), fs.shard_batch(regression()))
+    plain_step()
+    plain.check(state)
+    assert (state.step, state.updates, metrics.lr) == (6, 5, schedule(4))
+
+
+def test_step_alone_leaves_schedules_and_says_so_and_fresh_moments_keep_their_count(caplog):
+    state = fs.init(mlp(), fs.optim.adamw(fs.optim.warmup(1e-2, 100)))
+    imported, metrics = step(state.replace(step=5000, updates=5000), regression())
+    assert (metrics.lr, imported.opt_state["0.bias"]["step"], caplog.text) == (1e-2, 1, "")
+    assert step(state.replace(step=5000), regression())[1].lr == 0
+    assert "pass updates=5000 too" in caplog.text
+    with pytest.raises(ValueError, match="updates must be an integer"):
+        state.replace(updates=-1)

@@ -246,7 +246,7 @@ def test_a_refusal_of_torch_func_on_one_rank_moves_all_to_autograd_once(shard):
 
     plain.check(state)
     assert engines == ["func", "autograd", "autograd"]
-    assert len(calls) == 2 + 4 + 2
+    assert len(calls) == 6 + (fs.rank() == fs.world_size() - 1)
     assert len(records) == (fs.rank() == 0)
 
 

@@ -185,6 +185,43 @@ def test_adapters_that_are_computed_from_the_base_are_refused(options, message, 
         fs.init(model, weights=folder)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"kasa_config": peft.KasaConfig()},
+    ],
+    ids=["pissa", "olora", "kasa"],
+)
+def test_an_adapter_that_rewrites_its_base_matches_peft_or_is_refused(options, folder, tmp_path):
+    trained, ids, adapter = with_lora(llama(), **options), tokens(), tmp_path / "adapter"
+    for name, param in trained.named_parameters():
+        if "lora_B" in name:
+            param.data += 0.3
+    fs.export(fs.init(trained), adapter)
+    fs.export(fs.init(trained), whole := tmp_path / "whole.safetensors")
+    expected = peft.PeftModel.from_pretrained(llama(), adapter)(ids).logits
+    for weights in (adapter, whole):
+        assert_close(logits(fs.init(with_lora(llama(), **options), weights=weights), ids), expected)
+    cases = [(options, [folder, adapter]), (options, folder)]
+    if "init_lora_weights" in options:
+        cases += [({}, [folder, adapter]), ({}, adapter)]
+    for settings, weights in cases:
+        with pytest.raises(ValueError, match=f"made with {next(iter(options))}.* rewrites the"):
+            fs.init(with_lora(llama(), **settings), weights=weights)
+
+
+def test_dora_loads_and_keeps_the_base_that_it_was_measured_on(folder, tmp_path):
+    trained, ids = with_lora(llama(), use_dora=True, init_lora_weights=False), tokens()
+    trained.save_pretrained(tmp_path)
+    model = with_lora(llama(initializer_range=0.5), use_dora=True)
+    assert_close(logits(fs.init(model, weights=[folder, tmp_path]), ids), trained(ids).logits)
+    fs.init(with_lora(llama(), use_dora=True), weights=folder)
+    with pytest.raises(ValueError, match=r"lora_magnitude_vector.* a base that `weights` would"):
+        fs.init(with_lora(llama(initializer_range=0.5), use_dora=True), weights=folder)
+
+
 @pytest.mark.ranks(2)
 def test_distilgpt2_gives_the_logits_of_from_pretrained(distilgpt2):
     model = on_meta(tf.GPT2LMHeadModel, tf.AutoConfig.from_pretrained(distilgpt2))
@@ -259,11 +296,16 @@ INDEX = "model.safetensors.index.json"
         ({"a.safetensors": None, "b.safetensors": None}, "several sets of weights"),
         ({INDEX: b"{"}, "not an index"),
         ({INDEX: b'{"weight_map": {"a": 1}}'}, "not an index"),
+        ({INDEX: b"[" * 100_000}, "nested too deeply"),
+        ({INDEX: b"[]," * 1_500_001}, "limit of 3,000,000 values"),
+        ({INDEX: index_of(**{str(n): str(n) for n in range(100_001)})}, "limit of 100,000 files"),
+        (dict.fromkeys(f"a-0000{n}-of-00002.safetensors" for n in (1, 2)), "without their index"),
         ({INDEX: index_of()}, "is empty"),
         ({INDEX: index_of(a="gone.safetensors")}, "missing: gone"),
         ({INDEX: index_of(a="../mlp.safetensors")}, "outside its folder"),
         ({INDEX: index_of(a="1", b="2"), "1": None, "2": None}, "different saves"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_folder_says_what_is_wrong(contents, message, file):
     (folder := file.parent / "folder").mkdir()
@@ -271,6 +313,38 @@ def test_a_bad_folder_says_what_is_wrong(contents, message, file):
         (folder / name).write_bytes(content or file.read_bytes())
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         fs.init(on_meta(mlp), weights=folder)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_sharded_variant_loads_unless_there_is_a_choice(legacy, tmp_path):
+    llama().half().save_pretrained(tmp_path, max_shard_size=4000, variant="fp16")
+    index = tmp_path / "model.safetensors.index.fp16.json"
+    if legacy:  # As diffusers once named it.
+        index = index.rename(tmp_path / "model.safetensors.fp16.index.json")
+    expected = dict(llama().half().float().named_parameters())
+    for path in (tmp_path, index):
+        assert_identical(leaves(fs.init(on_meta(llama), weights=path)), expected)
+    llama().save_pretrained(other := tmp_path / "other")
+    file = (other / "model.safetensors").rename(tmp_path / "model.ema.safetensors")
+    with pytest.raises(ValueError, match=r"several sets of weights: .*fp16.*json, model\.ema"):
+        fs.init(on_meta(llama), weights=tmp_path)
+    file.rename(tmp_path / "model.safetensors")
+    assert_holds(fs.init(on_meta(llama), weights=tmp_path), llama())
+
+
+@pytest.mark.parametrize(
+    "pattern", ["model-{}.safetensors", "model.fp16-{}.safetensors", "model-{}.fp16.safetensors"]
+)
+def test_a_shard_without_the_others_is_refused(pattern, file, tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    first, second = (folder / pattern.format(f"0000{n}-of-00002") for n in (1, 2))
+    save_file(mlp(2)[:3].state_dict(), first)
+    for weights in (folder, first, [file, first], [first, first]):
+        with pytest.raises(ValueError, match=r"00001-of-00002.* is one shard of several, and 4\.w"):
+            fs.init(mlp(), weights=weights)
+    assert_holds(fs.init(mlp()[:3], weights=first), mlp(2)[:3])
+    save_file(mlp(2)[3:].state_dict(), second)
+    assert_holds(fs.init(mlp(), weights=[first, second]), mlp(2))
 
 
 def test_an_index_saved_on_windows_reads_the_same(file):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
 from funcshard.parallel.world import World
-from funcshard.runtime.interrupts import interruptible
+from funcshard.runtime.interrupts import deliver, signal_behind
 
 logger = logging.getLogger("funcshard")
 
@@ -37,20 +37,25 @@ class Saving:
             return self._raise()
         try:
             with self._world.collective_call("the wait for a save", self._timeout) as coordinator:
-                interruptible(self._written.wait)
+                _await(self._written)
                 coordinator.exchange()
                 self._all_written.set()
-                interruptible(self._ended.wait)
+                _await(self._ended)
                 if not isinstance(self._error, Abandoned):  # The rank that knows why goes first.
                     self._raise()
                 coordinator.exchange()
                 self._raise()
+                coordinator.exchange()
+                self._forget()  # Before a signal's handler can begin the next save.
         except Exception as error:
-            self._all_written.set()
-            self._error = error
-            _unheard.clear()
+            if self in _unheard and signal_behind(error) is None:
+                self._all_written.set()
+                self._error = error
+                self._forget()
             raise
-        _unheard.clear()
+
+    def _forget(self) -> None:
+        _unheard[:] = [saving for saving in _unheard if saving is not self]
 
     def _start(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
         threading.Thread(target=self._run, args=(write, commit), name="funcshard save").start()
@@ -90,6 +95,11 @@ class Saving:
         if self._error is not None:
             self._error.add_note(f"This is from the background save to {self._draft.folder}.")
             raise self._error
+
+
+def _await(event: threading.Event) -> None:
+    while not event.wait(_POLL):
+        deliver()
 
 
 def wait_for_save() -> None:

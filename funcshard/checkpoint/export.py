@@ -1,31 +1,40 @@
 """`fs.export` and `fs.to_module`: unsharded weights, for use outside funcshard."""
 
+import base64
 import logging
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import reduce
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from funcshard.checkpoint.libraries import Plain, conventions
+from funcshard.functional.attributes import Snapshot, bound
 from funcshard.functional.messages import check_count, listing
 from funcshard.functional.select import Selector, select
-from funcshard.functional.slots import Slots, Tree, as_parameters
+from funcshard.functional.slots import Slots, Tree, as_parameters, is_persistent
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.step.evaluate import check_weights
-from funcshard.weights import writing
+from funcshard.weights import extra_state, writing
 from funcshard.weights.files import PathLike, as_path
+from funcshard.weights.names import own_names, unwrap, without_wrappers
+from funcshard.weights.values import encode
 from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, same_bits, synced
 
 logger = logging.getLogger("funcshard")
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MAX_NOTES = 64 << 20  # safetensors reads no header of more than 100 MB.
 
 
+@filtered
 def export(
     state: State,
     path: PathLike,
@@ -38,7 +47,8 @@ def export(
 ) -> None:
     """Write ordinary safetensors under the model's `state_dict` names. All ranks must call this.
 
-    Rank 0 writes, and holds one full leaf at a time.
+    Wrappers, such as torch.compile's, leave no trace in the names. Rank 0 writes, and holds one
+    full leaf at a time.
 
     Args:
         path: A file that ends in `.safetensors`, or else a folder. For a model of transformers,
@@ -55,8 +65,7 @@ def export(
         check_count("max_file_size", max_file_size)
         if dtype is not None and dtype not in _FLOATS:
             raise ValueError(f"dtype must be one of {listing(_FLOATS)} or None, not {dtype!r}.")
-        model = storage.model.slots.model.get_submodule(module)
-        model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+        model = _submodule(storage.model.slots.model, module)
         one_file = target.name.endswith(SUFFIX)
         if one_file and target.is_dir():
             raise FileExistsError(f"{target} is a folder, where a file is needed.")
@@ -70,7 +79,7 @@ def export(
         writes = storage.shard_group.world.rank == 0
         if writes and not one_file:
             library.check_folder(folder)
-        names, extras = _choose(storage, leaves, library, only) if writes else ({}, {})
+        names, extras, notes = _choose(storage, leaves, library, only) if writes else ({}, {}, {})
         sources = {key: leaves[name] for key, name in names.items()} | extras
         forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
         files = writing.divide(forms, stem, limit)
@@ -84,32 +93,43 @@ def export(
             parameters = (forms[key] for key, name in names.items() if name in storage.model.leaves)
             library.write_config(stage, _widest_float(parameters))
             for name, contents in files.items():
-                _write(stage / name, contents, sources, storage)
+                _write(stage / name, contents, notes, sources, storage)
+                notes = {}
             if len(files) > 1:
                 writing.write_index(stage, stem, files)
 
 
+@filtered
 def to_module(state: State, *, weights: str = "params") -> nn.Module:
     """Put the state's `"params"` or `"ema"` weights and its buffers into its module, for good.
 
-    Returns that module. All ranks must call this, and the state stays valid. Each tensor keeps its
-    dtype and device, or goes to the CPU if it was on the meta device. Tied weights stay tied.
+    Returns that module, which then shares no memory with any state. All ranks must call this, and
+    the state stays valid. Each tensor keeps its dtype and device, or goes to the CPU if it was on
+    the meta device. Tied weights stay tied.
     """
     with opened(state, f"to_module of {weights}") as storage:
         if storage.in_bind:
             raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
         slots = storage.model.slots
         for name, leaf in _leaves(storage, weights).items():
+            if name in storage.buffers:
+                _put_buffer(slots, name, leaf)
+                continue
             own, value = slots.read(name), _full(storage, leaf)
             # A frozen leaf may have come from `own`, which is then the more precise of the two.
             frozen = name in storage.frozen.tree and not own.is_meta
-            if not (frozen and same_bits(own.to(value.dtype), value)):
-                own = _with_value(own, value)
-            for holder, key in slots.places[name]:
-                holder[key] = own
+            unchanged = frozen and same_bits(own.to(value.dtype), value)
+            slots.assign({name: _with_value(own, own.data if unchanged else value)})
         for path, attributes in storage.attributes.items():
-            vars(slots.buffer_owners[path]).update(attributes)
+            vars(slots.named_modules[path]).update(attributes)
     return slots.model
+
+
+def _submodule(model: nn.Module, path: str) -> nn.Module:
+    """`path` may have the wrappers in it or not."""
+    path, model = own_names(model)(path), unwrap(model)
+    with without_wrappers(model):
+        return model.get_submodule(path)
 
 
 def _leaves(storage: Storage, weights: str) -> Tree:
@@ -122,6 +142,17 @@ def _full(storage: Storage, leaf: Tensor) -> Tensor:
     """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
     storage.coordinator.exchange()
     return take_full(storage.shard_group, leaf)
+
+
+def _put_buffer(slots: Slots, name: str, buffer: Tensor) -> None:
+    if name in slots.places and (own := slots.read(name)) is not None:
+        return slots.assign({name: _with_value(own, buffer)})
+    # Forward made it, so it goes where the module's other tensors are.
+    path, _, key = name.rpartition(".")
+    owner = slots.model.get_submodule(path)
+    tensors = chain(owner.parameters(), owner.buffers(), slots.model.parameters())
+    device = next((tensor.device for tensor in tensors if not tensor.is_meta), "cpu")
+    owner.register_buffer(key, buffer.to(device, copy=True), is_persistent(owner, key))
 
 
 def _with_value(own: Tensor, value: Tensor) -> Tensor:
@@ -137,19 +168,22 @@ def _with_value(own: Tensor, value: Tensor) -> Tensor:
 
 def _choose(
     storage: Storage, leaves: Tree, library: Plain, only: Selector | None
-) -> tuple[dict[str, str], Tree]:
-    """The leaf to write under each key, and the tensors that modules add to their `state_dict`.
+) -> tuple[dict[str, str], Tree, dict[str, str]]:
+    """The leaf to write under each key, the tensors that modules add, and notes for the header.
 
-    The keys come from the model's own `state_dict`, with a meta tensor standing in for each leaf.
+    The keys come from the model's own `state_dict`, with a meta tensor standing in for each
+    parameter and a copy for each buffer.
     """
     slots = storage.model.slots
+    if only is None and library.model is unwrap(slots.model):
+        _check_nothing_removed(slots)
     blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in leaves.items()}
-    entries = _state_dict(slots, blanks, library)
-    owners = {blank.untyped_storage(): name for name, blank in blanks.items()}
+    blanks |= {name: buffer.clone() for name, buffer in storage.buffers.items()}
+    entries, notes = _state_dict(storage, blanks, library, whole=only is None)
+    owners = {_identity(blank): name for name, blank in blanks.items()}
     names, extras = {}, {}
     for key, tensor in entries.items():
-        name = owners.get(tensor.untyped_storage())
-        if name and (tensor.shape, tensor.stride()) == (blanks[name].shape, blanks[name].stride()):
+        if name := owners.get(_identity(tensor)):
             names[key] = name
         elif not tensor.is_meta:
             extras[key] = tensor
@@ -165,20 +199,57 @@ def _choose(
         _check_nothing_lost(storage, library.model, set(names.values()))
     if not names:
         raise ValueError("There is nothing to export. Check `only` and `module`.")
-    return names, extras
+    return names, extras, notes
 
 
-def _state_dict(slots: Slots, blanks: Tree, library: Plain) -> Tree:
+def _identity(tensor: Tensor) -> object:
+    """The same for a tensor and its `detach()`."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), layout
+
+
+def _state_dict(
+    storage: Storage, blanks: Tree, library: Plain, whole: bool
+) -> tuple[Tree, dict[str, str]]:
+    slots = storage.model.slots
     for name in slots.parameter_names:  # A quantiser saves the scales that it keeps there.
         vars(blanks[name]).update(vars(slots.read(name)))
     as_parameters({name: blanks[name] for name in slots.parameter_names})
-    with slots.borrowed():
+    with bound(slots, storage.attributes, Snapshot(slots)):
         slots.put(blanks)
-        everything = library.model.state_dict(keep_vars=True)
-        tensors = {key: value for key, value in everything.items() if isinstance(value, Tensor)}
-        if others := [key for key in everything if key not in tensors]:
-            logger.warning("These are not tensors, so they are not exported: %s", listing(others))
-        return library.entries(tensors)
+        with without_wrappers(library.model):
+            everything = library.model.state_dict(keep_vars=True)
+            tensors = {key: t for key, t in everything.items() if isinstance(t, Tensor)}
+            others = {key: value for key, value in everything.items() if key not in tensors}
+            return library.entries(tensors), _notes(others, whole and not library.partial)
+
+
+def _notes(others: Mapping[str, object], wanted: bool) -> dict[str, str]:
+    """Extra state that is no tensor goes into the header, where other loaders pass it over."""
+    notes = {}
+    for key, value in others.items():
+        if wanted and extra_state.is_key(key):
+            with suppress(TypeError):
+                notes[key] = base64.b64encode(encode(value, key)).decode()
+    if sum(map(len, notes.values())) > _MAX_NOTES:
+        notes = {}
+    if notes:
+        message = "These are not tensors, so only fs.init(weights=...) will read them: %s"
+        logger.warning(message, listing(notes))
+    if lost := [key for key in others if key not in notes]:
+        logger.warning("These are not tensors, so they are not exported: %s", listing(lost))
+    return notes
+
+
+def _check_nothing_removed(slots: Slots) -> None:
+    held = {id(tensor): tensor for tensor in slots.model.parameters()}
+    if gone := [name for name in slots.parameter_names if id(slots.read(name)) not in held]:
+        raise ValueError(
+            f"The module no longer has {listing(gone, 3)}, as after peft's merge_and_unload. Save "
+            "the changed module in its own way, or pass only='*' for the state's other leaves."
+        )
 
 
 def _check_nothing_lost(storage: Storage, model: nn.Module, exported: set[str]) -> None:
@@ -193,8 +264,9 @@ def _check_nothing_lost(storage: Storage, model: nn.Module, exported: set[str]) 
 
 
 def _form(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Form:
-    if tensor.dtype not in CODES:
-        raise ValueError(f"{key} is {tensor.dtype}, which fs.export cannot write. Use `only`.")
+    kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+    if kind not in CODES:
+        raise ValueError(f"{key} is {kind}, which fs.export cannot write. Use `only`.")
     return dtype if dtype and tensor.dtype in _FLOATS else tensor.dtype, tensor.shape
 
 
@@ -203,8 +275,10 @@ def _widest_float(forms: Iterable[Form]) -> torch.dtype | None:
     return reduce(torch.promote_types, floats) if floats else None
 
 
-def _write(path: Path, forms: Mapping[str, Form], sources: Tree, storage: Storage) -> None:
+def _write(
+    path: Path, forms: Mapping[str, Form], notes: dict[str, str], sources: Tree, storage: Storage
+) -> None:
     with synced(path) as file:
-        file.write(header(forms, {"format": "pt"}))
+        file.write(header(forms, {"format": "pt"} | notes))
         for key, (dtype, _) in forms.items():
             file.writelines(chunk.data for chunk in chunks(_full(storage, sources[key]).to(dtype)))

@@ -16,9 +16,12 @@ from torch import Tensor
 from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, encode, read
 from funcshard.checkpoint.shards import shard_name, write_shard
 from funcshard.functional.messages import listing
-from funcshard.weights.writing import make_folder, sync, synced
+from funcshard.weights.writing import SUFFIX, make_folder, sync, synced
 
-_OURS = re.compile(r"funcshard-[0-9a-f]{16}(-\d{5}\.safetensors(\.partial)?|\.json\.partial)")
+_OURS = re.compile(
+    r"funcshard-(?P<id>[0-9a-f]{16})(-\d{5}\.safetensors(\.partial)?|\.json\.partial)"
+)
+_PENDING = ".json.partial"
 
 
 class Abandoned(OSError):
@@ -30,7 +33,7 @@ class Draft:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
-        self._pending = folder / f"funcshard-{manifest.id}.json.partial"
+        self._pending = folder / f"funcshard-{manifest.id}{_PENDING}"
         self._replaced: list[Path] = []
         self._made_folder = False
 
@@ -109,6 +112,31 @@ def is_checkpoint(folder: Path) -> bool:
         return FORMAT.encode() in file.read(256) or bool(_our_files(folder))
 
 
+def damage(folder: Path) -> str | None:
+    """Why `folder` is neither a checkpoint nor what a killed save leaves, if that is so.
+
+    A save's pending manifest comes before its shards and goes after them. So shards that have
+    no manifest at all belong to a checkpoint that has lost it.
+    """
+    try:
+        names = os.listdir(folder)
+        if is_checkpoint(folder):  # After the listing, since a background save may be committing.
+            return None
+    except OSError as error:
+        if os.path.islink(folder):
+            return f"it links to {os.readlink(folder)}, which cannot be read ({error.strerror})"
+        return f"it cannot be read ({error.strerror})" if os.path.lexists(folder) else None
+    if NAME in names:
+        return f"its {NAME} is no manifest"
+    ours = [match for match in map(_OURS.fullmatch, names) if match]
+    pending = {match["id"] for match in ours if match[0].endswith(_PENDING)}
+    if any(match[0].endswith(SUFFIX) and match["id"] not in pending for match in ours):
+        return f"it has shards, but has lost its {NAME}"
+    if folder.is_symlink() and not ours:
+        return f"it links to {os.readlink(folder)}, which holds no checkpoint"
+    return None
+
+
 def delete(folder: Path) -> None:
     """Remove a checkpoint or an unfinished one, and its folder unless other files are in it."""
     files = _our_files(folder)
@@ -128,6 +156,6 @@ def _our_files(folder: Path) -> list[Path]:
 
 def _remove(files: Iterable[Path]) -> None:
     """A file that stays does no harm, and the next save to its folder tries again."""
-    for file in files:
+    for file in sorted(files, key=lambda file: file.name.endswith(_PENDING)):  # See `damage`.
         with suppress(OSError):
             file.unlink()

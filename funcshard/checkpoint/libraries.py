@@ -12,7 +12,8 @@ from torch import nn
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
-from funcshard.weights.matching import CONFIG
+from funcshard.weights.adapters import CONFIG
+from funcshard.weights.names import unwrap
 
 
 class Plain:
@@ -103,6 +104,7 @@ class _Adapter(Plain):
         config = copy.deepcopy(self.model.peft_config[self._name])
         config.inference_mode = True
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        base = unwrap(base)
         # How peft's auto classes find the base's class when there is no task to tell it by.
         origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)

@@ -12,10 +12,17 @@ from torch import Tensor
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key, read
+from funcshard.checkpoint.modules import (
+    buffer_misfits,
+    read_modules,
+    set_extra_state,
+    under_names_of,
+)
 from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
@@ -31,11 +38,12 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     return read(as_path(path)).metadata
 
 
+@filtered
 def load(path: PathLike, *, like: State, donate: bool = False) -> State:
     """The state that was saved in the folder `path`, with its split, step and seed.
 
     All ranks must call this. A checkpoint that is damaged or does not fit raises, and leaves
-    `like` as it was.
+    `like` as it was. Saved extra state goes into the module, through `set_extra_state`.
 
     Args:
         like: A state of the same model and kind of rule. It gives the world size, shard level,
@@ -51,20 +59,24 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
         reader = _open(as_path(path), old, donate)
         manifest = reader.manifest
         progress = _progress(manifest.progress, old.config)
-        model, device = old.model, old.shard_group.device
+        model = old.model
         names = [name for name in model.leaves if name in manifest.trained]
         reused = _reusable_frozen(reader, old)
-        buffers = {n: reader.full(f"buffers/{n}", device) for n in model.slots.buffer_names}
+        buffers, extra = read_modules(reader, old)
         same = names == old.names and len(reused) == len(old.frozen.tree)
         altered = old.altered() | model.leaves.keys() - reused
         if donate and same:
+            _verify(old, reader)
+            set_extra_state(old, buffers, extra)  # If it is refused, `like` must still be whole.
             _overwrite(old, reader, progress, buffers, altered)
+            set_extra_state(old, buffers, extra)  # It may depend on the weights.
             return State(old)
         frozen = old.frozen if same else None
         storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
         for name in () if same else storage.frozen.tree:
             _freeze(storage, name, reader, old, name in reused)
         _fill(storage, reader, buffers)
+        set_extra_state(storage, buffers, extra)
         if donate:
             with old.coordinator.lockstep():
                 old.retire(storage)
@@ -73,7 +85,8 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
 
 def _open(folder: Path, old: Storage, donate: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    manifest, world = read(folder), old.shard_group.world
+    stored, world = read(folder), old.shard_group.world
+    manifest = under_names_of(old.model.slots, stored)
     old.coordinator.agree(
         (manifest.id, donate),
         f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
@@ -81,7 +94,7 @@ def _open(folder: Path, old: Storage, donate: bool) -> Reader:
     )
     _check_model(folder, manifest, old)
     _check_rules(folder, manifest, old)
-    reader = Reader(folder, manifest)
+    reader = Reader(folder, manifest, stored)
     reader.check_files(range(world.rank, manifest.shards, world.size))
     old.coordinator.exchange()
     _check_base(folder, manifest, old)
@@ -155,12 +168,16 @@ def _fill(storage: Storage, reader: Reader, buffers: Tree) -> None:
     storage.start(buffers, {name: leaf.step for name, leaf in reader.manifest.trained.items()})
 
 
-def _overwrite(
-    storage: Storage, reader: Reader, progress: Progress, buffers: Tree, altered: set[str]
-) -> None:
+def _verify(storage: Storage, reader: Reader) -> None:
     for key, shard in trained_shards(storage).items():
         if key in reader.manifest.tensors:
             reader.verify(key, shard.first_row, shard.tensor.numel())
+    storage.coordinator.exchange()
+
+
+def _overwrite(
+    storage: Storage, reader: Reader, progress: Progress, buffers: Tree, altered: set[str]
+) -> None:
     with storage.coordinator.lockstep():
         storage.advance(progress, buffers, altered=altered)
         storage.transport.fence()  # A peer's GPU may still be reading its weights.
@@ -172,15 +189,12 @@ def _overwrite(
 
 
 def _check_model(folder: Path, manifest: Manifest, storage: Storage) -> None:
-    """Buffers may have any shape, since a forward can replace them."""
     specs, slots = storage.model.leaves, storage.model.slots
     leaves: dict[str, Entry | Omitted] = {**manifest.tree("trainable"), **manifest.tree("frozen")}
     leaves |= manifest.omitted
-    buffers = manifest.tree("buffers")
-    wanted = dict.fromkeys(slots.buffer_names)
-    lacking = [n for n in specs if n not in leaves] + [n for n in wanted if n not in buffers]
-    unknown = [n for n in leaves if n not in specs] + [n for n in buffers if n not in wanted]
-    unknown += [path for path in manifest.progress.attributes if path not in slots.buffer_owners]
+    absent, spare = buffer_misfits(slots, manifest)
+    lacking = [name for name in specs if name not in leaves] + absent
+    unknown = [name for name in leaves if name not in specs] + spare
     misfits = [
         f"{name} as {_text(dtype, shape)} and not {_text(spec.frozen, spec.shape)}"
         for name, (dtype, shape, _) in leaves.items()

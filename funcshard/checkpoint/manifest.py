@@ -8,24 +8,30 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from funcshard.state.progress import Progress
-from funcshard.weights.writing import CODES
+from funcshard.weights.bounded import check_size, parse
+from funcshard.weights.writing import CODES, DTYPES
 
 NAME = "funcshard.json"
 FORMAT = "funcshard checkpoint"
 VERSION = 1
 
-MAX_BYTES = 64 << 20
+ENCODED = "/encoded"
+"""Ends the key of extra state. It lies among the buffers, so that a reader that knows nothing of
+it refuses the checkpoint, and does not drop it."""
+
 MAX_SHARDS = 100_000
 MAX_DIMENSIONS = 64
 MAX_ELEMENTS = 1 << 48
 
-_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+_ONCE_MAX_BYTES = 64 << 20
+_START = re.compile(rb'\{\r?\n "format": "[a-z ]+",\r?\n "version": 1,\r?\n "id": ')
 _SCALARS = (int, float, bool, type(None))
 
 
@@ -75,6 +81,8 @@ class Manifest:
     trained: dict[str, Trained]
     omitted: dict[str, Omitted]
     tensors: dict[str, Entry]
+    late: tuple[str, ...] = ()
+    """The buffers that the module did not have before its forward ran."""
 
     def tree(self, field: str) -> dict[str, Entry]:
         """The entries of `"trainable"`, `"frozen"`, `"buffers"` or `"ema"`, by leaf."""
@@ -97,13 +105,15 @@ def encode(manifest: Manifest) -> bytes:
     fields |= {"metadata": manifest.metadata}
     fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
     fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
+    fields |= {"late": manifest.late} if manifest.late else {}
     fields["crc32"] = checksum(fields)
     text = ("{\n" + ",\n".join(map(_lines, fields.items())) + "\n}\n").encode()
-    if len(text) > MAX_BYTES:
+    try:
+        check_size(text)
+    except ValueError as error:
         raise ValueError(
-            f"The manifest would take {len(text):,} bytes, and the limit is {MAX_BYTES:,}. "
-            "Keep large data out of `metadata`."
-        )
+            f"The manifest cannot be written, since {error}. Keep large data out of `metadata`."
+        ) from None
     return text
 
 
@@ -126,10 +136,8 @@ def read(folder: Path) -> Manifest:
     file = folder / NAME
     if not file.is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint: {_why_not(folder)}")
-    if file.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{file} is not a manifest, which has at most {MAX_BYTES:,} bytes.")
     try:
-        fields = json.loads(file.read_bytes())
+        fields = _parse(file)
         _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
         version = _integer(fields, "version", 1)
         if version == VERSION:
@@ -145,6 +153,14 @@ def read(folder: Path) -> Manifest:
         f"{file} has format version {version}, and this funcshard reads up to {VERSION}. "
         "Upgrade funcshard."
     )
+
+
+def _parse(file: Path) -> Any:
+    """Earlier releases wrote manifests past today's limits, and those still have to open."""
+    with open(file, "rb") as stream:
+        text = stream.read(_ONCE_MAX_BYTES + 1)
+    as_written = len(text) <= _ONCE_MAX_BYTES and _START.match(text)
+    return json.loads(text) if as_written else parse(text)
 
 
 def _why_not(folder: Path) -> str:
@@ -189,6 +205,7 @@ def _decode(fields: dict[str, Any]) -> Manifest:
             for name, row in fields["omitted"].items()
         },
         tensors=tensors,
+        late=tuple(map(str, fields.get("late", ()))),
     )
     _check_complete(manifest)
     return manifest
@@ -206,6 +223,27 @@ def _check_complete(manifest: Manifest) -> None:
             _require(moment_key(name, key) in manifest.tensors, f"state of {name}")
 
 
+def renamed(manifest: Manifest, rename: Callable[[str], str]) -> Manifest:
+    """With other names for its tensors and modules. `tensors` keeps its order."""
+
+    def keys(table: dict[str, Any]) -> dict[str, Any]:
+        return {rename(name): row for name, row in table.items()}
+
+    def key(old: str) -> str:
+        tree, _, name = old.partition("/")
+        return moments.get(old) or f"{tree}/{rename(name)}"
+
+    trained = manifest.trained.items()
+    moments = {moment_key(n, k): moment_key(rename(n), k) for n, row in trained for k in row.state}
+    return dataclasses.replace(
+        manifest,
+        trained=keys(manifest.trained),
+        omitted=keys(manifest.omitted),
+        tensors={key(old): entry for old, entry in manifest.tensors.items()},
+        late=tuple(map(rename, manifest.late)),
+    )
+
+
 def moment_key(name: str, key: str) -> str:
     """Nothing lies below a parameter's name, so the dot cannot make two keys alike."""
     return f"opt_state/{name}.{key}"
@@ -213,7 +251,7 @@ def moment_key(name: str, key: str) -> str:
 
 def _form(key: str, row: dict[str, Any]) -> tuple[torch.dtype, torch.Size]:
     shape = row["shape"]
-    _require(row["dtype"] in _DTYPES, f"dtype of {key}")
+    _require(row["dtype"] in DTYPES, f"dtype of {key}")
     _require(
         isinstance(shape, list)
         and len(shape) <= MAX_DIMENSIONS
@@ -221,7 +259,7 @@ def _form(key: str, row: dict[str, Any]) -> tuple[torch.dtype, torch.Size]:
         and math.prod(filter(None, shape)) <= MAX_ELEMENTS,
         f"shape of {key}",
     )
-    return _DTYPES[row["dtype"]], torch.Size(shape)
+    return DTYPES[row["dtype"]], torch.Size(shape)
 
 
 def _integer(fields: dict[str, Any], name: str, least: int = 0, most: float = 2**63 - 1) -> int:

@@ -1,20 +1,23 @@
 """`fs.RunFolder`: the checkpoints of one run, by step."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from funcshard.checkpoint.background import Saving, wait_for_save
-from funcshard.checkpoint.folder import delete, is_checkpoint
+from funcshard.checkpoint.folder import damage, delete, is_checkpoint
 from funcshard.checkpoint.load import load
 from funcshard.checkpoint.save import chosen_frozen, save_to
-from funcshard.functional.messages import check_count, check_flag
+from funcshard.functional.messages import check_count, check_flag, listing
 from funcshard.functional.select import Selector
 from funcshard.parallel.world import rank
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
 from funcshard.weights.files import PathLike, as_path
+from funcshard.weights.writing import check_links
 
 logger = logging.getLogger("funcshard")
 
@@ -52,9 +55,13 @@ class RunFolder:
         self._frozen, self._background = frozen, background
 
     def latest(self) -> Path | None:
-        """The finished checkpoint with the highest step. One rank alone may call this."""
-        return next(filter(is_checkpoint, self._folders()), None)
+        """The finished checkpoint with the highest step. One rank alone may call this.
 
+        It raises if a later one is out of reach or has lost its manifest.
+        """
+        return _first_checkpoint(self._folders())
+
+    @filtered
     def resume(self, state: State) -> State:
         """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
         with opened(state, "resume") as storage:
@@ -65,16 +72,17 @@ class RunFolder:
                     f"{self._path} is one checkpoint. Give it to fs.load, or give fs.RunFolder the "
                     "folder that holds a run's checkpoints."
                 )
-            latest = self.latest() if rank() == 0 else None
+            latest = self._resume_from() if rank() == 0 else None
             name = storage.coordinator.exchange(latest and latest.name)[0]
         return state if name is None else load(self._path / name, like=state, donate=True)
 
+    @filtered
     def save(self, state: State, *, metadata: Mapping[str, Any] | None = None) -> Saving:
         """`fs.save` under the state's step, and then delete the oldest checkpoints."""
 
         def choose_folder() -> Path:
-            latest = self.latest() if rank() == 0 else None
-            if latest and _step(latest) > state.step:
+            folders = self._folders() if rank() == 0 else []
+            if latest := _first_checkpoint([f for f in folders if _step(f) > state.step]):
                 raise FileExistsError(
                     f"{latest} is later than this state's step, {state.step}, so a restart would "
                     "resume from there. Call `resume` first, move the later checkpoints away, or "
@@ -84,22 +92,61 @@ class RunFolder:
 
         return save_to(state, choose_folder, metadata, self._frozen, self._background, self._prune)
 
+    def _resume_from(self) -> Path | None:
+        folders = self._folders()
+        latest = _first_checkpoint(folders)
+        later = folders[: folders.index(latest)] if latest else folders
+        # A first save that is killed at once leaves one empty folder. A purge leaves them all.
+        if not latest and len(empty := [f.name for f in later if not os.listdir(f)]) > 1:
+            raise FileNotFoundError(
+                f"{self._path} held a run, but {listing(empty, 3)} are empty. Restore their "
+                "files, or remove them to start afresh."
+            )
+        if later:
+            logger.warning(
+                "No save finished in %s of %s, so the run %s.",
+                listing((folder.name for folder in later), 3),
+                self._path,
+                f"resumes from {latest.name}" if latest else "starts afresh",
+            )
+        return latest
+
     def _folders(self) -> list[Path]:
-        """Newest first."""
-        found = self._path.iterdir() if self._path.exists() else ()
-        folders = (path for path in found if _STEP.fullmatch(path.name) and path.is_dir())
+        """Whatever is named like a checkpoint, newest first."""
+        check_links(self._path)
+        try:
+            names = os.listdir(self._path)
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError as error:
+            message = f"{self._path} is a file or lies below one, where a folder is needed."
+            raise FileExistsError(message) from error
+        folders = [self._path / name for name in names if _STEP.fullmatch(name)]
         return sorted(folders, key=lambda path: (_step(path), len(path.name)), reverse=True)
 
     def _prune(self, saved: Path) -> None:
         """Delete what is too old, and what killed saves left. A link leads to someone else's."""
         try:
-            older = [f for f in self._folders() if _step(f) < _step(saved) and not f.is_symlink()]
+            own = (f for f in self._folders() if f.is_dir() and not f.is_symlink())
+            older = [folder for folder in own if _step(folder) < _step(saved)]
             kept = set([f for f in older if is_checkpoint(f)][: self._keep and self._keep - 1])
             for folder in older:
                 if folder not in kept:
                     delete(folder)
         except OSError as error:  # The save itself is done, so training should go on.
             logger.warning("Could not delete an old checkpoint: %s", error)
+
+
+def _first_checkpoint(folders: list[Path]) -> Path | None:
+    for folder in folders:
+        if cause := damage(folder):
+            raise FileNotFoundError(
+                f"{folder} should be the run's latest checkpoint, but {cause}. Restore it, or "
+                "move it away to go on without it."
+            )
+        if is_checkpoint(folder):
+            return folder
+    return None
 
 
 def _step(folder: Path) -> int:

@@ -12,14 +12,17 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
+from funcshard.checkpoint.modules import encoded_extra_state
 from funcshard.functional.messages import check_flag
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.weights.files import PathLike, as_path
 
 
+@filtered
 def save(
     state: State,
     path: PathLike,
@@ -31,7 +34,8 @@ def save(
     """Write `state` to the folder `path`, on a file system that the ranks share.
 
     All ranks must call this. A checkpoint that is there stays whole until the new one is, and
-    other files in the folder are left alone.
+    other files in the folder are left alone. What modules return from `get_extra_state` is saved
+    too, as rank 0 has it.
 
     Args:
         metadata: Anything of your own that is JSON. Rank 0's is kept, for `fs.read_metadata`.
@@ -123,6 +127,10 @@ def _plan(
         "The ranks would save different things. Give all the same `frozen` and `background`, "
         "and buffers of the same shapes.",
     )
+    extra = {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
+    if shard_group.world.rank == 0:  # Its manifest is the one that counts, and its shard is first.
+        local |= extra
+        entries |= {key: shard.entry for key, shard in extra.items()}
     omitted = {
         name: Omitted(specs[name].frozen, specs[name].shape, crc)
         for name, crc in fingerprints(
@@ -137,6 +145,7 @@ def _plan(
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
         tensors=entries,
+        late=tuple(sorted(storage.buffers.keys() - storage.model.slots.buffer_names)),
     )
     mine = (key for key, entry in entries.items() if entry.piece(shard_group.index)[1].numel())
     return manifest, {key: local[key].tensor for key in mine}

@@ -4,7 +4,6 @@ A shard vouches for itself, so a rank checks just the blocks that it reads, at a
 Files are read and not mapped: a mapped file that is cut short or unreachable ends the process.
 """
 
-import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -18,10 +17,11 @@ from torch import Tensor
 from funcshard.checkpoint.manifest import Manifest
 from funcshard.functional.messages import listing
 from funcshard.weights import writing
+from funcshard.weights.bounded import MAX_BYTES, parse
 from funcshard.weights.writing import CHUNK, CODES, as_bytes, chunks, header, size_of
 
 BLOCK = 256 << 10
-MAX_HEADER = 100_000_000  # The limit of safetensors itself.
+_HEADER_SCALE = 2  # A header says more about each tensor than the manifest does.
 
 
 def shard_name(identity: str, shard: int) -> str:
@@ -56,10 +56,14 @@ class _Piece(NamedTuple):
 
 
 class Reader:
-    """Reads rows of a checkpoint's tensors, from whichever shards hold them."""
+    """Reads rows of a checkpoint's tensors, from whichever shards hold them.
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
+    Args:
+        stored: The manifest in the folder. `manifest` may have other names for its tensors.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, stored: Manifest) -> None:
+        self.folder, self.manifest, self._stored = folder, manifest, stored
         self._pieces: dict[int, dict[str, _Piece]] = {}
         self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
@@ -143,10 +147,12 @@ class Reader:
         if shard not in self._pieces:
             with open(self._file(shard), "rb") as file:
                 try:
-                    self._pieces[shard] = _parse(file, self.manifest, shard)
-                except (ValueError, LookupError, TypeError, RecursionError) as error:
+                    pieces = _parse(file, self._stored, shard)
+                except (ValueError, LookupError, TypeError) as error:
                     cause = f"it lacks {error}" if isinstance(error, KeyError) else error
                     raise _damaged(file.name, cause) from error
+            keys = zip(self.manifest.tensors, self._stored.tensors, strict=True)
+            self._pieces[shard] = {key: pieces[old] for key, old in keys if old in pieces}
         return self._pieces[shard]
 
 
@@ -154,9 +160,9 @@ def _parse(file: BinaryIO, manifest: Manifest, shard: int) -> dict[str, _Piece]:
     """Where each tensor is in a shard, which must hold just what the manifest says."""
     size = os.fstat(file.fileno()).st_size
     start = 8 + int.from_bytes(file.read(8), "little")
-    if start > min(size, MAX_HEADER):
+    if start > min(size, _HEADER_SCALE * MAX_BYTES):
         raise ValueError("it was cut short, or is no safetensors file")
-    table = json.loads(file.read(start - 8))
+    table = parse(file.read(start - 8), _HEADER_SCALE)
     metadata = table["__metadata__"]
     if (metadata["id"], metadata["shard"]) != (manifest.id, str(shard)):
         raise ValueError("it is another shard, or one of another checkpoint")

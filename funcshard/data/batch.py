@@ -1,25 +1,153 @@
-"""Batches: counting their examples, moving them, and cutting them into rows."""
+"""Batches: dealing them out to ranks, cutting them into microbatches, and moving them."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-import numpy as np
-import optree
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
+from funcshard.data.containers import SCALARS, PerExample, fields, is_array, is_sequence, replaced
+from funcshard.data.parts import Part, parse
+from funcshard.data.rows import Ambiguous, Reading, guess, read
+from funcshard.functional.messages import check_count
 from funcshard.parallel.world import rank, world_size
 from funcshard.runtime.device import upload
+from funcshard.runtime.interrupts import interruptible
+
+logger = logging.getLogger("funcshard")
+
+_TO_SPLIT = (
+    "Stack the examples along dim 0 and pass what they share as a further argument of the step, or "
+    "split the batch yourself and pass fs.Microbatches(parts)."
+)
+_TO_COUNT = (
+    "Return fs.Weighted(loss, count) from the loss function, and pass packed or ragged data in "
+    "parts of your own, as fs.Microbatches(parts)."
+)
+_END = object()
+
+_shared: dict[str, str] = {}
+"""By path, the `repr` of the sequence that was last found to be shared. It stays so in a batch
+that happens to have as many rows, such as a rank's share or the last of an epoch."""
+_warned_by_shard_batch: set[str] = set()
+
+
+class Microbatches:
+    """A batch that is split already: each item of `iterable` is one microbatch on this rank.
+
+    Items are never split, whatever the step's `microbatches=`. They are drawn one at a time, so
+    an `eval_step` can cover a whole loader. Ranks may have different numbers of them, or none.
+
+    >>> import torch, funcshard as fs
+    >>> evaluate = fs.eval_step(lambda model, x: model(x).mean())
+    >>> parts = (torch.ones(rows, 2) for rows in (3, 1, 5))
+    >>> evaluate(fs.init(torch.nn.Linear(2, 1)), fs.Microbatches(parts)).weight
+    9.0
+    """
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        iterates = isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")
+        if not iterates or isinstance(iterable, Mapping | str):
+            raise TypeError(
+                "fs.Microbatches takes a list, loader or generator of microbatches, not a "
+                f"{type(iterable).__name__}. For a single one, write fs.Microbatches([batch])."
+            )
+        self._iterable = iterable
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._iterable)
+
+
+class Guess(int):
+    """A number of examples that may be wrong. That matters only if the loss has no weight."""
+
+    warn: Callable[[], None]
+
+
+class Split(NamedTuple):
+    """A rank's microbatches that are not empty, each with its number of examples."""
+
+    parts: Iterable[tuple[Any, int]]
+    size: int | None
+    """How many there are, if that is known before they are drawn."""
+
+
+class Splitter:
+    """Splits one step function's batches. It warns once of each kind of doubt."""
+
+    def __init__(self, microbatches: int) -> None:
+        check_count("microbatches", microbatches)
+        self._microbatches = microbatches
+        self._earlier: dict[str, bool] = {}
+        self._warned: set[str] = set()
+
+    def __call__(self, batch: Any) -> Split:
+        if isinstance(batch, Microbatches):
+            return Split(self._drawn(batch), None)
+        if batch is None or self._microbatches == 1:
+            parts = [(batch, rows)] if (rows := self._count(batch)) else []
+            return Split(parts, len(parts))
+        parsed = parse(batch)
+        reading = _reading_to_split(parsed, self._earlier, self._warned)
+        count = min(self._microbatches, reading.rows)
+        shares = (share_of(reading.rows, index, self._microbatches) for index in range(count))
+        return Split([(parsed.take(reading.cut, s), s.stop - s.start) for s in shares], count)
+
+    def _drawn(self, microbatches: Microbatches) -> Iterator[tuple[Any, int]]:
+        items = interruptible(iter, microbatches)
+        while (item := interruptible(next, items, _END)) is not _END:
+            if rows := self._count(item):
+                yield item, rows
+
+    def _count(self, batch: Any) -> int:
+        if batch is None:
+            return 0
+        parsed = parse(batch)
+        _check_not_nested(parsed)
+        try:
+            reading = read(parsed, self._earlier)
+        except Ambiguous as reason:
+            return 1 if _holds_only_settings(parsed) else self._guess(guess(parsed), str(reason))
+        self._earlier |= reading.learned
+        if not reading.rows and (left := next(filter(_may_be_data, parsed.walk()), None)):
+            return self._guess(left.length or 0, f"{left.path} has items, but the rest has none")
+        return self._guess(reading.rows, reading.doubt) if reading.doubt else reading.rows
+
+    def _guess(self, rows: int, reason: str) -> Guess:
+        count = Guess(rows)
+        message = f"The batch is ambiguous, since {reason}. Its loss is given a weight of {rows}."
+        count.warn = partial(_warn_once, self._warned, message, _TO_COUNT)
+        return count
 
 
 def shard_batch(batch: Any) -> Any:
     """This rank's rows of a global batch. The last ranks may get one row fewer, or none."""
+    if isinstance(batch, Microbatches):
+        raise TypeError(
+            "fs.Microbatches holds this rank's own microbatches, which are never split. Give each "
+            "rank its own items, or write fs.Microbatches(map(fs.shard_batch, loader))."
+        )
     if batch is None or world_size() == 1:
         return batch
-    return _take(batch, share_of(_rows_to_split(batch), rank(), world_size()))
+    parsed = parse(batch)
+    reading = _reading_to_split(parsed, {}, _warned_by_shard_batch)
+    rows = share_of(reading.rows, rank(), world_size())
+    share = parsed.take(reading.cut, rows)
+    if any(part.firm and part.children for part in reading.cut) and not _is_clear(share, rows):
+        return parsed.take(reading.cut, rows, mark=True)
+    return share
+
+
+def _is_clear(share: Any, rows: slice) -> bool:
+    """Whether a step would find the same examples in it."""
+    try:
+        reading = read(parse(share), {})
+    except Ambiguous:
+        return False
+    return reading.rows == rows.stop - rows.start and not (reading.doubt or reading.ties)
 
 
 def share_of(rows: int, index: int, parts: int) -> slice:
@@ -28,102 +156,79 @@ def share_of(rows: int, index: int, parts: int) -> slice:
     return slice(start, start + size + (index < extra))
 
 
-def split(batch: Any, parts: int) -> list[tuple[Any, int]]:
-    """The microbatches that are not empty, each with its number of examples."""
-    if batch is None:
-        return []
-    if parts == 1:
-        columns = list(_columns(batch).values())
-        first = next((c for c in columns if isinstance(c, Tensor)), columns[0] if columns else [0])
-        return [(batch, len(first))] if len(first) else []
-    rows = _rows_to_split(batch)
-    shares = [share_of(rows, index, parts) for index in range(min(parts, rows))]
-    return [(_take(batch, share), share.stop - share.start) for share in shares]
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Also rebuilds the containers, so a loss function that pops a key spoils nothing."""
+    """Also rebuilds the containers, so a loss function that pops a key spoils nothing.
 
-    return _map(lambda _, leaf: upload(leaf, device) if isinstance(leaf, Tensor) else leaf, batch)
-
-
-def _is_strings(node: object) -> bool:
-    return type(node) in (list, tuple) and all(isinstance(item, str) for item in node)  # type: ignore[attr-defined]
-
-
-def _has_rows(leaf: Any) -> bool:
-    return leaf.ndim > 0 if isinstance(leaf, Tensor | np.ndarray) else _is_strings(leaf)
-
-
-def _is_opaque_list(node: object) -> bool:
-    """A list of numbers, images or the like, which may or may not have one item an example."""
-    return type(node) is list and all(
-        (_is_opaque_list(item) and not (item and _is_strings(item)))
-        or (optree.tree_is_leaf(item) and not _is_visited(item))
-        for item in node
-    )
+    Plain objects arrive as they are, and so do lists without tensors, such as one to log into.
+    """
+    if isinstance(batch, Tensor):
+        return upload(batch, device)
+    plain = is_sequence(batch) and type(batch) is not PerExample
+    if (plain and SCALARS.issuperset(map(type, batch))) or (children := fields(batch)) is None:
+        return batch
+    moved = {key: to_device(child, device) for key, child in children.items()}
+    changes = {key: child for key, child in moved.items() if child is not children[key]}
+    if isinstance(batch, SimpleNamespace) or (plain and not any(map(is_array, moved.values()))):
+        return replaced(batch, changes) if changes else batch
+    return replaced(batch, changes)
 
 
-def _is_visited(node: object) -> bool:
-    return isinstance(node, Tensor | np.ndarray | Mapping) or dataclasses.is_dataclass(node)
+def _reading_to_split(batch: Part, earlier: dict[str, bool], warned: set[str]) -> Reading:
+    _check_not_nested(batch)
+    try:
+        reading = read(batch, earlier)
+    except Ambiguous as reason:
+        raise ValueError(f"The batch cannot be split, since {reason}. {_TO_SPLIT}") from None
+    earlier |= reading.learned
+    doubts = [reading.doubt, *reading.ties]
+    for part in _beside_arrays(batch, reading) if batch.firm else ():
+        if part not in reading.cut:
+            _shared[part.path] = repr(part.value)
+        elif part.path in _shared and _shared[part.path] == repr(part.value):
+            reading.cut.remove(part)
+            doubts.append(f"{part.path} has an item for each example, but is shared as before")
+        elif reading.rows in (2, 3) and _is_numbers(part):  # Such as a size, or a colour.
+            doubts.append(f"{part.path} is split by example, but may be one value that all share")
+    if doubt := next(filter(None, doubts), None):
+        _warn_once(warned, f"The batch is ambiguous: {doubt}.", _TO_SPLIT)
+    return reading
 
 
-def _map(function: Callable[[str, Any], Any], node: Any, path: str = "batch") -> Any:
-    """Like `tree_map`, in insertion order, and into any `Mapping` or dataclass too."""
-    if isinstance(node, Mapping):
-        result = copy.copy(node) if isinstance(node, MutableMapping) else {}
-        for key, value in node.items():
-            result[key] = _map(function, value, f"{path}[{key!r}]")
-        return result
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        clone = copy.copy(node)
-        for field in dataclasses.fields(node):
-            value = _map(function, getattr(node, field.name), f"{path}.{field.name}")
-            object.__setattr__(clone, field.name, value)
-        return clone
-    if optree.tree_is_leaf(node) or _is_strings(node) or _is_opaque_list(node):
-        return function(path, node)
-    return optree.tree_map_with_path(
-        lambda keys, child: _map(function, child, f"{path}[{keys[0]!r}]"),
-        node,
-        is_leaf=lambda child: child is not node,
-    )
+def _beside_arrays(part: Part, reading: Reading) -> Iterator[Part]:
+    """The sequences that are split or shared by their length alone."""
+    is_whole = part in reading.cut or not any(inner in reading.cut for inner in part.walk())
+    if part.length and not part.firm and is_whole:
+        if not part.holds_array():
+            yield part
+    elif part not in reading.cut:
+        for child in part.children.values():
+            yield from _beside_arrays(child, reading)
 
 
-def _leaves(batch: Any) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    _map(leaves.setdefault, batch)
-    return leaves
+def _is_numbers(part: Part) -> bool:
+    return is_sequence(part.value) and {int, float}.issuperset(map(type, part.value))
 
 
-def _columns(batch: Any) -> dict[str, Any]:
-    return {path: leaf for path, leaf in _leaves(batch).items() if _has_rows(leaf)}
+def _may_be_data(part: Part) -> bool:
+    """Whether a list beside empty arrays holds more than settings."""
+    is_list = isinstance(part.value, list) and not part.firm and not _is_numbers(part)
+    return is_list and _shared.get(part.path) != repr(part.value)
 
 
-def _rows_to_split(batch: Any) -> int:
-    sizes = {path: len(column) for path, column in _columns(batch).items()}
-    if not sizes:
-        raise ValueError(
-            f"The batch (a {type(batch).__name__}) cannot be split, since it holds no tensor or "
-            "list of strings. Put the examples along dim 0 of a tensor."
-        )
-    rows = next(iter(sizes.values()))
-    if any(size != rows for size in sizes.values()):
-        examples = {size: f"{path} has {size}" for path, size in reversed(sizes.items())}
-        raise ValueError(
-            "The batch cannot be split, since its leading sizes disagree: "
-            f"{listing(reversed(examples.values()))}. Pass what all examples share as an extra "
-            "argument of the step."
-        )
-    for path, leaf in _leaves(batch).items():
-        if isinstance(leaf, list) and not _is_strings(leaf) and len(leaf) == rows > 1:
-            raise ValueError(
-                f"The batch cannot be split: {path} is a list with as many items as there are "
-                "examples. If it has one for each, make it a tensor or a numpy array. If all "
-                "examples share it, pass it as an extra argument of the step."
-            )
-    return rows
+def _holds_only_settings(batch: Part) -> bool:
+    """Then it has no examples to count, and all ranks count alike."""
+    leaves = (part for part in batch.walk() if not part.children)
+    return all(p.length is None and type(p.value) in {*SCALARS, dict, Tensor} for p in leaves)
 
 
-def _take(batch: Any, rows: slice) -> Any:
-    return _map(lambda _, leaf: leaf[rows] if _has_rows(leaf) else leaf, batch)
+def _check_not_nested(batch: Part) -> None:
+    for part in batch.walk():
+        if isinstance(part.value, Microbatches):
+            raise TypeError(f"fs.Microbatches must be the whole batch, but it is at {part.path}.")
+
+
+def _warn_once(warned: set[str], message: str, fix: str) -> None:
+    """On whichever rank has such a batch."""
+    if fix not in warned:
+        warned.add(fix)
+        logger.warning("%s %s", message, fix)

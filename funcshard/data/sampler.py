@@ -27,10 +27,18 @@ class BatchSampler(Sampler[list[int]]):
         batch_size: The size of the global batch.
         start: The first step. Pass `state.step` to resume.
         stop: The step to end before. By default, the end of the epoch that `start` is in.
+        examples_seen: How many examples came before `start`, over all epochs and ranks. Pass it
+            if the batch size has changed. By default, as many as this `batch_size` gives.
 
     >>> list(BatchSampler(5, 2, shuffle=False, start=1, stop=4))
     [[2, 3], [4], [0, 1]]
+    >>> seen = BatchSampler(5, 2).examples_seen(1)
+    >>> list(BatchSampler(5, 4, shuffle=False, start=1, examples_seen=seen))
+    [[2, 3, 4]]
     """
+
+    _origin = (0, 0)
+    """The step from which batches have this size, and the examples before it."""
 
     def __init__(
         self,
@@ -41,6 +49,7 @@ class BatchSampler(Sampler[list[int]]):
         start: int = 0,
         stop: int | None = None,
         shuffle: bool = True,
+        examples_seen: int | None = None,
     ) -> None:
         self._examples = int(dataset) if isinstance(dataset, int | np.integer) else len(dataset)
         check_count("The length of the dataset", self._examples)
@@ -50,10 +59,28 @@ class BatchSampler(Sampler[list[int]]):
         self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
         self.steps_per_epoch = -(-self._examples // batch_size)
         self._is_one_epoch, self._passes = stop is None, 0
+        if examples_seen is not None:
+            check_count("examples_seen", examples_seen, least=0)
+            self._origin = int(start), int(examples_seen)
         if stop is None:
-            stop = (start // self.steps_per_epoch + 1) * self.steps_per_epoch
+            stop = start + self._rest_of_epoch(self.examples_seen(start))
         check_count("stop", stop, least=0)
         self._steps = range(start, stop)
+
+    def examples_seen(self, step: int) -> int:
+        """How many examples come before `step`, over all epochs and ranks. Save it with a state."""
+        first, seen = self._origin
+        check_count("step", step, least=first)
+        steps, rest = int(step) - first, self._rest_of_epoch(seen)
+        if steps < rest:
+            return int(seen + steps * self._batch_size)
+        epochs, steps = divmod(steps - rest, self.steps_per_epoch)
+        epochs += seen // self._examples + 1
+        return int(epochs * self._examples + steps * self._batch_size)
+
+    def _rest_of_epoch(self, seen: int) -> int:
+        """How many steps finish the epoch."""
+        return -((seen % self._examples - self._examples) // self._batch_size)
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -67,12 +94,12 @@ class BatchSampler(Sampler[list[int]]):
             )
         order = np.arange(self._examples)
         for step in self._steps:
-            epoch, number = divmod(step, self.steps_per_epoch)
-            if self._shuffle and (number == 0 or step == self._steps.start):
+            epoch, offset = divmod(self.examples_seen(step), self._examples)
+            if self._shuffle and (offset == 0 or step == self._steps.start):
                 # numpy keeps the stream of `RandomState` fixed across releases, unlike `Generator`.
                 seed = [*divmod(self._seed, 2**32), epoch]
                 order = np.random.RandomState(seed).permutation(self._examples)
-            batch = order[number * self._batch_size :][: self._batch_size]
+            batch = order[offset:][: self._batch_size]
             yield batch[share_of(len(batch), rank(), world_size())].tolist()
 
     @staticmethod

@@ -6,16 +6,21 @@ goes to `sink(name, grad)` as soon as backward produces it and is not kept. A le
 does not reach never goes to `sink`, and with reentrant checkpointing a leaf may go twice.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from funcshard.functional.slots import INERT, MODULE_INTERNALS, Tree, buffer_dicts
+from funcshard.functional.kept import (
+    let_kept_tensors_be_copied,
+    release_cached_tensors,
+    tensor_attributes_wrapped,
+)
+from funcshard.functional.remat import is_switched_on
+from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.watched import unwatched
 
 Forward = Callable[[Tree], tuple[Tensor, bool]]
 Sink = Callable[[str, Tensor], None]
@@ -25,7 +30,7 @@ Edge = tuple[Any, int]
 
 class Options(NamedTuple):
     loss_scale: Tensor | None
-    modules: Sequence[nn.Module]
+    models: Sequence[Slots]
     """All that forward may leave a tensor in."""
     overlaps: bool
     """If not, gradients may wait until backward ends, which saves a hook for each."""
@@ -36,13 +41,14 @@ class Options(NamedTuple):
 
 def with_func(forward: Forward, leaves: Tree, sink: Sink, options: Options) -> Tensor:
     """Differentiate with `torch.func`. Returns the loss."""
+    let_kept_tensors_be_copied()
     tracers: Tree = {}
     counts = False
 
     def traced(*tensors: Tensor) -> Tensor:
         nonlocal counts
         tracers.update(zip(leaves, tensors, strict=True))
-        with _tensor_attributes_wrapped(options.modules):
+        with tensor_attributes_wrapped(options.models):
             loss, counts = forward(tracers)
         return loss
 
@@ -58,22 +64,37 @@ def with_func(forward: Forward, leaves: Tree, sink: Sink, options: Options) -> T
         loss, pull_back = torch.func.vjp(traced, *leaves.values())[:2]
         if counts:
             # Hooks go on after forward, so that a gradient penalty inside it does not fire them.
-            for name, tracer in tracers.items():
-                # `vjp` collects what the hooks return, so they return a tensor without memory.
-                # Made during backward, it would split the holes that freed gradients leave.
-                stand_in = leaves[name].new_empty(()).expand(tracer.shape)
-                tracer.register_hook(partial(divert, name, stand_in))
-            pull_back(options.cotangent(loss), retain_graph=False, create_graph=False)
+            with unwatched():
+                switched_off = [tracer for tracer in tracers.values() if not tracer.requires_grad]
+                for name, tracer in tracers.items():
+                    # `vjp` collects what the hooks return, so they return a tensor without memory.
+                    # Made during backward, it would split the holes that freed gradients leave.
+                    stand_in = leaves[name].new_empty(()).expand(tracer.shape)
+                    if tracer.requires_grad:
+                        tracer.register_hook(partial(divert, name, stand_in))
+                for tracer in switched_off:  # `vjp` wants them all, and then finds them unused.
+                    tracer.requires_grad = True
+                pull_back(options.cotangent(loss), retain_graph=False, create_graph=False)
+                for tracer in switched_off:
+                    tracer.requires_grad = False
         return loss
+    except RuntimeError as error:
+        if not str(error).startswith(("Cannot access storage", "Cannot access data pointer")):
+            raise
+        raise RuntimeError(
+            f"{error}. `.numpy()`, `torch.save` and the like need a tensor's memory, which "
+            'torch.func hides inside a step, and autodiff="autograd" does not.'
+        ) from error
     finally:
-        release_cached_tensors(options.modules)
+        release_cached_tensors(options.models)
 
 
 def with_autograd(forward: Forward, leaves: Tree, sink: Sink, options: Options) -> Tensor:
     """Differentiate with `.backward()`, which accepts code that `torch.func` refuses."""
 
     def divert(name: str, leaf: Tensor) -> None:
-        grad, leaf.grad = leaf.grad, None
+        with unwatched():
+            grad, leaf.grad = leaf.grad, None
         if grad is not None:
             sink(name, grad)
 
@@ -82,22 +103,24 @@ def with_autograd(forward: Forward, leaves: Tree, sink: Sink, options: Options) 
         with torch.enable_grad():
             loss, counts = forward(aliases)
         if counts and loss.requires_grad:
-            for name, leaf in aliases.items() if options.overlaps else ():
-                leaf.register_post_accumulate_grad_hook(partial(divert, name))
+            with unwatched():
+                for name, leaf in aliases.items() if options.overlaps else ():
+                    if leaf.requires_grad:  # Forward may have turned it off.
+                        leaf.register_post_accumulate_grad_hook(partial(divert, name))
             loss.backward(options.cotangent(loss))
             for name, leaf in () if options.overlaps else aliases.items():
                 divert(name, leaf)
         return loss
     finally:
-        release_cached_tensors(options.modules)
+        release_cached_tensors(options.models)
 
 
 ENGINES = {"func": with_func, "autograd": with_autograd}
 
 
 def func_must_refuse(modules: Sequence[nn.Module]) -> bool:
-    """Whether the activation checkpointing switch of transformers or diffusers is on."""
-    return any(vars(module).get("gradient_checkpointing") is True for module in modules)
+    """Even in eval mode, transformers' switch leaves a hook that `torch.func` refuses."""
+    return any(map(is_switched_on, modules))
 
 
 def upstream(node: Any) -> set[Edge]:
@@ -115,61 +138,3 @@ def upstream(node: Any) -> set[Edge]:
 def leaves_behind(loss: Tensor) -> list[Tensor]:
     """The tensors that backward from `loss` would give a gradient."""
     return [node.variable for node, _ in upstream(loss.grad_fn) if hasattr(node, "variable")]
-
-
-def _attributes(modules: Sequence[nn.Module]) -> Iterator[tuple[dict[str, Any], str]]:
-    for attributes in map(vars, modules):
-        for key in attributes.keys() - MODULE_INTERNALS:
-            if type(attributes[key]) not in INERT:
-                yield attributes, key
-
-
-@contextmanager
-def _tensor_attributes_wrapped(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Bring plain tensor attributes into the running transform.
-
-    Assigning to the `.data` of a tensor from outside the transform ends in a segfault. On a
-    tensor from inside it raises, and the step can change engine.
-    """
-    swaps = [
-        (attributes, key, tensor, tensor.detach())
-        for attributes, key in _attributes(modules)
-        if type(tensor := attributes[key]) is Tensor and not tensor.requires_grad
-    ]
-    for attributes, key, _, wrapped in swaps:
-        attributes[key] = wrapped
-    try:
-        yield
-    finally:
-        for attributes, key, tensor, wrapped in swaps:
-            if attributes.get(key) is wrapped:
-                attributes[key] = tensor
-
-
-def release_cached_tensors(modules: Sequence[nn.Module]) -> None:
-    """Make the tensors that modules kept from forward plain again.
-
-    `torch.save` fails on a wrapper of `torch.func`, and `copy.deepcopy` on a tensor with a graph.
-    """
-    for attributes, key in _attributes(modules):
-        attributes[key] = _released(attributes[key])
-    # Forward may also have filled a buffer that was `None`, and so belongs to no state.
-    _released(buffer_dicts(modules))
-
-
-def _released(value: Any, depth: int = 3) -> Any:
-    if type(value) is Tensor:
-        value = torch.func.debug_unwrap(value)
-        return value if value.grad_fn is None else value.detach()
-    if not depth or not isinstance(value, dict | list | deque | tuple):
-        return value
-    if INERT.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
-        return value
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    changes = {key: new for key, old in items if (new := _released(old, depth - 1)) is not old}
-    if isinstance(value, tuple):
-        rebuild = getattr(value, "_make", type(value))
-        return rebuild([changes.get(i, old) for i, old in enumerate(value)]) if changes else value
-    for key, new in changes.items():  # In place: others may hold a feature bank.
-        value[key] = new
-    return value

@@ -10,35 +10,52 @@ This is the only use of `__torch_dispatch__`, and of the private calls that go w
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn
 
 import optree
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 aten = torch.ops.aten
 
-addressed: dict[FrameType | None, list[Tensor]] = {}
+_FLAG_KEYS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+_STATISTICS = "running_mean", "running_var"
+
+addressed: dict[FrameType | None, dict[Callable[[], Tensor], Tensor]] = {}
 """The values whose raw address was taken, as for a Triton kernel, by the `forward` or `backward`
 call that took it. They stay while it runs. Whoever binds lazy tensors clears this afterwards."""
 
 
-class _Source:
-    """The values behind a lazy tensor and all its views."""
+_DATA: Any = vars(torch._C.TensorBase)["data"]
 
-    def __init__(self, name: str, fetch: Callable[[], Tensor], is_copy: bool = False) -> None:
-        self.name, self.fetch, self.is_copy = name, fetch, is_copy
+
+def _refuse_write(name: str) -> None:
+    raise ValueError(
+        f"The model writes to {name} in place, but a fully sharded weight is read-only in a step. "
+        "Make it a buffer, edit `state.trainable` between steps, or use shard='grads'."
+    )
+
+
+class _Source:
+    """The values behind a lazy tensor and all its views: a weight's, or those of a cast of one."""
+
+    def __init__(
+        self, name: str, fetch: Callable[[], Tensor], cast_of: "_Source | None" = None
+    ) -> None:
+        self.name, self.fetch, self.cast_of = name, fetch, cast_of
+        self.before_write: Callable[[str], None] | None = None if cast_of else _refuse_write
+        self.is_written = False
 
     def prepare_write(self) -> None:
-        if not self.is_copy:
-            raise ValueError(
-                f"The model writes to {self.name} in place, but weights are read-only in forward. "
-                "Make it a buffer, or edit `state.trainable` between steps."
-            )
-        values = self.fetch()
-        self.fetch = lambda: values
+        """A write goes to a copy that this rank keeps."""
+        if self.before_write:
+            self.before_write(self.name)
+        if not self.is_written:
+            values = self.fetch() if self.cast_of else self.fetch().clone()
+            self.fetch, self.is_written = lambda: values, True
 
 
 class Lazy(Tensor):
@@ -54,10 +71,34 @@ class Lazy(Tensor):
         return _wrap(like, device, _Source(name, fetch), ())
 
     def fetch(self) -> Tensor:
-        values = self._source.fetch()
-        for view in self._views:
-            values = view(values)
-        return values
+        return _viewed(self._views, self._source.fetch())
+
+    def allow_writes(self, before_write: Callable[[str], None]) -> None:
+        self._source.before_write = before_write
+
+    @property
+    def data(self) -> Tensor:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        source, theirs = self._source, value._source if isinstance(value, Lazy) else None
+        alike = (value.shape, value.dtype) == (self.shape, self.dtype)
+        if alike and (self.is_set_to(value) or torch.equal(self.detach(), value.detach())):
+            return
+        is_cast = theirs and theirs.cast_of is source and not theirs.is_written
+        if source.before_write and not (is_cast and value.shape == self.shape):
+            source.before_write(source.name)
+        fetch = value._as_it_is() if isinstance(value, Lazy) else value.detach().clone
+        self._source = _Source(source.name, fetch)
+        self._source.before_write = source.before_write
+        self._like, self._views = torch.empty_like(value, device="meta"), ()
+        _DATA.__set__(self, _wrap(self._like, value.device, self._source, ()))
+
+    def _as_it_is(self) -> Callable[[], Tensor]:
+        """Fetches the values that this has now, whatever is written to it first."""
+        views, fetch = self._views, self._source.fetch
+        return lambda: _viewed(views, fetch())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -69,34 +110,44 @@ class Lazy(Tensor):
             # Views and casts stay lazy, or autograd would save their values: `linear` saves
             # `weight.t()`, and under autocast a cast of that.
             if op is aten.detach.default:
-                return _wrap(first._like, first.device, first._source, first._views)
+                return first._alias(first._like, first._views)
             if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
                 raise ValueError(
                     f"The model reshapes {first._source.name} in place with {op}, which a sharded "
                     "weight cannot follow. Use the method without the trailing underscore."
                 )
-            if op.is_view and _is_pure_view(op):
+            if op.is_view and _is_composite(op):
+                return op.decompose(*args, **kwargs)
+            if op.is_view and _takes_one_tensor(op):
                 return first._view(lambda tensor: op(tensor, *args[1:], **kwargs))
             if op is aten._to_copy.default and first._can_cast_later(kwargs):
                 like = torch.empty_like(first._like, dtype=kwargs.get("dtype"))
-                cast = _Source(first._source.name, lambda: op(first.fetch(), **kwargs), True)
+                source, fetch = first._source, first._as_it_is()
+                cast = _Source(source.name, lambda: op(fetch(), **kwargs), source)
                 return _wrap(like, first.device, cast, ())
-        if op._schema.is_mutable:
+        if _written_arguments(op):
             _prepare_writes(op, args, kwargs)
-        return op(*map(_fetched, args), **{key: _fetched(value) for key, value in kwargs.items()})
+        return _run(op, [*map(_fetched, args)], {key: _fetched(v) for key, v in kwargs.items()})
 
     def _view(self, view: Callable[[Tensor], Any]) -> Any:
-        def wrap(like: Tensor, step: Callable[[Tensor], Tensor]) -> Lazy:
-            return _wrap(like, self.device, self._source, (*self._views, step))
-
         like = view(self._like)
         if isinstance(like, Tensor):
-            return wrap(like, view)
-        return [wrap(part, partial(_item, view, index)) for index, part in enumerate(like)]
+            return self._alias(like, (*self._views, view))
+        return [
+            self._alias(part, (*self._views, partial(_item, view, index)))
+            for index, part in enumerate(like)
+        ]
+
+    def _alias(self, like: Tensor, views: tuple) -> "Lazy":
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return _wrap(like, self.device, self._source, views)
+        # A view is an inference tensor if its base is one, whatever mode it is taken in.
+        with torch.inference_mode(self.is_inference()):
+            return _wrap(like, self.device, self._source, views)
 
     def _can_cast_later(self, options: dict[str, Any]) -> bool:
         return (
-            not self._source.is_copy  # It could be written to before the cast is fetched.
+            not (self._source.cast_of or self._source.is_written)
             and options.get("device") in (None, self.device)
             and options.get("memory_format") in (None, torch.preserve_format)
         )
@@ -106,9 +157,16 @@ class Lazy(Tensor):
         running = [frame for frame in frames if frame.f_code.co_name in ("forward", "backward")]
         for ended in addressed.keys() - {None, *running}:
             del addressed[ended]
-        values = self.fetch()
-        addressed.setdefault(running[0] if running else None, []).append(values)
-        return values.data_ptr()
+        # Models compare addresses to find ties, so a weight keeps the one that it has.
+        fetch = self._source.fetch
+        known = next((held[fetch] for held in addressed.values() if fetch in held), None)
+        values = fetch() if known is None else known
+        addressed.setdefault(running[0] if running else None, {})[fetch] = values
+        return _viewed(self._views, values).data_ptr()
+
+    def is_set_to(self, tensor: Tensor) -> bool:
+        shared = isinstance(tensor, Lazy) and tensor._source is self._source
+        return shared and _geometry(tensor) == _geometry(self)
 
     def untyped_storage(self) -> NoReturn:
         raise RuntimeError(
@@ -120,13 +178,31 @@ class Lazy(Tensor):
         return self.fetch().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.fetch().numpy(force=force)
+        array = self.fetch().numpy(force=force)
+        array.flags.writeable = False  # A write would go to a passing copy.
+        return array
+
+    # `torch.tensor([weight[0], ...])` calls these with `__torch_dispatch__` turned off.
+    def __float__(self) -> float:
+        return float(self.fetch())
+
+    def __complex__(self) -> complex:
+        return complex(self.fetch())
+
+    def __index__(self) -> int:
+        return self.fetch().__index__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.fetch().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self.fetch().clone()
+        return self.fetch().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.fetch().__reduce_ex__(protocol)
+        return self.fetch().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Prints no values, so that looking at a weight never communicates."""
@@ -138,30 +214,97 @@ def _wrap(like: Tensor, device: torch.device, source: _Source, views: tuple) -> 
         Lazy, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
     lazy._like, lazy._source, lazy._views = like, source, views
+    # `conj` and its `imag` only set these flags, and torch acts on them before `Lazy` is asked.
+    if like.is_conj():
+        torch._C._set_conj(lazy, True)
+    if like.is_neg():
+        torch._C._set_neg(lazy, True)
     return lazy
 
 
-def _is_pure_view(op: Any) -> bool:
+def _can_take_data(tensor: Tensor, data: Tensor) -> bool:
+    """torch asks this in `tensor.data = data`, which would leave `tensor` with a null pointer."""
+    if isinstance(data, Lazy) and not isinstance(tensor, Lazy):
+        raise ValueError(
+            f"The model assigns the sharded weight {data._source.name} to another tensor's "
+            "`.data`, but it has no memory to share. Assign a `.clone()` of it."
+        )
+    return aten._has_compatible_shallow_copy_type.default.decompose(tensor, data)
+
+
+# That operator never gets as far as `__torch_dispatch__`. Plain tensors do not have this key.
+_overrides = torch.library.Library("aten", "IMPL")
+_overrides.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
+
+
+def _run(op: Any, args: list, kwargs: dict) -> Any:
+    """Call `op` as torch would have, had its arguments been plain.
+
+    Around `__torch_dispatch__`, torch turns off all that comes before it. But kernels that call
+    other operators count on some of that: `pinv` would multiply by a matrix and not its conjugate.
+    """
+    if torch.is_inference_mode_enabled():
+        # Whole layers arrive undecomposed, and their parts need autocast too. Nothing is recorded
+        # for autograd, so the call can simply start again.
+        with enable_reentrant_dispatch():
+            return op(*args, **kwargs)
+    for key in _FLAG_KEYS:  # The dispatcher puts its own settings back afterwards.
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    return op(*args, **kwargs)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
     """In inference mode, operators that only sometimes return a view arrive here undecomposed."""
-    return not torch.is_inference_mode_enabled() or op is aten.t.default
+    return op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+
+
+@cache
+def _takes_one_tensor(op: Any) -> bool:
+    """Other views, such as nested tensors, cannot be worked out from a shape alone."""
+    return sum("Tensor" in str(formal.type) for formal in op._schema.arguments) == 1
+
+
+def _viewed(views: tuple, values: Tensor) -> Tensor:
+    for view in views:
+        values = view(values)
+    return values
 
 
 def _item(view: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
     return view(tensor)[index]
 
 
+def _geometry(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def _fetched(value: Any) -> Any:
-    if type(value) is Lazy:
+    if isinstance(value, Lazy):
         return value.fetch()
-    if isinstance(value, list | tuple) and Lazy in map(type, value):  # Operators' lists are flat.
+    if isinstance(value, list | tuple) and any(isinstance(item, Lazy) for item in value):
         return list(map(_fetched, value))
     return value
 
 
+@cache
+def _written_arguments(op: Any) -> list[str]:
+    formals = op._schema.arguments
+    names = [f.name for f in formals if f.alias_info is not None and f.alias_info.is_write]
+    # Batch norm's older operators update their statistics, though their schemas do not say so.
+    is_norm = any(formal.name == "running_mean" for formal in formals)
+    if is_norm and not any(w in op._schema.name for w in ("backward", "_no_", "functional")):
+        names += _STATISTICS
+    return names
+
+
 def _prepare_writes(op: Any, args: tuple, kwargs: dict) -> None:
-    for position, formal in enumerate(op._schema.arguments):
-        if formal.alias_info is not None and formal.alias_info.is_write:
-            actual: Any = args[position] if position < len(args) else kwargs.get(formal.name)
-            for tensor in optree.tree_leaves(actual):
+    actual = (
+        dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
+    )
+    updates_statistics = actual.get("training", actual.get("use_input_stats", True))
+    for name in _written_arguments(op):
+        if updates_statistics or name not in _STATISTICS:
+            for tensor in optree.tree_leaves(actual.get(name)):
                 if isinstance(tensor, Lazy):
                     tensor._source.prepare_write()

@@ -122,11 +122,11 @@ def _delicate(slots: Slots, leaves: Tree) -> set[str]:
     altogether (`slogdet`). So a leaf is cast down only if a standard layer uses it as it is, or if
     it is so large that it must be the matrix of some other layer, and its memory matters.
     """
-    found = set()
+    found, modules = set(), dict(slots.model.named_modules(remove_duplicate=False))
     for name, leaf in leaves.items():
         for alias in slots.aliases[name]:
             path, _, key = alias.rpartition(".")
-            owner = slots.model.get_submodule(path)
+            owner = modules[path]
             reparametrized = isinstance(owner, ParametrizationList) or key.endswith(_RAW_WEIGHTS)
             bare = not isinstance(owner, _LAYERS) and leaf.numel() < _LARGE
             if leaf.ndim < 2 or isinstance(owner, _KEPT) or reparametrized or bare:

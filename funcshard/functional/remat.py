@@ -1,5 +1,6 @@
 """Activation checkpointing: recomputing a block in backward as if it ran for the first time."""
 
+import logging
 import random
 import traceback
 from collections import deque
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from funcshard.functional.attribute_index import MODULE_INTERNALS
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
-from funcshard.functional.slots import INERT, MODULE_INTERNALS, Slots, patched_forward, writes_to
+from funcshard.functional.slots import INERT, Slots, patched_forward, writes_to
+
+logger = logging.getLogger("funcshard")
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
@@ -31,6 +35,33 @@ def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[
     if lists := [name for name, block in blocks.items() if isinstance(block, nn.ModuleList)]:
         raise ValueError(f"{lists[0]} is a list, which is never called. Use remat='{lists[0]}.*'.")
     return list(dict.fromkeys(blocks.values()))
+
+
+def is_switched_on(module: nn.Module) -> bool:
+    """Whether the activation checkpointing switch of transformers or diffusers is on."""
+    return vars(module).get("gradient_checkpointing") is True
+
+
+def heeds_switch(module: nn.Module) -> bool:
+    """diffusers recomputes in eval mode too. transformers, and what is modelled on it, does not."""
+    return is_switched_on(module) and (
+        module.training or any(c.__module__.startswith("diffusers.") for c in type(module).__mro__)
+    )
+
+
+def warn_of_idle_switch(model: nn.Module, trainable: Sequence[str]) -> None:
+    """A frozen part may be in eval mode on purpose, beside one that recomputes."""
+    switched = {path: module for path, module in model.named_modules() if is_switched_on(module)}
+    idle = [path for path, module in switched.items() if not heeds_switch(module)]
+    if len(idle) < len(switched):
+        idle = [path for path in idle if any(name.startswith(f"{path}.") for name in trainable)]
+    if idle:
+        logger.warning(
+            "Activation checkpointing is switched on for %s, but it is in eval mode, as "
+            "from_pretrained leaves it, and so recomputes nothing. Call model.train(), or use "
+            "fs.init(..., remat=True), which works in either mode.",
+            idle[0] or "the model",
+        )
 
 
 def recomputing(blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:

@@ -24,15 +24,21 @@ def select(
 ) -> list[str]:
     """The leaves that match by any of their names. A glob that matches none raises."""
     matches = as_predicate(selector)
-    if not callable(selector):
-        names = [alias for name in leaves for alias in aliases[name]]
-        for glob in _globs(selector):
-            if not any(fnmatchcase(name, glob) for name in names):
-                raise ValueError(f"The glob {glob!r} matches no parameter. {_advice(glob, names)}")
+    if complaints := unmatched(selector, [alias for name in leaves for alias in aliases[name]]):
+        raise ValueError(complaints[0])
     return [
         name
         for name, leaf in leaves.items()
         if any(matches(alias, leaf) for alias in aliases[name])
+    ]
+
+
+def unmatched(selector: Selector, names: list[str]) -> list[str]:
+    """A message for each glob that matches none of `names`."""
+    return [
+        f"The glob {glob!r} matches no parameter. {_advice(glob, names)}"
+        for glob in ([] if callable(selector) else _globs(selector))
+        if not any(fnmatchcase(name, glob) for name in names)
     ]
 
 

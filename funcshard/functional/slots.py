@@ -1,32 +1,35 @@
 """Binding: putting other tensors into the user's module for a while.
 
-This is the only code that touches `Module._parameters` and `Module._buffers`.
+This is the only code that touches the private attributes of modules and parameters.
 `torch.func.functional_call` does not serve: it unbinds before backward, so activation
 checkpointing would recompute with the module's own stale weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
+from operator import attrgetter, getitem
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from funcshard.functional.attribute_index import AttributeIndex
 from funcshard.functional.messages import listing
 
 Tree = dict[str, Tensor]
 Slot = tuple[dict[str, Any], str]
 
-MODULE_INTERNALS = frozenset(vars(nn.Module()))
 INERT = frozenset({bool, int, float, str, type(None)})
 """The types of attribute that hold no tensor."""
 
 Attributes = dict[str, dict[str, Any]]
-"""By module name, the attributes that differ from the module's own."""
+"""Some of each module's attributes, by the module's name."""
 
-_SCALARS = (int, float, bool, type(None))
+Hooks = tuple[dict[int, Callable[..., Any]], dict[int, Callable[..., Any]]]
+"""A parameter's gradient hooks, and those that run after its gradient is accumulated."""
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -45,8 +48,42 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
+def writes_to_each(tensors: Iterable[Tensor]) -> Iterator[int]:
+    return map(attrgetter("_version"), tensors)
+
+
+def marks_of(tensors: Iterable[Tensor]) -> list[tuple[int, bool]]:
+    """Each tensor's `writes_to`, and whether it requires a gradient."""
+    return list(map(attrgetter("_version", "requires_grad"), tensors))
+
+
+def with_hooks(tensors: Tree) -> Iterator[str]:
+    """The names of those that have gradient hooks."""
+    hooks = map(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors.values())
+    return compress(tensors, map(any, hooks))
+
+
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """The first address of `tensor`, and the one after its last."""
+    tensor = torch.func.debug_unwrap(tensor)
+    if not tensor.numel():
+        return 0, 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def member_dicts(modules: Sequence[nn.Module]) -> list[Any]:
+    """The dicts of the modules' children and parameters."""
+    return [members for module in modules for members in (module._modules, module._parameters)]
+
+
 def buffer_dicts(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
     return [module._buffers for module in modules if module._buffers]
+
+
+def is_persistent(module: nn.Module, key: str) -> bool:
+    """Of a buffer. The public way is `state_dict`, which runs the module's code."""
+    return key not in module._non_persistent_buffers_set
 
 
 def as_parameters(aliases: Tree) -> Tree:
@@ -81,34 +118,56 @@ class Slots:
     """The places in a module that hold each parameter and buffer, recorded once.
 
     A tied tensor is one leaf with several slots, under the first of its `aliases`. The record
-    outlives `model.to("meta")`, which unties the module's own tensors.
+    outlives `model.to("meta")`, which unties the module's own tensors and strips them of their
+    classes, attributes and hooks.
     """
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
         self.model = model
-        self.modules = list(model.modules())
+        self.named_modules = dict(model.named_modules())
+        self.modules = list(self.named_modules.values())
+        self.numbers = {path: number for number, path in enumerate(self.named_modules)}
+        self.attributes = AttributeIndex(self.modules)
         self._recurrent = [module for module in self.modules if isinstance(module, nn.RNNBase)]
+        self._buffer_dicts = [module._buffers for module in self.modules]
         self.aliases: dict[str, list[str]] = {}
         self.places: dict[str, list[Slot]] = {}
         self.parameter_names = self._record("_parameters")
         self.parameter_set = set(self.parameter_names)
-        self.buffer_names = self._record("_buffers")
-        paths = (name.rpartition(".")[0] for name in self.buffer_names)
-        self.buffer_owners = {path: model.get_submodule(path) for path in paths}
+        names = self._record("_buffers")
+        self.buffer_names = [name for name in names if self.read(name).layout is torch.strided]
+        self.sparse = {n: self.read(n) for n in names if self.read(n).layout is not torch.strided}
+        """Sparse buffers are constants of the module, and in no state."""
+        self._buffer_places = {(id(h), key) for name in names for h, key in self.places[name]}
+        firsts = [self.places[name][0] for name in (*self.parameter_names, *self.buffer_names)]
+        self._first_places = list(zip(*firsts, strict=True))
         self._bound: Tree = {}
+        self._late: dict[str, list[Slot]] = {}
+        self._left: dict[str, tuple[Tensor, bool]] = {}
+        """The late buffers that a step left in the module, and whether each was `None` before."""
+        own = self.parameters()
         # Not subclasses: `Module.to` swaps those in place, which a weak reference would forbid.
-        plain = {name: p for name, p in self.parameters().items() if type(p) is nn.Parameter}
-        self._originals = WeakValueDictionary(plain)
+        plain = {name: p for name, p in own.items() if type(p) is nn.Parameter}
+        self.originals = {name: weakref.ref(p) for name, p in plain.items()}
+        """The parameters that the module had when it was recorded."""
         if lazy := [name for name in self.places if is_lazy(self.read(name))]:
             raise ValueError(
                 f"These lazy tensors have no shape yet: {listing(lazy)}. "
                 "Run one batch through the model first."
             )
+        self.classes = {name: type(p) for name, p in own.items()}
+        self.tags = {name: vars(p) for name, p in own.items()}
+        """Each parameter's attributes."""
+        self.paused: set[str] = set()
+        """The trainable leaves whose `requires_grad` the model itself has turned off."""
+        self._hooks: dict[str, Hooks] = {}
+        self.hooks(own)
 
     def _record(self, kind: str) -> list[str]:
         first_names: dict[int, str] = {}
+        seen = []  # A TorchScript module may make a new object at each read, and reuse its id.
         for prefix, module in self.model.named_modules(remove_duplicate=False):
             holder = getattr(module, kind)
             for key, tensor in holder.items():
@@ -117,25 +176,55 @@ class Slots:
                     first = first_names.setdefault(id(tensor), name)
                     self.aliases.setdefault(first, []).append(name)
                     self.places.setdefault(first, []).append((holder, key))
+                    seen.append(tensor)
         return list(first_names.values())
 
     def read(self, name: str) -> Tensor:
-        holder, key = self.places[name][0]
+        holder, key = (self.places.get(name) or self._late[name])[0]
         return holder[key]
 
-    def parameters(self) -> Tree:
-        return {name: self.read(name) for name in self.parameter_names}
+    def read_all(self) -> list[Tensor]:
+        """The parameters and then the buffers, in the order of their names."""
+        return list(map(getitem, *self._first_places)) if self._first_places else []
 
-    def originals(self) -> Tree:
-        """The parameters that the module had when it was recorded, if anything still holds them."""
-        return dict(self._originals)
+    def parameters(self) -> Tree:
+        return dict(zip(self.parameter_names, self.read_all(), strict=False))
+
+    def hooks(self, own: Tree) -> dict[str, Hooks]:
+        """Of the parameters that have any. `own` are the module's own parameters."""
+        for name in with_hooks(own):
+            param = own[name]
+            self._hooks[name] = param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
+        return {name: hooks for name, hooks in self._hooks.items() if any(hooks)}
 
     def buffers(self) -> Tree:
-        return {name: self.read(name) for name in self.buffer_names}
+        """Those that the module had when it was recorded, and the late ones that are bound."""
+        buffers = {name: self.read(name) for name in self.buffer_names}
+        late = {name: holder.get(key) for name, [(holder, key)] in self._late.items()}
+        return buffers | {name: buffer for name, buffer in late.items() if buffer is not None}
+
+    def late_buffers(self) -> Tree:
+        """The persistent buffers that were `None` or absent when the module was recorded."""
+        owners = compress(self.named_modules.items(), self._buffer_dicts)
+        return {
+            f"{path}.{key}" if path else key: buffer
+            for path, module in owners
+            for key, buffer in module._buffers.items()
+            if (id(module._buffers), key) not in self._buffer_places
+            and buffer is not None
+            and is_persistent(module, key)
+            and buffer.layout is torch.strided
+        }
+
+    def may_be_late(self, name: str) -> bool:
+        """Whether forward could register a buffer of this name."""
+        return name not in self.places and name.rpartition(".")[0] in self.named_modules
 
     def put(self, tensors: Mapping[str, Tensor]) -> None:
         """Bind `tensors`. Call this inside `borrowed()`."""
         self._bound.update(tensors)
+        for name in tensors.keys() - self.places.keys():
+            self._late[name] = [self._place_of_buffer(name)]
         self.assign(tensors)
         self._relist()
 
@@ -147,74 +236,65 @@ class Slots:
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Set `tensors` as the module's own code would."""
         for name, tensor in tensors.items():
-            for holder, key in self.places[name]:
+            for holder, key in self.places.get(name) or self._late[name]:
                 holder[key] = tensor
 
-    def replaced(self) -> list[str]:
-        """The buffers that the module has assigned to since they were `put`."""
-        names = (name for name in self.buffer_names if name in self._bound)
-        return [name for name in names if self.read(name) is not self._bound[name]]
+    def replaced(self, names: Iterable[str]) -> dict[str, Tensor | None]:
+        """Of `names`, those that the module has assigned to since they were `put`."""
+        found = {}
+        for name in names:
+            if (bound := self._bound.get(name)) is not None:
+                for holder, key in self.places.get(name) or self._late[name]:
+                    if (now := holder[key] if key in holder else None) is not bound:  # noqa: SIM401
+                        found[name] = now
+        return found
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Give the module its own tensors back on exit."""
+    def borrowed(self, take_late: bool = False) -> Iterator[None]:
+        """Give the module its own tensors back on exit.
+
+        With `take_late`, the buffers that it fills meanwhile are a state's. It still shows them
+        afterwards, but not in a later block, whose state may be one from before they were filled.
+        """
         own = [
             (holder, key, holder[key]) for slots in self.places.values() for holder, key in slots
         ]
-        outer, self._bound = self._bound, {}
+        shown = {name: left for name, (left, _) in self._left.items() if self._holds(name, left)}
+        for name in shown:
+            self._empty(name, declared=self._left[name][1])
+        buffers = {id(holder): dict(holder.items()) for holder in filter(None, self._buffer_dicts)}
+        outer, self._bound, self._late = (self._bound, self._late), dict(self._bound), {}
         try:
             yield
         finally:
-            self._bound = outer
+            filled = self.late_buffers() if take_late else {}
+            for name in [*self._late, *filled]:
+                holder, key = self._place_of_buffer(name)
+                before = buffers.get(id(holder), {})
+                self._empty(name, declared=key in before)
+                if before.get(key) is not None:
+                    holder[key] = before[key]
+                elif name in filled:
+                    shown[name], self._left[name] = filled[name], (filled[name], key in before)
+            for name, tensor in shown.items():
+                holder, key = self._place_of_buffer(name)
+                holder[key] = tensor
+            self._bound, self._late = outer
             for holder, key, tensor in own:
                 holder[key] = tensor
             self._relist()
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Eval mode without gradients. Each submodule gets its own mode back on exit."""
-        modes = [module.training for module in self.modules]
-        try:
-            self.model.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, mode in zip(self.modules, modes, strict=True):
-                module.training = mode
+    def _holds(self, name: str, buffer: Tensor) -> bool:
+        holder, key = self._place_of_buffer(name)
+        return holder.get(key) is buffer
 
+    def _empty(self, name: str, declared: bool) -> None:
+        holder, key = self._place_of_buffer(name)
+        if declared:
+            holder[key] = None
+        else:
+            holder.pop(key, None)
 
-@contextmanager
-def bound(slots: Slots, attributes: Attributes) -> Iterator[Attributes]:
-    """`slots.borrowed()`, with `attributes` set. What it yields holds the new ones after exit.
-
-    A rotary embedding that grows its table also records the new length in an attribute. If the
-    buffer were dropped or taken from another rank while the attribute stayed, the module would
-    trust a table that it no longer has. So when forward replaces a module's buffer, its changes to
-    that module's scalar attributes go wherever the buffers go.
-    """
-    own = {
-        path: {key: value for key, value in vars(module).items() if _is_scalar(value)}
-        for path, module in slots.buffer_owners.items()
-    }
-    new: Attributes = {}
-    with slots.borrowed():
-        try:
-            for path, values in attributes.items():
-                vars(slots.buffer_owners[path]).update(values)
-            yield new
-        finally:
-            for path in {name.rpartition(".")[0] for name in slots.replaced()} | attributes.keys():
-                current = vars(slots.buffer_owners[path])
-                new[path] = {
-                    key: value.item() if isinstance(value, Tensor) else value
-                    for key, old in own[path].items()
-                    if _is_scalar(value := current.get(key, ()))
-                    and value is not old
-                    and key != "training"
-                }
-                current.update({key: own[path][key] for key in new[path]})
-
-
-def _is_scalar(value: object) -> bool:
-    """A length that was computed from positions is a tensor without dimensions."""
-    return type(value) in _SCALARS or (type(value) is Tensor and value.ndim == 0)
+    def _place_of_buffer(self, name: str) -> Slot:
+        path, _, key = name.rpartition(".")
+        return self.named_modules[path]._buffers, key

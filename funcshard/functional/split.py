@@ -60,7 +60,7 @@ def functionalize(
         trainable: Tree, frozen: Tree, buffers: Tree, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, Tree]:
         tensors = {**frozen, **trainable, **{name: b.clone() for name, b in buffers.items()}}
-        if odd := tensors.keys() ^ slots.places.keys():
+        if odd := tensors.keys() ^ (slots.places.keys() - slots.sparse.keys()):
             raise ValueError(
                 "The three trees must hold every parameter and buffer of the model, and nothing "
                 f"else. Missing or unknown: {listing(sorted(odd))}."

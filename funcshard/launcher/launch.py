@@ -20,7 +20,9 @@ from funcshard.launcher.pickling import Definitions, Outcome, pack_job, unpack_o
 from funcshard.launcher.processes import KILL_DELAY, Worker, start_monitor
 from funcshard.parallel.coordinator import RankTraceback
 from funcshard.parallel.world import world_size
+from funcshard.runtime.event_loop import cancellable
 from funcshard.runtime.interrupts import uninterrupted
+from funcshard.runtime.tracebacks import filtered
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ _GRACE = 5.0
 """After one rank fails, how many seconds the others get to end by themselves."""
 
 
+@filtered
 def launch(fn: Callable[..., T], *args: Any, nprocs: int) -> list[T]:
     """Run `fn(*args)` on `nprocs` local ranks, and return their results in rank order.
 
@@ -40,7 +43,7 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int) -> list[T]:
     as the cause. However this call ends, the ranks and their child processes end with it.
     """
     job = pack_job(fn, args)  # First, so that a mistake costs no start-up.
-    with Ranks(nprocs) as ranks:
+    with cancellable(), Ranks(nprocs) as ranks:
         return ranks.run_packed(*job)
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,6 +12,7 @@ from funcshard.launcher.pickling import Definitions, Outcome, pack_outcome, unpa
 from funcshard.launcher.processes import send
 from funcshard.parallel.world import rank, wait_for_others
 from funcshard.runtime.interrupts import interruptible
+from funcshard.runtime.tracebacks import format_error
 
 
 def open_connection(descriptor: int) -> Connection:
@@ -61,7 +61,7 @@ def _returned(result: object, definitions: Definitions) -> bytes:
 
 
 def _raised(error: BaseException, definitions: Definitions) -> bytes:
-    outcome = Outcome(error, traceback.format_exc(), time.monotonic())
+    outcome = Outcome(error, format_error(error), time.monotonic())
     if isinstance(error, Exception):
         with suppress(Exception):  # Not every exception survives pickling.
             unpack_outcome(packed := pack_outcome(outcome, definitions), definitions)

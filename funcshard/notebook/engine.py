@@ -3,6 +3,7 @@
 import faulthandler
 import linecache
 import math
+import os
 import signal
 from contextlib import suppress
 from typing import Any
@@ -17,10 +18,13 @@ from funcshard.launcher.worker import open_connection
 from funcshard.notebook import tracebacks
 from funcshard.notebook.shell import outbox, report, start_shell
 from funcshard.parallel.world import connect, local_gpu, rank, wait_for_others
+from funcshard.runtime.tracebacks import SWITCH
 from funcshard.state.state import State
 from funcshard.step.evaluate import gather
 
 _END = "the end of the cell"
+
+_kernels_filtering = os.environ.get(SWITCH)
 
 
 def main(descriptor: int) -> None:
@@ -43,7 +47,8 @@ def _perform(job: bytes) -> bytes:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             report("started")
-            (function, args), _ = unpack(job)
+            (function, args, filtering), _ = unpack(job)
+            _follow_switch(filtering)
             value = function(*args)
             result = cloudpickle.dumps(value) if rank() == 0 else b""
         finally:  # Only the user's code is interrupted, so that all ranks get to the end.
@@ -60,6 +65,13 @@ def _perform(job: bytes) -> bytes:
     if (channel := connect().channel) is not None and channel.lost:
         report("lost", channel.lost)
     return result
+
+
+def _follow_switch(filtering: str | None) -> None:
+    """Take up a change in the kernel. Until there is one, what a `%%px` cell has set stays."""
+    global _kernels_filtering
+    if filtering != _kernels_filtering:
+        _kernels_filtering, os.environ[SWITCH] = filtering, filtering or "on"
 
 
 def run_cell(code: str, number: int) -> None:

@@ -10,6 +10,13 @@ from funcshard.checkpoint.background import finish_alone
 from funcshard.launcher.launch import Ranks
 from funcshard.notebook import engine
 from funcshard.notebook.job import Job
+from funcshard.notebook.tracebacks import CellError
+from funcshard.runtime.tracebacks import filtered
+
+_ON_THE_RANKS = (
+    "That State is on the ranks. Run `%px state = state.latest()`, "
+    'or pull from the newest, as in ranks.pull("state.latest().trainable").'
+)
 
 
 class LiveRanks:
@@ -26,6 +33,7 @@ class LiveRanks:
             raise
         get_ipython().register_magic_function(self._px, "line_cell", "px")
 
+    @filtered
     def pull(self, expression: str, /) -> Any:
         """Evaluate `expression` on all ranks, and return rank 0's value.
 
@@ -36,12 +44,19 @@ class LiveRanks:
                 "pull takes an expression as a string, as in ranks.pull('state.ema'), "
                 f"not a {type(expression).__name__}."
             )
-        return Job(self._ranks).run(engine.evaluate, expression)
+        try:
+            return Job(self._ranks).run(engine.evaluate, expression)
+        except CellError as error:
+            if "state.latest()" not in str(error):
+                raise
+            raise CellError(f"{error}\n\n{_ON_THE_RANKS}") from None
 
+    @filtered
     def push(self, /, **variables: Any) -> None:
         """Give every rank a copy of each value, under its name."""
         Job(self._ranks).run(engine.assign, variables)
 
+    @filtered
     def close(self) -> None:
         """End the ranks, which frees their memory. Idle ranks first finish a background save."""
         try:
@@ -58,6 +73,7 @@ class LiveRanks:
         return not self._ranks.closed and self._ranks.death() is None
 
     @no_var_expand
+    @filtered
     def _px(self, line: str, cell: str | None = None) -> None:
         """Run a line or a cell on all ranks. `%%px --local` then runs it in the kernel too."""
         options = [] if cell is None else line.partition("#")[0].split()
@@ -70,8 +86,13 @@ class LiveRanks:
         code = line if cell is None else cell
         if cell is not None and not cell.startswith(("%%", " ", "\t")):
             code = f"# %%px\n{cell}"  # Tracebacks then count lines as the editor does.
-        number = len(shell.history_manager.input_hist_raw) - 1
+        source = shell.transform_cell(code) if options else ""
+        if options and shell.should_run_async(code, transformed_cell=source):
+            raise UsageError(
+                "%%px --local cannot await, since the kernel's event loop waits for the cell. "
+                "Put that code in a %%px cell and in a plain one."
+            )
+        number = shell.displayhook.prompt_count
         Job(self._ranks).run(engine.run_cell, code, number)
         if options:
-            source = shell.transform_cell(code)
-            shell.ex(shell.compile(source, shell.compile.cache(source), "exec"))
+            shell.ex(shell.compile(source, shell.compile.cache(source, number), "exec"))

@@ -5,12 +5,14 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from itertools import groupby
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
@@ -30,12 +32,24 @@ def start_shell(connection: Connection) -> None:
     shell.display_pub.publish = shell.displayhook.write_format_data = _display
     shell.display_pub.clear_output = lambda wait=False: report("clear", wait)
     shell.ask_exit = sys.exit
+    shell.loop_runner = _run_async
     # The kernel shows one traceback for all ranks, and inline figures need no GUI event loop.
     shell.showtraceback = shell.showsyntaxerror = shell.enable_gui = lambda *args, **kwargs: None
 
 
 def report(kind: str, value: object = None) -> None:
     outbox.put((kind, cloudpickle.dumps(value)))
+
+
+def _run_async(cell: Coroutine[Any, Any, Any]) -> Any:
+    """IPython would leave an interrupted cell in the loop, to go on during the next that awaits."""
+    loop = get_asyncio_loop()
+    task = loop.create_task(cell)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        if task.cancel():
+            loop.run_until_complete(task)
 
 
 def _display(data: dict[str, Any], metadata: dict[str, Any] | None = None, **options: Any) -> None:

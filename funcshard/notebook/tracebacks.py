@@ -1,25 +1,12 @@
 """One short traceback for a cell that failed on several ranks."""
 
-import contextlib
 import traceback
-from pathlib import Path
 from typing import NamedTuple
-
-import IPython
-import torch
 
 from funcshard.functional.messages import listing
 from funcshard.parallel.coordinator import RankTraceback
 from funcshard.parallel.world import rank
-
-_TORCH = Path(torch.__file__).parent
-_PLUMBING = (
-    Path(__file__).parents[1],
-    Path(IPython.__file__).parent,
-    Path(contextlib.__file__),
-    _TORCH / "_functorch",
-    _TORCH / "nn/modules/module.py",
-)
+from funcshard.runtime.tracebacks import filtered_traceback
 
 
 class Failure(NamedTuple):
@@ -43,16 +30,13 @@ class CellInterrupt(KeyboardInterrupt):
 
 def describe(error: BaseException) -> Failure:
     """On a rank: its own exception, without the frames that only pass calls along."""
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.extract_tb(filtered_traceback(error))
     echo = isinstance(error.__cause__, RankTraceback)
     if echo and error.__context__ and str(error.__cause__).startswith(f"on rank {rank()}\n"):
         error, echo = error.__context__, False  # All ranks raised a copy of this one.
-        frames += traceback.extract_tb(error.__traceback__)
+        frames += traceback.extract_tb(filtered_traceback(error))
     report = traceback.TracebackException.from_exception(error)
-    kept = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _PLUMBING))]
-    if frames and frames[-1] not in kept and not (frames[-1].line or "").startswith("raise"):
-        kept.append(frames[-1])  # An error that nobody meant to raise needs its place.
-    report.stack = traceback.StackSummary.from_list(kept)
+    report.stack = frames
     return Failure(f"{type(error).__name__}: {error}", "".join(report.format()), echo)
 
 
@@ -66,6 +50,13 @@ def explain(failures: dict[int, Failure]) -> str:
     lines = [f"On {name_ranks(first)}:", failures[first[0]].trace.rstrip()]
     lines += [f"On {name_ranks(ranks)}: {failures[ranks[0]].summary}" for ranks in others]
     return "\n".join(lines)
+
+
+def locate(failures: dict[int, Failure]) -> str:
+    """In the kernel: where an interrupt found one rank. The others may have been elsewhere."""
+    placed = {r: failure for r, failure in failures.items() if "File " in failure.trace} or failures
+    first = min(placed, key=lambda number: (placed[number].echo, number))
+    return explain({first: failures[first]})
 
 
 def name_ranks(ranks: list[int]) -> str:

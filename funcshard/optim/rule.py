@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from funcshard.functional.messages import listing
-from funcshard.functional.select import Predicate, Selector, as_predicate
+from funcshard.functional.select import Predicate, Selector, as_predicate, unmatched
 from funcshard.optim.schedules import Schedule, value_at
 
 LeafState = dict[str, Tensor]
@@ -42,7 +42,7 @@ class Rule:
             the learning rate, and `step.count` is 1 on the leaf's first update.
         lr: A number, or a function of the number of updates applied so far.
         elementwise: Promises that each element's result depends on that element alone. Both
-            functions are then given flat slices, and need no communication.
+            functions are then given flat slices, and need no communication. `fs.init` tests this.
         name: The kind of rule.
 
     >>> sign_sgd = Rule(
@@ -61,6 +61,8 @@ class Rule:
     name: str = "custom"
     # Not an argument, so `dataclasses.replace(adamw(), update=...)` leaves the fused path.
     _fused: FusedAdamW | None = field(default=None, init=False, repr=False)
+    _settings: tuple = field(default=(), init=False, repr=False)
+    """The fixed numbers of a built-in rule, which all ranks must agree on."""
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
@@ -91,6 +93,8 @@ def _shapes(param: object, state: LeafState) -> dict[str, object]:
 @dataclass(frozen=True)
 class Partition:
     groups: tuple[tuple[Predicate, "Optimizer"], ...]
+    selectors: tuple[Selector, ...] = ()
+    """As the user wrote them."""
 
 
 Optimizer = Rule | Partition
@@ -99,7 +103,8 @@ Optimizer = Rule | Partition
 def partition(groups: Mapping[Selector, Optimizer]) -> Partition:
     """Give each trainable leaf the rule of the first selector that matches it.
 
-    A group may be empty or wholly frozen. Write several globs as a tuple.
+    A group may be empty or wholly frozen. Write several globs as a tuple. `fs.init` warns of a
+    glob that matches no parameter at all.
 
     >>> from funcshard.optim import adamw
     >>> optimizer = partition({("*.bias", "*norm*"): adamw(weight_decay=0), "*": adamw()})
@@ -108,9 +113,8 @@ def partition(groups: Mapping[Selector, Optimizer]) -> Partition:
         raise TypeError(f"partition takes a dict of selector: rule, not a {type(groups).__name__}.")
     if "*" in list(groups)[:-1]:
         raise ValueError("The first match wins, so no group after '*' has leaves. Put '*' last.")
-    return Partition(
-        tuple((as_predicate(selector), checked(rule)) for selector, rule in groups.items())
-    )
+    pairs = ((as_predicate(selector), checked(rule)) for selector, rule in groups.items())
+    return Partition(tuple(pairs), tuple(groups))
 
 
 def checked(optimizer: object) -> Optimizer:
@@ -127,6 +131,14 @@ def all_rules(optimizer: Optimizer) -> list[Rule]:
     if isinstance(optimizer, Rule):
         return [optimizer]
     return [rule for _, inner in optimizer.groups for rule in all_rules(inner)]
+
+
+def unmatched_globs(optimizer: Optimizer, names: list[str]) -> list[str]:
+    """A message for each glob of a partition that matches none of `names`."""
+    if isinstance(optimizer, Rule):
+        return []
+    own = [message for selector in optimizer.selectors for message in unmatched(selector, names)]
+    return own + [m for _, inner in optimizer.groups for m in unmatched_globs(inner, names)]
 
 
 def assign(

@@ -43,6 +43,7 @@ def adamw(
         return decayed - step.lr / (1 - beta1**step.count) * mean / spread, new
 
     rule = Rule(init, update, lr=lr, elementwise=True, name="adamw")
+    _record(rule, beta1, beta2, eps, weight_decay, amsgrad, maximize)
     if not amsgrad:
         fused = FusedAdamW(beta1, beta2, eps, weight_decay, bool(maximize))
         object.__setattr__(rule, "_fused", fused)
@@ -80,7 +81,8 @@ def sgd(
             state = {"momentum_buffer": velocity}
         return param - step.lr * direction, state
 
-    return Rule(init, update, lr=lr, elementwise=True, name="sgd")
+    rule = Rule(init, update, lr=lr, elementwise=True, name="sgd")
+    return _record(rule, momentum, dampening, weight_decay, nesterov, maximize)
 
 
 def muon(
@@ -134,7 +136,14 @@ def muon(
         decayed = param * (1 - step.lr * weight_decay)
         return decayed.add(direction, alpha=-step.lr * gain), {"momentum_buffer": velocity}
 
-    return Rule(init, update, lr=lr, name="muon")
+    rule, matches_rms = Rule(init, update, lr=lr, name="muon"), adjust_lr_fn == "match_rms_adamw"
+    numbers = weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, matches_rms
+    return _record(rule, *numbers)
+
+
+def _record(rule: Rule, *settings: float) -> Rule:
+    object.__setattr__(rule, "_settings", tuple(map(float, settings)))
+    return rule
 
 
 def _is_sequence(value: object, length: int) -> bool:

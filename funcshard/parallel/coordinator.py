@@ -16,10 +16,12 @@ the same order whatever was prefetched, and the same seed gives the same bits.
 A rank may `post` a request and work on. That round ends when the rank next talks to the others,
 so it can be one round ahead of them, and their small delays do not add up.
 
-Ctrl-C is raised before a rank announces something, so it reaches the others like any failure.
+Ctrl-C is raised before a rank announces something, so it reaches the others like any failure. Other
+signals' handlers mostly run between calls. Where one makes a collective call or raises, the other
+ranks run theirs, since they may have got the signal later or not at all.
 """
 
-import traceback
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -28,7 +30,16 @@ import torch
 
 from funcshard.functional.messages import digest
 from funcshard.runtime.channel import Channel
-from funcshard.runtime.interrupts import deliver, held
+from funcshard.runtime.groups import is_ahead
+from funcshard.runtime.interrupts import (
+    being_handled,
+    deliver,
+    follow,
+    guard_new_handlers,
+    held,
+    signal_behind,
+)
+from funcshard.runtime.tracebacks import format_error
 
 Request = tuple[str, int]
 
@@ -70,15 +81,20 @@ class Coordinator:
     def __init__(self, channel: Channel | None, serial: int, name: str, timeout: float) -> None:
         self.serial = serial
         self.timeout = timeout
-        self.intact = True
-        """False once a rank has failed or a request was cut short. Nothing may be retried then."""
         self.rounds = 0
         """How many rounds have been heard. Each proves that all ranks served the one before."""
         self._channel = channel
+        self._intact = True
         self._posted: tuple[Sequence[Request], bytes] | None = None
         self._names = [name]
         self._servers: dict[str, Callable[[int], None]] = {}
         self._verdict: BaseException | None = None
+
+    @property
+    def intact(self) -> bool:
+        """Whether the error in hand may be answered with another attempt. It may not once a rank
+        has failed or a request was cut short, or if it is that of a signal's handler."""
+        return self._intact and signal_behind(sys.exception()) is None
 
     @property
     def servers(self) -> int:
@@ -146,34 +162,53 @@ class Coordinator:
     @contextmanager
     def lockstep(self) -> Iterator[None]:
         """Wait until all ranks are here. The block may then call collectives directly."""
+        guard_new_handlers()
         self.exchange()
         with held():
             yield
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks of `error`. Raises in its place unless all ranks have their own."""
-        if self._channel is None or self._verdict is not None or self._channel.lost:
+        channel = self._channel
+        if channel is None or self._verdict is not None:
+            return
+        if channel.lost:  # A collective of the user's says only that its connection was closed.
+            if isinstance(error, RuntimeError) and str(error) != channel.lost:
+                raise RuntimeError(channel.lost) from error
             return
         kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
         text = f"{type(error).__name__}: {error}"[:4000]
-        trace = "".join(traceback.format_exception(error))[-8000:]
-        with held():
-            messages = self._exchange({"failed": [kind, text, trace]})
-        if not all("failed" in message for message in messages):
+        trace = format_error(error)[-8000:]
+        number = signal_behind(error)
+        channel.failure = failure = f"rank {channel.rank} failed with {text}"
+        try:
+            with held():
+                messages = self._exchange({"failed": [kind, text, trace], "signal": number})
+        except RuntimeError as lost:
+            if number is not None:  # Such as an exit, which the other ranks were quicker with.
+                return
+            if failure not in str(lost):
+                raise RuntimeError(f"{lost} Before that, {failure}") from error
+            raise
+        finally:
+            channel.failure = None
+        if number is None and not all("failed" in message for message in messages):
             raise self._relayed(messages)
 
     def _raise_verdict(self) -> None:
         if self._verdict is not None:  # The user's code swallowed it.
             raise self._verdict
 
-    def _round(self, body: dict[str, Any], sent: bytes | None = None) -> _Round:
+    def _round(
+        self, body: dict[str, Any], sent: bytes | None = None, followed: bool = False
+    ) -> _Round:
         self._raise_verdict()
         if sent is None:
             deliver()
         if self._channel is None and "value" in body:
             return _Round([body], set())
         with held():
-            intact, self.intact = self.intact, False
+            intact, self._intact = self._intact, False
             messages = self._exchange(body, sent)
             if any("failed" in message for message in messages):
                 self._verdict = self._relayed(messages)
@@ -181,14 +216,23 @@ class Coordinator:
             needs = {tuple(need) for message in messages for need in message.get("need", ())}
             # While some rank still needs serving, the others may wait in an inner call.
             calls = [message["in"][: 2 if needs else None] for message in messages]
-            if calls.count(calls[0]) < len(calls):
-                self._verdict = _mismatch(calls)
+            if calls.count(calls[0]) == len(calls):
+                first = min(needs, default=None)
+                served = {need for need in needs if first and need[0] == first[0]}
+                self._serve(served)
+                self._intact = intact
+                return _Round(messages, served)
+            # A handler that interrupted the user's code has made an inner call.
+            assert self._channel is not None
+            inner = not needs and all(call[:2] == calls[0][:2] for call in calls)
+            missed = missed_signal(self._channel, self.timeout, inner and not followed)
+            if not missed.by_any:
+                self._verdict = _mismatch(calls, missed.number)
                 raise self._verdict
-            first = min(needs, default=None)
-            served = {need for need in needs if first and need[0] == first[0]}
-            self._serve(served)
-            self.intact = intact
-        return _Round(messages, served)
+            self._intact = intact
+        if missed.by_this:
+            follow(missed.number, now=True)
+        return self._round(body, followed=missed.by_this or followed)
 
     def _serve(self, requests: set[Request]) -> None:
         try:
@@ -214,12 +258,22 @@ class Coordinator:
         self.rounds += 1
         # Ranks that fell out of step raise now, and start their next call level again.
         self.serial = max(message["in"][0] for message in messages)
-        torn = len({message["transfers"] for message in messages}) > 1
-        if torn and any("failed" in message for message in messages):
+        if any("failed" in message for message in messages):
+            self._hear_failure(self._channel, messages)
+        return messages
+
+    def _hear_failure(self, channel: Channel, messages: list[dict[str, Any]]) -> None:
+        numbers = [message.get("signal") for message in messages]
+        if numbers[channel.rank] is None and any(numbers):
+            follow(next(filter(None, numbers)), now=False)
+        # With NCCL or `async_op`, a rank gets here although its last collective has not ended.
+        counts = channel.exchange(channel.collectives(), self.timeout)
+        uneven = any(is_ahead(counts[channel.rank], other) for other in counts)
+        transfers = {message["transfers"] for message in messages}
+        if any(channel.exchange(uneven, self.timeout)) or len(transfers) > 1:
             # The next collective would pair up with the one that a rank failed to begin.
             error = self._relayed(messages)
-            raise self._channel.abandon(_TORN.format(error)) from error
-        return messages
+            raise channel.abandon(_TORN.format(error)) from error
 
     def _relayed(self, messages: list[dict[str, Any]]) -> BaseException:
         rank = next(rank for rank, message in enumerate(messages) if "failed" in message)
@@ -229,11 +283,29 @@ class Coordinator:
         return error
 
 
-def _mismatch(calls: list[list[Any]]) -> RuntimeError:
+class Missed(NamedTuple):
+    number: int
+    """The signal that some rank acts on, or 0."""
+    by_this: bool
+    by_any: bool
+
+
+def missed_signal(channel: Channel, timeout: float, may_follow: bool) -> Missed:
+    """For ranks that find themselves in different calls: whether a signal has led some to theirs,
+    which others have yet to act on."""
+    mine = being_handled()
+    answers = channel.exchange([mine, mine is None and may_follow], timeout)
+    number = next((number for number, _ in answers if number), 0)
+    missed = [bool(number and may) for _, may in answers]
+    return Missed(number, missed[channel.rank], any(missed))
+
+
+def _mismatch(calls: list[list[Any]], number: int) -> RuntimeError:
     other = next(rank for rank, call in enumerate(calls) if call != calls[0])
     first, second = (f"rank {r} is at {calls[r][-1]} (call {calls[r][0]})" for r in (0, other))
+    hint = f" One rank acts on signal {number}, for which all must install the same handler."
     return RuntimeError(
         f"The ranks made different calls: {first}, but {second}. Every rank must make the same "
         "funcshard calls in the same order, so none may be under `if fs.rank() == 0`. A rank that "
-        "is out of data passes batch=None."
+        f"is out of data passes batch=None.{hint if number else ''}"
     )

@@ -73,27 +73,27 @@ class ShardGroup:
         """A layout of leaves that are all scalars, or none of them."""
         return Layout(shapes, self.index, self.size, replicated=not any(shapes.values()))
 
-    def expose(self, shard: Tensor, shape: torch.Size) -> Tensor:
-        """This rank's shard as users see it: a `DTensor` view, or itself with one process."""
-        if self.mesh is None:
-            return shard
-        from torch.distributed.tensor import DTensor  # A slow import.
+    @property
+    def in_call(self) -> bool:
+        """Whether a step, or another call that all ranks make, is running."""
+        return self.world._coordinator is not None
 
-        stride = torch.empty(shape, device="meta").stride()
-        placements = _placements(self.mesh, shape)
-        return DTensor.from_local(shard, self.mesh, placements, shape=shape, stride=stride)
+    def rows(self, count: int) -> slice:
+        """This rank's of `count` rows."""
+        size = -(-count // self.size)
+        return slice(min(self.index * size, count), min((self.index + 1) * size, count))
 
     def shard_of(self, leaf: Any) -> Tensor | None:
-        """The inverse of `expose`. `None` if `leaf` is not a `DTensor`."""
+        """This rank's shard of `leaf`, or `None` if `leaf` is not a `DTensor`."""
         if not is_distributed(leaf):
             return None
         mesh = leaf.device_mesh
         if self.mesh is None or not torch.equal(mesh.mesh, self.mesh.mesh):
             raise ValueError("This DTensor is on another mesh than the state. Use fs.gather on it.")
-        placements = _placements(mesh, leaf.shape)
+        placements = placements_on(mesh, bool(leaf.ndim))
         if leaf.placements != placements:
             with self.world.coordinator.lockstep():
-                leaf = leaf.redistribute(mesh, placements)
+                return full_copy(leaf)[self.rows(len(leaf)) if leaf.ndim else ...]
         return leaf.to_local().detach()
 
     def wait(self, *works: dist.Work) -> None:
@@ -160,6 +160,22 @@ class ShardGroup:
     def sum_over_replicas(self, tensor: Tensor) -> None:
         self.wait(self._start(dist.all_reduce, tensor, group=self.replicate_group))
 
+    def copy_from_first_replica(self, tensor: Tensor) -> None:
+        group = self.replicate_group
+        assert group is not None
+        flat = tensor.view(-1).view(torch.uint8)
+        self.wait(self._start(dist.broadcast, flat, dist.get_global_rank(group, 0), group=group))
+
+    def gather_rows(self, shard: Tensor, shape: torch.Size) -> Tensor:
+        """The full tensor, on the device of `shard`. All ranks must call this in lockstep."""
+        width = -(-shape[0] // self.size) * shape[1:].numel()
+        rows = shard.new_empty(self.size, width, device=self.device)
+        if width:
+            mine = rows.new_empty(width)
+            mine[: shard.numel()] = shard.reshape(-1)
+            self.wait(*self.start_all_gather(rows, mine))
+        return rows.view(-1)[: shape.numel()].view(shape).to(shard.device)
+
     def gather_scalars(self, row: Tensor) -> Tensor:
         """Every rank's `row`, those of other replicas too."""
         if self.world.size == 1:
@@ -204,7 +220,7 @@ def full_copy(leaf: Any) -> Tensor:
     if not is_distributed(leaf):
         return leaf.detach().clone()
     mesh = leaf.device_mesh
-    if not leaf.numel() or not leaf.ndim or leaf.placements != _placements(mesh, leaf.shape):
+    if not leaf.numel() or not leaf.ndim or leaf.placements != placements_on(mesh, True):
         return leaf.detach().full_tensor().clone()
     # `full_tensor` uses a collective that gloo lacks for CUDA tensors, and it keeps the padding.
     group, shard = mesh.get_group(mesh.ndim - 1), leaf.to_local().detach()
@@ -217,7 +233,7 @@ def full_copy(leaf: Any) -> Tensor:
     return full if len(full) == len(leaf) else full[: len(leaf)].clone()
 
 
-def _placements(mesh: DeviceMesh, shape: torch.Size) -> tuple[Any, ...]:
+def placements_on(mesh: DeviceMesh, is_split: bool) -> tuple[Any, ...]:
     from torch.distributed.tensor import Replicate, Shard
 
-    return (*[Replicate()] * (mesh.ndim - 1), Shard(0) if shape else Replicate())
+    return (*[Replicate()] * (mesh.ndim - 1), Shard(0) if is_split else Replicate())

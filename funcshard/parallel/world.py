@@ -3,18 +3,21 @@
 import atexit
 import logging
 import os
+import threading
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cached_property
+from threading import get_ident
 
 import torch
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.runtime.channel import Channel
-from funcshard.runtime.interrupts import deliver, guarded, held
+from funcshard.parallel.coordinator import Coordinator, missed_signal
+from funcshard.runtime.channel import Call, Channel
+from funcshard.runtime.interrupts import deliver, follow, guarded, held, in_call, is_pending
 from funcshard.runtime.watchdog import Watchdog
 
 logger = logging.getLogger("funcshard")
@@ -22,6 +25,7 @@ logger = logging.getLogger("funcshard")
 TIMEOUT = 600.0
 _LONGEST_WAIT = 2e6  # In seconds. As milliseconds it still fits 32 bits.
 _NCCL_MARGIN = 60.0  # NCCL's own timeout kills the process and names no rank, so it comes later.
+_HANDLERS = "the end of a call that a signal came in"
 
 
 def rank() -> int:
@@ -55,6 +59,9 @@ class World:
         self._gloo_group: dist.ProcessGroup | None = None
         self._calls = 0
         self._coordinator: Coordinator | None = None
+        self._turn, self._thread = threading.RLock(), 0
+        if self.channel is not None:
+            self.watchdog = Watchdog(self.channel)
 
     @property
     def coordinator(self) -> Coordinator:
@@ -64,28 +71,86 @@ class World:
     @contextmanager
     def collective_call(self, name: str, timeout: float | None = None) -> Iterator[Coordinator]:
         """A block that all ranks run. It ends on all, or raises on all."""
-        if self._coordinator is not None:
+        if self._coordinator is not None and (self._thread == get_ident() or _in_backward()):
             with self._coordinator.within(name):
                 yield self._coordinator
             return
-        wait = min(timeout or self.timeout, _LONGEST_WAIT)
-        with guarded():
-            while not self._meet(wait):
-                deliver()
-            coordinator = self._coordinator = Coordinator(self.channel, self._calls + 1, name, wait)
+        call = Call(name, min(timeout or self.timeout, _LONGEST_WAIT))
+        with guarded(), self.turn(call.timeout):
+            self._meet(call)
+            with self._leading(call) as coordinator:
+                yield coordinator
+                signalled = any(coordinator.exchange(is_pending()))
+            if signalled and self.channel is not None:
+                self._handle_signals(Call(_HANDLERS, call.timeout))
+            deliver()
+
+    @contextmanager
+    def turn(self, timeout: float) -> Iterator[None]:
+        """Keep other threads from collective calls. A handler runs on the main thread, where no
+        guard holds it back from a step that another thread makes."""
+        if not self._turn.acquire(timeout=min(timeout, _LONGEST_WAIT)):
+            raise RuntimeError(
+                f"Another thread has been in a funcshard call for {timeout:g} s. Only one at a "
+                "time can be, so a loss function must not wait for a thread that calls funcshard."
+            )
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def _leading(self, call: Call) -> Iterator[Coordinator]:
+        coordinator = Coordinator(self.channel, self._calls + 1, *call)
+        self._coordinator, self._thread = coordinator, get_ident()
+        with in_call(), self._watched(call):
             try:
                 yield coordinator
-                coordinator.exchange()
             except BaseException as error:
                 coordinator.fail(error)
                 raise
             finally:
                 self._coordinator, self._calls = None, coordinator.serial
 
-    def _meet(self, timeout: float) -> bool:
-        """Ctrl-C ends this wait, since a rank that it stopped between calls will not come."""
-        with held() as hold:
-            return self.channel is None or self.channel.meet(timeout, leaving=hold.is_in_the_way)
+    def _meet(self, call: Call) -> None:
+        """Wait for the other ranks. A signal ends this wait, since its handler may have kept one
+        of them from coming, and so may that rank's call be one that the handler has made."""
+        channel, token, followed_at = self.channel, zlib.crc32(call.name.encode()), None
+        deliver()
+        while channel is not None:
+            with held() as hold, self._watched(call):
+                tokens = channel.meet(token, call.timeout, leaving=hold.is_in_the_way)
+                if len(tokens) == 1:
+                    return
+                on_main_thread = threading.current_thread() is threading.main_thread()
+                may_follow = on_main_thread and followed_at != self._calls
+                missed = missed_signal(channel, call.timeout, may_follow) if tokens else None
+            if missed and not missed.by_any:
+                return  # The first round says how the calls differ.
+            if missed and missed.by_this:
+                followed_at = self._calls
+                follow(missed.number, now=True)
+            deliver()
+
+    def _handle_signals(self, call: Call) -> None:
+        """Run the handlers that have waited for a call. What one raises ends it on all ranks."""
+        assert self.channel is not None
+        raised = None
+        while not self.channel.lost:
+            try:
+                self._meet(call)
+                break
+            except BaseException as error:
+                raised = raised or error
+        if raised and self.channel.lost:
+            raise raised
+        with self._leading(call) as coordinator:
+            if raised:
+                raise raised
+            coordinator.exchange()
+
+    def _watched(self, call: Call) -> AbstractContextManager[None]:
+        return self.channel.making(call) if self.channel else nullcontext()
 
     @contextmanager
     def transferring(self) -> Iterator[None]:
@@ -102,11 +167,6 @@ class World:
     def count_transfer(self) -> None:
         if self.channel is not None:
             self.channel.transfers += 1
-
-    @cached_property
-    def watchdog(self) -> Watchdog:
-        assert self.channel is not None
-        return Watchdog(self.channel)
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup:
         """A process group of all ranks that can move tensors on `device`."""
@@ -140,6 +200,11 @@ def wait_for_others(where: str = "the end of its function") -> None:
                 return
         except Exception:  # The rank that is at fault reports it.
             continue
+
+
+def _in_backward() -> bool:
+    """On a GPU, backward runs its hooks on a thread of torch's."""
+    return ModuleTracker().is_bw
 
 
 def _new_gloo_group() -> dist.ProcessGroup:

@@ -5,16 +5,17 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from funcshard.runtime import descriptors
 from funcshard.runtime.failures import FailureDetector, hang_up
+from funcshard.runtime.groups import Counts, all_groups, count_collectives
 
 # A message travels as a frame of fixed size that starts with its length. Longer ones take a
 # second trip. A pipe takes 4096 bytes in one atomic write.
@@ -25,6 +26,11 @@ _GLANCE = 0.1
 """How many seconds apart a waiting rank looks whether it should leave."""
 
 
+class Call(NamedTuple):
+    name: str
+    timeout: float
+
+
 class Channel:
     """Messages go through pipes if all ranks are on one host, and otherwise through gloo."""
 
@@ -33,10 +39,17 @@ class Channel:
         self.lost: str | None = None
         """Why the ranks can no longer work together, once that is so."""
         self.groups = {group}
-        """The process groups to hang up on then."""
+        """The process groups to hang up on then, besides those that torch lists."""
         self.transfers = 0
         """How many collectives this rank has begun. At every exchange, all have begun as many."""
+        self.call: Call | None = None
+        """The collective call that this rank is in, or waits to begin."""
+        self.failure: str | None = None
+        """What this rank is trying to tell the others, if it has failed."""
+        self.waiting = False
+        self.rounds = 0
         self.detector = FailureDetector(group)
+        self._counted: Counts = {}
         self._giving_up = threading.Lock()
         self._group = group
         self._left_early = False
@@ -63,7 +76,9 @@ class Channel:
 
     def collect(self, text: bytes, timeout: float) -> list[Any]:
         frame = self._frame(text)
+        self.waiting = True
         frames = (self._through_pipes if self._readers else self._through_gloo)(frame, timeout)
+        self.waiting, self.rounds = False, self.rounds + 1
         longest = max(int.from_bytes(frame[:4]) for frame in frames)
         if longest > len(frame) - 4:
             texts = self._through_gloo(text.ljust(longest), timeout)
@@ -71,8 +86,8 @@ class Channel:
             texts = [frame[4 : 4 + longest] for frame in frames]
         return json.loads(b"[" + b",".join(texts) + b"]")
 
-    def meet(self, timeout: float, leaving: Callable[[], bool]) -> bool:
-        """Wait until all ranks are here, or return False because this one is `leaving()`.
+    def meet(self, token: int, timeout: float, leaving: Callable[[], bool]) -> set[int]:
+        """Wait until all ranks are here, and return their `token`s, or none if it is `leaving()`.
 
         A rank that has left might as well never have come, and the others wait for it to come
         again. So there are two rounds: one to arrive, and one to say whether one has stayed.
@@ -80,19 +95,37 @@ class Channel:
         while True:
             if not self._left_early:
                 self.post(None)
+            self.waiting = True
             if self._readers and not self._wait_for_pipes(timeout, leaving):
                 if not self._left_early:
-                    self.post(False)
-                self._left_early = True
-                return False
+                    self.post(None)
+                self._left_early, self.waiting = True, False
+                return set()
             self.collect(b"null", timeout)
             if self._left_early:  # These rounds belong to the meeting that this rank left.
-                self.collect(b"false", timeout)
+                self.collect(b"null", timeout)
                 self._left_early = False
                 continue
-            stayed = self.exchange(not leaving(), timeout)
-            if all(stayed) or not stayed[self.rank]:
-                return stayed[self.rank]
+            tokens = self.exchange(None if leaving() else token, timeout)
+            if tokens[self.rank] is None:
+                return set()
+            if None not in tokens:
+                self._counted = count_collectives()
+                return set(tokens)
+
+    @contextmanager
+    def making(self, call: Call) -> Iterator[None]:
+        self.call = call
+        try:
+            yield
+        finally:
+            self.call = None
+
+    def collectives(self) -> Counts:
+        """Since the ranks last met, as earlier sends and receives may have been uneven."""
+        counts = count_collectives()
+        counts.pop(self._group.group_name, None)
+        return {name: count - self._counted.get(name, 0) for name, count in counts.items()}
 
     def ended(self) -> list[int]:
         """The ranks that are known to have died or hung up. Only pipes tell that unasked."""
@@ -174,7 +207,7 @@ class Channel:
 
     def _hang_up(self) -> None:
         self._close_writers()
-        hang_up(self.groups)
+        hang_up({*self.groups, *all_groups()})
 
     def _find_neighbours(self, timeout: float) -> set[int]:
         host = descriptors.host_identity()

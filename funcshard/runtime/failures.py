@@ -5,6 +5,7 @@ a failure checks in at the rendezvous store and hangs up, which wakes those that
 do the same, and whoever has not checked in at the end is at fault.
 """
 
+import json
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -27,6 +28,17 @@ class FailureDetector:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._rank, self._size = group.rank(), group.size()
         self._store: Any = dist.PrefixStore("failures", group.get_group_store())
+        self.report(None)
+
+    def report(self, report: Any) -> None:
+        """Replace what this rank has to tell those that cannot reach it by a round."""
+        _ask(lambda: self._store.set(f"report {self._rank}", json.dumps(report)), GRACE)
+
+    def reports(self) -> dict[int, Any]:
+        """Those of the other ranks. A store that does not answer counts as rank 0's silence."""
+        others = [rank for rank in range(self._size) if rank != self._rank]
+        texts = _ask(lambda: self._store.multi_get([f"report {rank}" for rank in others]), GRACE)
+        return dict(zip(others, map(json.loads, texts), strict=True)) if texts else {0: None}
 
     def has_begun(self) -> bool:
         try:

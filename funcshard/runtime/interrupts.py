@@ -1,80 +1,151 @@
-"""Ctrl-C, delivered only where it cannot tear a state or leave other ranks waiting.
+"""Signal handlers, run only where they cannot see half an update or leave other ranks waiting.
 
-Python raises `KeyboardInterrupt` between any two instructions, so even a `finally` block can be cut
-short. Inside `guarded()` it is raised in two kinds of place only:
+Python runs a handler on the main thread between any two instructions, and it may raise, exit or
+save. Inside `guarded()`, a signal waits until the place suits its handler:
 
-- in the user's own code: a function that `interruptible` calls, or the body of `fs.bind`;
-- at `deliver()`, which the coordinator calls where another rank's failure could be raised as well.
+| Handler               | Between collective calls | In a collective call                         |
+|-----------------------|--------------------------|----------------------------------------------|
+| Python's own, Ctrl-C  | User's code, `deliver()` | User's code, `deliver()`                     |
+| That of a timer       | User's code, `deliver()` | User's code, which it may be meant to limit  |
+| Any other             | User's code, `deliver()` | User's code that has run for `_PATIENCE` s   |
 
-Anywhere else it is kept until one of those is reached, or the guard ends. The handler tells the
-places apart by looking at the stack, so this costs nothing until a signal comes.
+The user's code is a function that `interruptible` calls, or the body of `fs.bind`. The stack tells
+it from funcshard's, so this costs next to nothing until a signal comes.
 
 As a way out of a long save or load, a second Ctrl-C after a while is raised on the spot. Only
 `held()`, which covers the update and all communication, resists that too.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` takes 30 times as long, over its enums.
+import _thread
+import inspect
+import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import compress, pairwise
 from types import FrameType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
+
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 T = TypeVar("T")
 
-_INSISTENCE = 3.0
-"""After a signal has been kept for this many seconds, the next is delivered anywhere."""
+Handler = Callable[[int, FrameType | None], object]
 
-# In anyone's code. Cut short, these would leave torch in `no_grad`, or swallow the interrupt.
+_PATIENCE = 3.0
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+_TIMERS = frozenset({signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF})
+
+# Sending the same signal again would be seen by asyncio, and a late one would be handled twice.
+# This one is ignored by default.
+_REMINDER = signal.SIGURG
+_REMINDER_PERIOD = 0.02
+
+# In anyone's code. Cut short, these would leave torch in `no_grad`.
 _DELICATE = frozenset({"__enter__", "__exit__", "__del__"})
 
 
-class _Thread(threading.local):
-    """Python runs signal handlers on the main thread, so no other ever has one pending."""
+class _Pending(NamedTuple):
+    handler: Handler
+    since: float
 
-    pending: Callable[[int, FrameType | None], object] | None = None
-    """The user's handler, while a signal waits for it."""
-    since = 0.0
-    holds = 0
-    obstacle: FrameType | None = None
-    """The frame that keeps a signal waiting, if it is known."""
+
+class _Thread(threading.local):
+    """Only the main thread ever guards, or has a signal pending."""
+
+    def __init__(self) -> None:
+        self.guarding = self.in_call = False
+        self.holds = 0
+        self.pending: dict[int, _Pending] = {}
+        self.entered = 0.0
+        """When the user's code was last called while a signal was pending."""
+        self.followed: int | None = None
+        """The signal whose handler is running because another rank's is."""
+        self.raised: int | None = None
+        """The signal whose handler has raised since the last collective call began."""
 
 
 _this = _Thread()
+os.register_at_fork(after_in_child=lambda: vars(_this).update(guarding=False, pending={}))
 
 
 class _Guard:
-    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+    """Stands in for a handler. The user's code may keep it, so it also works outside a guard."""
+
+    def __init__(self, handler: Handler) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _this.pending is None:
-            _this.pending, _this.since = self.handler, time.monotonic()
-        _this.obstacle = _obstacle(frame)
-        if _this.obstacle is None or time.monotonic() - _this.since > _INSISTENCE:
-            deliver(frame)
-        if _this.pending is not None and sys.getprofile() is None:
-            sys.setprofile(_retry)
+        if not _this.guarding:
+            self.handler(number, frame)
+        elif number != _this.followed:  # Or this is the signal that was only late.
+            waited = time.monotonic() - _keep(number, self.handler).since
+            if self.handler is signal.default_int_handler and waited > _PATIENCE:
+                deliver()
+            _deliver_in_users_code(frame or sys._getframe(1))
+
+
+class _Rescue:
+    """An unraisable hook. Python drops what a weakref's callback or a finalizer raises, so a signal
+    that lands in one would be lost. This has it delivered again."""
+
+    def __init__(self, error: BaseException, number: int, handler: Handler) -> None:
+        self._error, self._signal = error, (number, handler)
+        self.outer: Callable[[Any], object] = sys.unraisablehook
+
+    def __call__(self, unraisable: Any) -> None:
+        if unraisable.exc_value is self._error:
+            _keep(*self._signal)
+        else:
+            self.outer(unraisable)
 
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """Ctrl-C does not interrupt funcshard's own code in this block."""
-    handler = signal.getsignal(signal.SIGINT)
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or not callable(handler) or isinstance(handler, _Guard):
-        yield
-        return
-    guard = _Guard(handler)
-    signal.signal(signal.SIGINT, guard)
+    """No signal handler interrupts funcshard's own code in this block."""
+    outermost = not _this.guarding and threading.current_thread() is threading.main_thread()
     try:
+        _this.guarding |= outermost
+        guard_new_handlers()
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is guard:  # Or the user has set another meanwhile.
-            signal.signal(signal.SIGINT, handler)
-        deliver()
+        if outermost:
+            try:
+                for number in _handled():
+                    if isinstance(guard := _signal.getsignal(number), _Guard):
+                        _signal.signal(number, guard.handler)
+                while isinstance(sys.unraisablehook, _Rescue):
+                    sys.unraisablehook = sys.unraisablehook.outer
+            finally:
+                _this.guarding = False
+                deliver()
+
+
+def guard_new_handlers() -> None:
+    """The user's code may have installed some since the guard began."""
+    for number in _handled() if _this.guarding else ():
+        handler = _signal.getsignal(number)
+        if not isinstance(handler, _Guard) and handler is not _remind:
+            _signal.signal(number, _Guard(handler))
+
+
+def _handled() -> Iterator[int]:
+    return compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+
+
+class in_call:
+    """Marks a collective call, in which other ranks count on this one."""
+
+    def __enter__(self) -> None:
+        _this.in_call, _this.raised = True, None
+
+    def __exit__(self, *error: object) -> None:
+        _this.in_call = False
 
 
 class held:
@@ -89,7 +160,7 @@ class held:
 
     def is_in_the_way(self) -> bool:
         """Whether a signal waits for this block, and for no outer one."""
-        return _this.pending is not None and _this.holds == 1
+        return is_pending() and _this.holds == 1
 
 
 @contextmanager
@@ -100,41 +171,118 @@ def uninterrupted() -> Iterator[None]:
 
 
 def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call the user's `function`, which Ctrl-C may end at any moment."""
+    """Call the user's `function`, which a handler may end at any moment."""
+    if _this.pending:
+        _this.entered = time.monotonic()
     return function(*args, **kwargs)
 
 
-def deliver(frame: FrameType | None = None) -> None:
-    """Run the user's handler, which as a rule raises `KeyboardInterrupt`, if a signal is due."""
-    if (handler := _this.pending) and not _this.holds:
-        _this.pending = _this.obstacle = None
-        if sys.getprofile() is _retry:
-            sys.setprofile(None)
-        handler(signal.SIGINT, frame or sys._getframe(1))
+def is_pending() -> bool:
+    return bool(_this.pending)
 
 
-def _retry(frame: FrameType, event: str, callee: Any) -> None:
-    """Sees each call while a signal is pending, and delivers it at the first in the user's code.
-
-    Looking at the stack for every call would slow a compilation down many times. So that waits
-    until the obstacle has returned, or has called the user's code.
-    """
-    if (event == "return" and frame is _this.obstacle) or frame.f_code is interruptible.__code__:
-        _this.obstacle = None
-    starts = event == "call" or (event == "c_call" and callee.__name__ not in _DELICATE)
-    if starts and _this.obstacle is None:
-        _this.obstacle = _obstacle(frame)
-        if _this.obstacle is None:
-            deliver(frame)
+def deliver() -> None:
+    """Run the handlers that are due. In a collective call, that can only raise Ctrl-C's error."""
+    if _this.pending:
+        _run(lambda _, pending: pending.handler is signal.default_int_handler, sys._getframe(1))
 
 
-def _obstacle(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame that must not be interrupted. There is none in the user's code."""
-    while frame is not None and frame.f_code is not interruptible.__code__:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith("funcshard.") or frame.f_code.co_name in _DELICATE:
-            return frame
-        if module == "__main__" and frame.f_code.co_name == "<module>":
-            break  # A cell, which a live rank runs from funcshard's own code.
-        frame = frame.f_back
+def follow(number: int, *, now: bool) -> None:
+    """Act as if this rank had got the signal that another got, if it has a handler for that."""
+    guard = _signal.getsignal(number)
+    if not (_this.guarding and isinstance(guard, _Guard)):
+        return
+    _keep(number, guard.handler)
+    if now:
+        outer, _this.followed = _this.followed, number
+        try:
+            _run(lambda each, _: each == number, sys._getframe(1))
+        finally:
+            _this.followed = outer
+
+
+def being_handled() -> int | None:
+    """The signal that this thread acts on: in its handler, or after that has raised."""
+    error = sys.exception()
+    return (
+        _signal_of(traceback.walk_stack(sys._getframe()))
+        or (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal_behind(error))
+        or _this.raised
+    )
+
+
+def signal_behind(error: BaseException | None) -> int | None:
+    """The signal whose handler raised `error`. Ctrl-C is told by its type, and does not count."""
+    if error is None or isinstance(error, KeyboardInterrupt):
+        return None
+    return _signal_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _signal_of(frames: Iterable[tuple[FrameType, int]]) -> int | None:
+    """Between calls a handler runs unguarded. It is known by its arguments: a signal, a frame."""
+    for frame, _ in frames:
+        names, rest, _, values = inspect.getargvalues(frame)
+        more = values.get(rest or "")
+        arguments = [*map(values.get, names), *(more if type(more) is tuple else ())]
+        for first, second in pairwise(arguments):
+            if type(second) is FrameType and isinstance(first, int) and first in _SIGNALS:
+                return int(first)
     return None
+
+
+def _keep(number: int, handler: Handler) -> _Pending:
+    """Like the kernel, this merges a signal with one of its number that is pending."""
+    pending, new = _this.pending, _Pending(handler, time.monotonic())
+
+    def remind(thread: int) -> None:
+        while time.sleep(_REMINDER_PERIOD) or pending.get(number) is new:  # type: ignore[func-returns-value]
+            signal.pthread_kill(thread, _REMINDER)
+
+    kept = pending.setdefault(number, new)
+    if kept is new and _signal.getsignal(_REMINDER) in (_signal.SIG_DFL, _remind):
+        _signal.signal(_REMINDER, _remind)
+        with suppress(RuntimeError):  # Python is shutting down.
+            # `threading` takes locks, which the interrupted code may hold.
+            _thread.start_new_thread(remind, (threading.get_ident(),))
+    return kept
+
+
+def _remind(_: int, frame: FrameType | None) -> None:
+    """The thread may have gone on to the user's code by now, or be asleep there."""
+    if _this.pending:
+        _deliver_in_users_code(frame)
+
+
+def _deliver_in_users_code(frame: FrameType | None) -> None:
+    modules, caller = [], frame
+    while caller is not None and caller.f_code is not interruptible.__code__:
+        modules.append(str(caller.f_globals.get("__name__")))
+        if modules[-1].startswith("funcshard.") or caller.f_code.co_name in _DELICATE:
+            return
+        if modules[-1] == "__main__" and caller.f_code.co_name == "<module>":
+            break  # A cell, which a live rank runs from funcshard's own code.
+        caller = caller.f_back
+    compiled = any(module.startswith("torch._dynamo.") for module in modules)  # With fake tensors.
+
+    def is_due(number: int, pending: _Pending) -> bool:
+        stuck = time.monotonic() - max(pending.since, _this.entered) > _PATIENCE
+        urgent = not compiled and (number in _TIMERS or stuck)
+        return urgent or pending.handler is signal.default_int_handler
+
+    _run(is_due, frame)
+
+
+def _run(due_in_call: Callable[[int, _Pending], bool], frame: FrameType | None) -> None:
+    for number, pending in list(_this.pending.items()):
+        due = not _this.holds and (not _this.in_call or due_in_call(number, pending))
+        if due and _this.pending.pop(number, None) is not None:
+            try:
+                # Under `torch.func`, a handler could not even read a tensor that it has copied.
+                with temporarily_clear_interpreter_stack() if _this.in_call else nullcontext():
+                    interruptible(pending.handler, number, frame)
+            except BaseException as error:
+                if _this.guarding:
+                    sys.unraisablehook = _Rescue(error, number, pending.handler)
+                _this.raised = _this.raised if _this.in_call else number
+                _run(due_in_call, frame)
+                raise

@@ -1,19 +1,27 @@
 """What `fs.init` fixes for good. Every state that descends from that call shares it."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from funcshard.functional.blocks import ModuleSelector, assign_units
+from funcshard.functional.changes import Changes
 from funcshard.functional.compiler import blocks_to_compile
 from funcshard.functional.messages import check_choice, check_count, check_flag
+from funcshard.functional.modes import fused_attention
+from funcshard.functional.overlaps import overlapping
 from funcshard.functional.precision import Precision, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute
-from funcshard.functional.slots import Slots
+from funcshard.functional.slots import Slots, Tree
+from funcshard.functional.stale import OwnCopies
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import Optimizer, checked
-from funcshard.parallel.world import TIMEOUT
+from funcshard.parallel.world import TIMEOUT, rank
+
+logger = logging.getLogger("funcshard")
 
 SHARD_LEVELS = ("optimizer", "grads", "params")
 
@@ -51,6 +59,22 @@ class ModelSpec:
         self.slots, self._config = slots, config
         self.leaves = leaf_specs(config.precision, slots, slots.parameters())
         self.recomputed = blocks_to_recompute(slots.model, config.remat)
+        self.fused_attention = fused_attention(slots.modules)
+        self.overlapping = overlapping(slots)
+        self.own_copies = OwnCopies(slots)
+        self.changes = Changes(slots)
+        self._sparse: dict[torch.device, Tree] = {}
+        self._warnings: set[str] = set()
+
+    def sparse_buffers(self, device: torch.device) -> Tree:
+        if device not in self._sparse:
+            self._sparse[device] = {n: buffer.to(device) for n, buffer in self.slots.sparse.items()}
+        return self._sparse[device]
+
+    def warn_once(self, message: str, *args: object) -> None:
+        if message not in self._warnings and rank() == 0:
+            logger.warning(message, *args)
+        self._warnings.add(message)
 
     @cached_property
     def unit_of(self) -> dict[str, int]:

@@ -1,15 +1,17 @@
 """A state's frozen leaves. No step writes to them, so a state's copies share them."""
 
+import copy
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from funcshard.functional.precision import LeafSpec
-from funcshard.functional.slots import Tree, alias
+from funcshard.functional.slots import Tree
 from funcshard.parallel.shard_group import is_distributed
 from funcshard.parallel.transport import Transport
 from funcshard.parallel.unshard import FlatShard
+from funcshard.state.edits import Edits
 from funcshard.state.param_group import take_full, take_shard
 from funcshard.weights.files import Rows
 
@@ -17,9 +19,14 @@ from funcshard.weights.files import Rows
 class FrozenLeaves:
     """Make one on all ranks together, and `place` each leaf."""
 
-    def __init__(self, specs: Mapping[str, LeafSpec], transport: Transport, sharded: bool) -> None:
+    def __init__(
+        self, specs: Mapping[str, LeafSpec], transport: Transport, sharded: bool, timeout: float
+    ) -> None:
         self._specs, self._shard_group = specs, transport.shard_group
         self.tree: Tree = dict.fromkeys(specs, torch.empty(0))
+        self.edits = Edits(timeout)
+        self.edited: set[str] = set()
+        """The leaves that users have changed in place."""
         self.flat_shards: dict[str, FlatShard] = {}
         names = [name for name, spec in specs.items() if sharded and spec.shape]
         for dtype in dict.fromkeys(specs[name].frozen for name in names):
@@ -38,10 +45,19 @@ class FrozenLeaves:
             layout = flat_shard.layout
             shard = layout.shard(layout.leaves[name], flat_shard.shards.mine)
             shard.copy_(take_shard(group, layout, name, value))
-            self.tree[name] = group.expose(alias(shard), spec.shape)
+            self.tree[name] = self.edits.expose(("frozen", name), group, shard, spec.shape)
             return
         plain = isinstance(value, Tensor) and not is_distributed(value)
         full = take_full(group, value).to(group.device, spec.frozen, copy=plain and not borrow)
         if plain or like is not None:
             vars(full).update(vars(value if like is None else like))
         self.tree[name] = full
+
+    def replaced(self, values: Tree) -> "FrozenLeaves":
+        """With other full leaves. The old ones stay, since the module and clones may share them."""
+        result = copy.copy(self)
+        result.tree, result.edited = self.tree | values, set(self.edited)
+        result.edits = self.edits.without({("frozen", name) for name in values})
+        for name, value in values.items():
+            vars(value).update(vars(self.tree[name]))
+        return result

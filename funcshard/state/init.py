@@ -14,13 +14,22 @@ from funcshard.functional.select import Selector
 from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
+from funcshard.optim.elementwise import check_elementwise
 from funcshard.optim.ema import EMA
-from funcshard.optim.rule import Optimizer, Step, assign, checked_update
+from funcshard.optim.rule import (
+    Optimizer,
+    Step,
+    all_rules,
+    assign,
+    checked_update,
+    unmatched_globs,
+)
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.parallel.transport import GPU_BUCKET_SIZE, TRANSPORTS, choose_transport
 from funcshard.parallel.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
@@ -30,6 +39,7 @@ from funcshard.state.storage import Storage
 logger = logging.getLogger("funcshard")
 
 
+@filtered
 def init(
     model: nn.Module,
     optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
@@ -85,7 +95,7 @@ def init(
         slots = Slots(model)
         leaves = slots.parameters()
         names = trainable_names(slots, leaves, trainable)
-        _check_tensors(leaves | slots.buffers(), names)
+        _check_tensors(leaves | slots.buffers())
         wanted = getattr(mesh, "device_type", None) if device is None else device
         device = _choose_device(wanted, leaves)
         if mesh is not None:
@@ -114,6 +124,7 @@ def init(
         spec = ModelSpec(slots, config)
         _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
         _warn_of_unscaled_fp16(config, spec, names)
+        _warn_of_unmatched_globs(optimizer, slots)
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
         storage = Storage(config, spec, shard_group, names, progress)
         fill(storage, weights)
@@ -128,6 +139,9 @@ def _try_rules(storage: Storage) -> None:
             shape = min((leaf.shape for leaf in group.layout.leaves.values()), key=torch.Size.numel)
             param = group.master.new_ones((1,) if rule.elementwise else shape)
             checked_update(rule, param, param.clone(), rule.init(param.clone()), Step(1e-3, 1))
+    for rule, master in {group.key.rule: group.master for group in storage.groups}.items():
+        if rule is not None and rule.elementwise:
+            check_elementwise(rule, master)
 
 
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
@@ -147,17 +161,14 @@ def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> tor
     return device
 
 
-def _check_tensors(tensors: Tree, trainable: list[str]) -> None:
+def _check_tensors(tensors: Tree) -> None:
     if any(map(is_distributed, tensors.values())):
         raise ValueError("The model is sharded already. Give fs.init the plain module.")
-    owners: dict[int, str] = {}
-    for name in trainable:
-        address = tensors[name].data_ptr()
-        if address and tensors[name].numel() and owners.setdefault(address, name) != name:
-            raise ValueError(
-                f"{owners[address]} and {name} are two parameters on the same memory, and would "
-                "drift apart. Tie them as one parameter: `second.weight = first.weight`."
-            )
+    if sparse := [name for name, tensor in tensors.items() if tensor.layout is not torch.strided]:
+        raise ValueError(
+            f"These parameters are sparse: {listing(sparse)}. Make them dense, or, if they do not "
+            "train, register them as buffers."
+        )
 
 
 def _warn_of_unscaled_fp16(config: Config, model: ModelSpec, trainable: list[str]) -> None:
@@ -165,6 +176,13 @@ def _warn_of_unscaled_fp16(config: Config, model: ModelSpec, trainable: list[str
     if in_fp16 and first_loss_scale(config.precision) is None and rank() == 0:
         message = "Without a loss scale, small gradients of %s will vanish. Pass precision='fp16'."
         logger.warning(message, listing(in_fp16, 3))
+
+
+def _warn_of_unmatched_globs(optimizer: Optimizer, slots: Slots) -> None:
+    """Not an error, since one partition may serve several models."""
+    names = [alias for name in slots.parameter_names for alias in slots.aliases[name]]
+    for message in dict.fromkeys(unmatched_globs(optimizer, names)) if rank() == 0 else ():
+        logger.warning("In the optimizer's partition: %s", message)
 
 
 def _facts(config: Config, model: ModelSpec, trainable: list[str]) -> dict[str, Any]:
@@ -175,6 +193,10 @@ def _facts(config: Config, model: ModelSpec, trainable: list[str]) -> dict[str, 
     facts = {key: getattr(config, key) for key in ("shard", "bucket_size", "offload")}
     facts |= {"ema": config.ema is not None, "remat": bool(model.recomputed)}
     facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
+    facts |= {"growth_interval": precision.growth_interval}
+    facts |= {
+        f"settings of rule {i}": r._settings for i, r in enumerate(all_rules(config.optimizer))
+    }
     facts |= {f"buffer {name}": (tuple(b.shape), b.dtype) for name, b in slots.buffers().items()}
     for name, spec in model.leaves.items():
         rule = rules.get(name)

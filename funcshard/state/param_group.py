@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
+from funcshard.functional.overlaps import check_apart
 from funcshard.functional.precision import templates
 from funcshard.functional.slots import Tree, alias
 from funcshard.optim.rule import LeafState, Rule, assign
@@ -50,6 +51,7 @@ def group_leaves(
     names: list[str], config: Config, model: ModelSpec, shard_group: ShardGroup
 ) -> list[GroupLayout]:
     specs = {name: model.leaves[name] for name in names}
+    check_apart(model.overlapping, specs)
     rules = assign(config.optimizer, templates(specs), model.slots.aliases)
     limit = max(sum(spec.shape.numel() for spec in specs.values()), config.bucket_size) // _GROUPS
     template_of = cache(_state_template)
@@ -151,15 +153,6 @@ class ParamGroup:
         if buffer is self.master and self.own_master and self.is_full:
             return self.layout.full(leaf, buffer)[self.layout.rows(leaf)]
         return self.layout.shard(leaf, buffer)
-
-    def view(self, name: str, buffer: Tensor) -> Tensor:
-        """The same as users see it."""
-        shape = self.layout.leaves[name].shape
-        return self.master_group.expose(alias(self.shard(name, buffer)), shape)
-
-    def opt_state(self, name: str) -> LeafState:
-        moments = {entry: self.view(name, buffer) for entry, buffer in self.moments.items()}
-        return moments | self.extras[name]
 
     def place(
         self, name: str, master: Rows, state: Tree | None = None, ema: Rows | None = None

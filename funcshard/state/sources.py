@@ -13,7 +13,16 @@ from funcshard.functional.slots import Slots, alias
 from funcshard.ops import foreach
 from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
-from funcshard.weights.files import PathLike, Rows, Stored, open_weights
+from funcshard.weights import extra_state
+from funcshard.weights.adapters import check_base
+from funcshard.weights.files import (
+    PathLike,
+    Rows,
+    Stored,
+    incomplete_sets,
+    open_weights,
+    weights_file,
+)
 from funcshard.weights.matching import Match, loadable, match
 from funcshard.weights.writing import same_bits
 
@@ -24,8 +33,14 @@ Weights = PathLike | Sequence[PathLike]
 
 def fill(storage: Storage, weights: Weights | None) -> None:
     """Give every leaf and buffer of a new storage its first value."""
-    own, buffers = storage.model.slots.parameters(), {}
-    for name, value in _values(storage, weights):
+    slots, device = storage.model.slots, storage.shard_group.device
+    own, buffers = slots.parameters(), {}
+    stored = None if weights is None else _look_up(slots, weights)
+    found, keys = stored.found if stored else {}, extra_state.holders(slots.model)
+    extra = {key: found[key].value(device) for key in keys if key in found}
+    for name, value in _values(storage, stored):
+        if name in extra:
+            continue
         if name in storage.group_of:
             storage.group_of[name].place(name, value)
         elif name in own:
@@ -36,14 +51,20 @@ def fill(storage: Storage, weights: Weights | None) -> None:
         else:
             buffer = value[...].detach()
             wanted = storage.config.precision.buffers if buffer.is_floating_point() else None
-            buffers[name] = buffer.to(storage.shard_group.device, wanted, copy=True)
+            buffers[name] = buffer.to(device, wanted, copy=True)
+    if extra:
+        with slots.borrowed():  # A module may keep some of its extra state in its buffers.
+            slots.put(buffers)
+            extra_state.put(slots.model, extra)
+            buffers |= {name: b.to(device) for name, b in slots.buffers().items()}
+    check_nothing_left(slots)
     storage.start(buffers, {})
 
 
-def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Rows]]:
+def _values(storage: Storage, weights: Match | None) -> Iterator[tuple[str, Rows]]:
     shard_group, slots = storage.shard_group, storage.model.slots
     tensors = slots.parameters() | slots.buffers()
-    stored, unused = ({}, []) if weights is None else _look_up(slots, weights)
+    stored, unused = weights or ({}, [])
     rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
     message = "The ranks found different tensors in `weights`. Give all the same files."
     storage.coordinator.agree(list(stored), message)
@@ -51,11 +72,11 @@ def _values(storage: Storage, weights: Weights | None) -> Iterator[tuple[str, Ro
     blank = storage.coordinator.exchange([name for name, t in rest.items() if t.is_meta])[0]
     if weights is not None:
         absent = [name for name in loadable(slots) if name in rest]
+        absent += [key for key in extra_state.holders(slots.model) if key not in stored]
         _report_absent(storage, absent, set(blank), unused)
 
     yield from stored.items()
     yield from initialise(slots, blank, storage.seed)
-    check_nothing_left(slots)
     for name in blank:
         del rest[name]
     if shard_group.world.size == 1:
@@ -75,11 +96,20 @@ def _look_up(slots: Slots, weights: Weights) -> Match:
             "weights takes the path of a safetensors file or folder, or a list of paths. Load "
             "tensors that are in memory with model.load_state_dict(tensors, assign=True)."
         )
-    matches = [match(slots, open_weights(path)) for path in paths]
+    files = list(map(weights_file, paths))
+    matches = [match(slots, open_weights(file)) for file in files]
+    for shards in incomplete_sets(files):
+        held = {n for each in matches for n, entry in each.found.items() if entry.file in shards}
+        if absent := [n for n in loadable(slots) if n not in held and ".lora_" not in n]:
+            raise ValueError(
+                f"{min(shards)} is one shard of several, and {listing(absent, 3)} must be in the "
+                "others. Give `weights` the folder that has all of them and their index."
+            )
     dropped = [block for each in matches for block in each.dropped_blocks()]
     if dropped and rank() == 0:
         logger.warning("The model has no place for these blocks of `weights`: %s", listing(dropped))
     found = {name: entry for each in matches for name, entry in each.found.items()}
+    check_base(slots, found)
     return Match(found, [entry for each in matches for entry in each.unused])
 
 

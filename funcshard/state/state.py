@@ -1,11 +1,13 @@
 """`State`: a handle on a storage. It behaves like an immutable tree, and knows if it is stale."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import optree
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,14 +18,17 @@ from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector
 from funcshard.functional.slots import Tree
 from funcshard.functional.split import trainable_names
-from funcshard.optim.rule import LeafState
-from funcshard.parallel.shard_group import is_distributed
-from funcshard.parallel.world import connect
+from funcshard.optim.rule import LeafState, all_rules
+from funcshard.parallel.world import connect, rank
 from funcshard.runtime.interrupts import guarded
+from funcshard.runtime.tracebacks import filtered
+from funcshard.state.edits import local_memory
 from funcshard.state.plan import cost_of
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
 from funcshard.state.trees import Trees, from_trees
+
+logger = logging.getLogger("funcshard")
 
 _DONATED = """This State was donated: a step, apply_gradients, set_trainable or resume reused its
 memory. Go on with the State that the call returned:
@@ -59,8 +64,8 @@ class _Loose:
 class State(Displayed):
     """Weights, buffers, optimizer state and EMA. Get one from `fs.init`.
 
-    It is an optree node. With several ranks, sharded leaves are `DTensor` views and replicated
-    ones are plain tensors. Leaves are views that the next step overwrites; `fs.gather` copies.
+    It is an optree node. With several ranks, sharded leaves are `DTensor`s that act as the full
+    tensor would. Leaves are views that the next step overwrites; `fs.gather` copies.
     """
 
     __slots__ = ("__weakref__", "_content", "_version")
@@ -76,11 +81,11 @@ class State(Displayed):
 
     @property
     def frozen(self) -> Tree:
-        return self._tree("frozen", lambda storage: storage.frozen.tree)
+        return self._tree("frozen", lambda storage: storage.hand_out_frozen())
 
     @property
     def buffers(self) -> Tree:
-        return self._tree("buffers", lambda storage: storage.buffers)
+        return self._tree("buffers", lambda storage: storage.hand_out_buffers())
 
     @property
     def opt_state(self) -> dict[str, LeafState]:
@@ -99,16 +104,30 @@ class State(Displayed):
         content = self._valid()
         return content.step if isinstance(content, Storage) else content.origin.progress.step
 
+    @property
+    def updates(self) -> int:
+        """The number of steps that were not skipped. Schedules are functions of this."""
+        return self._origin().progress.updates
+
     def replace(self, **changes: Any) -> "State":
-        """A state with other trees or another `step`. This one stays valid."""
-        if unknown := changes.keys() - {*Trees._fields, "step"}:
-            raise TypeError(
-                f"A State has no {listing(sorted(unknown))}. It has {listing(Trees._fields)}, step."
-            )
-        origin = self._origin()
-        step = changes.pop("step", origin.progress.step)
-        check_count("step", step, least=0)
-        progress = dataclasses.replace(origin.progress, step=int(step))
+        """A state with other trees, or another `step` or `updates`. This one stays valid.
+
+        To take over a run, give both numbers. `updates` is then also the count of each leaf
+        whose given `opt_state` has no `"step"`.
+        """
+        fields = [*Trees._fields, "step", "updates"]
+        if unknown := changes.keys() - fields:
+            raise TypeError(f"A State has no {listing(sorted(unknown))}. It has {listing(fields)}.")
+        origin, counts = self._origin(), {}
+        for name in changes.keys() & {"step", "updates"}:
+            check_count(name, changes[name], least=0)
+            counts[name] = int(changes.pop(name))
+        if counts.keys() == {"step"}:
+            _warn_of_schedules(origin, counts["step"])
+        if "updates" in counts and "opt_state" in changes:
+            count, given = torch.tensor(counts["updates"], device="cpu"), changes["opt_state"]
+            changes["opt_state"] = {n: {"step": count.clone(), **s} for n, s in given.items()}
+        progress = dataclasses.replace(origin.progress, **counts)  # type: ignore[arg-type]
         origin = dataclasses.replace(origin, progress=progress)
         return _rebuild(origin, self._trees()._replace(**changes))
 
@@ -196,6 +215,17 @@ class State(Displayed):
         return Trees(self.trainable, self.frozen, self.buffers, self.opt_state, self.ema)
 
 
+def _warn_of_schedules(origin: _Origin, step: int) -> None:
+    config, updates = origin.storage.config, origin.progress.updates
+    settings = [config.ema and config.ema.decay, *(r.lr for r in all_rules(config.optimizer))]
+    if step > origin.progress.step and any(map(callable, settings)) and rank() == 0:
+        message = (
+            "replace(step=%d) leaves the schedules at %d updates. To take over a run at that "
+            "step, pass updates=%d too. To keep them where they are, pass updates=%d."
+        )
+        logger.warning(message, step, updates, step, updates)
+
+
 def _check_valid(state: object) -> None:
     if not isinstance(state, State):
         raise TypeError(f"Expected the State that fs.init returns, not a {type(state).__name__}.")
@@ -213,8 +243,11 @@ def storage_of(state: State) -> Storage:
 
 
 @contextmanager
-def opened(state: State, call: str) -> Iterator[Storage]:
-    """The storage behind `state`, while all ranks make the same `call` on it."""
+def opened(state: State, call: str, *, take_up_edits: bool = True) -> Iterator[Storage]:
+    """The storage behind `state`, while all ranks make the same `call` on it.
+
+    A step spares itself a round by taking up the edits of its leaves in one that it has anyway.
+    """
     try:
         _check_valid(state)
     except Exception:
@@ -223,10 +256,13 @@ def opened(state: State, call: str) -> Iterator[Storage]:
         with connect().collective_call(call):  # The state may be stale on this rank alone.
             raise
     storage = storage_of(state)
-    with storage.collective_call(call):
+    with storage.collective_call(call) as coordinator:
+        if take_up_edits:
+            storage.take_up(coordinator.exchange(storage.edits()))
         yield storage
 
 
+@filtered
 def set_trainable(state: State, selector: Selector) -> State:
     """A state in which the leaves that `selector` matches train. This donates `state`.
 
@@ -239,6 +275,7 @@ def set_trainable(state: State, selector: Selector) -> State:
             raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
         names = trainable_names(model.slots, templates(model.leaves), selector)
         coordinator.agree(names, "The ranks chose different leaves. Give all the same selector.")
+        model.slots.paused.clear()
         if names == storage.names:
             with coordinator.lockstep():
                 storage.advance(storage.resolve().progress, storage.buffers)
@@ -263,8 +300,8 @@ def _rebuild(origin: _Origin, children: Any) -> State:
 
     def storages(trees: Any) -> set[int]:
         tensors = (leaf for leaf in optree.tree_leaves(trees) if isinstance(leaf, Tensor))
-        local = (leaf.to_local() if is_distributed(leaf) else leaf for leaf in tensors)  # type: ignore[attr-defined]
-        return {leaf.untyped_storage().data_ptr() for leaf in local} - {0}
+        strided = (leaf for leaf in tensors if leaf.layout == torch.strided)
+        return {local_memory(leaf).untyped_storage().data_ptr() for leaf in strided} - {0}
 
     storage = origin.storage
     has_views = storage.successor is None and not storages(trees).isdisjoint(

@@ -1,22 +1,25 @@
 """The one owner of the memory behind a `State`, which each step reuses."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate, compress, pairwise
-from typing import NamedTuple
+from operator import attrgetter, getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.functional.slots import Attributes, Tree, writes_to
+from funcshard.functional.messages import digest, listing
+from funcshard.functional.slots import Tree, alias
 from funcshard.optim.rule import LeafState
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import TRANSPORTS
 from funcshard.parallel.unshard import FlatShard, Units
 from funcshard.state.config import Config, ModelSpec
+from funcshard.state.edits import Edits, Key, PlainViews, describe, spread
 from funcshard.state.frozen import FrozenLeaves
 from funcshard.state.param_group import ParamGroup, group_leaves
 from funcshard.state.progress import Progress
@@ -67,7 +70,8 @@ class Storage:
         self.in_bind = False
         self._serial = self.coordinator.serial
         self._altered = set(altered)
-        self._edits_seen = 0
+        self._edits, self._plain_views = Edits(config.timeout), PlainViews()
+        self._trees: dict[str, Any] = {}
         self._evaluations: dict[str, tuple[int, int]] = {}
         self._set(Outcome(progress, np.zeros(len(names), dtype=np.int64), ()), {}, None)
 
@@ -88,7 +92,7 @@ class Storage:
 
         specs = {name: spec for name, spec in model.leaves.items() if name not in self.group_of}
         sharded = config.shard == "params" and shard_group.size > 1
-        self.frozen = frozen or FrozenLeaves(specs, self.transport, sharded)
+        self.frozen = frozen or FrozenLeaves(specs, self.transport, sharded, config.timeout)
         self.flat_shards: dict[str, FlatShard] = {}
         """Where each fully sharded leaf is, frozen or not."""
         for group in self.groups:
@@ -99,7 +103,7 @@ class Storage:
 
     def start(self, buffers: Tree, counts: Mapping[str, int]) -> None:
         """Take the buffers, and the leaves' step counts, once all masters are in place."""
-        self.buffers = {name: buffers[name] for name in self.model.slots.buffer_names}
+        self.buffers = {name: buffers[name] for name in self.model.slots.buffer_names} | buffers
         self.resolve().counts[:] = [counts.get(name, 0) for name in self.number_of]
         self.refresh()
 
@@ -118,6 +122,23 @@ class Storage:
         self._altered.update(altered)
         self.version += 1
 
+    def write(self, values: Tree, weights: str = "params") -> None:
+        """Give full leaves the `values` that the model wrote. All ranks do this in lockstep."""
+        for name, value in values.items():
+            if (group := self.group_of.get(name)) is None:
+                continue
+            rows = value[group.layout.rows(group.layout.leaves[name])]
+            if weights != "params":
+                group.shard(name, group.averages[weights]).copy_(rows)
+                continue
+            group.full_weights[name].copy_(value)
+            if not group.own_master:
+                group.shard(name, group.master).copy_(rows)
+        if frozen := {name: value for name, value in values.items() if name not in self.group_of}:
+            self.frozen = self.frozen.replaced(frozen)
+        self._altered.update(values)
+        self.transport.fence()  # Or a peer's update could land before these copies.
+
     def retire(self, successor: "Storage") -> None:
         """Donate this storage to one with another layout, and let its memory go."""
         self.advance(self.resolve().progress, {})
@@ -129,7 +150,9 @@ class Storage:
         self._outcome, self.buffers, self._pending = outcome, buffers, pending
         progress = outcome.progress
         self.seed, self.step, self.attributes = progress.seed, progress.step, progress.attributes
-        self.latest_attributes = progress.attributes
+        self.unapplied: list[dict[Storage, Tree]] = []
+        """What the model wrote to weights in the first and the last `value_and_grad`."""
+        self._buffer_edits: Edits | None = None
         self.loss_scale = pending.loss_scale if pending else None
         if pending is None and progress.loss_scale is not None:
             scale = torch.tensor(progress.loss_scale, dtype=torch.float64, device="cpu")
@@ -145,7 +168,8 @@ class Storage:
 
     def altered(self) -> set[str]:
         """The leaves that another `fs.init` would not bring back."""
-        return self._altered.union(compress(self.number_of, self.resolve().counts))
+        updated = compress(self.number_of, self.resolve().counts)
+        return self._altered.union(updated, self.frozen.edited)
 
     @property
     def coordinator(self) -> Coordinator:
@@ -165,10 +189,6 @@ class Storage:
         finally:
             self.in_bind = outer
 
-    def keep_attributes(self, attributes: Attributes) -> None:
-        """Keep those that go with the buffers that `value_and_grad` returns."""
-        self.latest_attributes = attributes
-
     def count_evaluation(self, weights: str) -> int:
         """How many evaluations of `weights` there have been since the last step, with this one."""
         step, count = self._evaluations.get(weights, (0, 0))
@@ -177,36 +197,110 @@ class Storage:
         return count
 
     @cached_property
-    def masters(self) -> Tree:
-        return self._views(lambda group: group.master)
-
-    @cached_property
-    def ema(self) -> Tree | None:
-        return self._views(lambda group: group.averages["ema"]) if self.config.ema else None
-
-    @property
-    def opt_state(self) -> dict[str, LeafState]:
-        counts = torch.from_numpy(self.resolve().counts).unbind()
-        return {n: {"step": counts[self.number_of[n]], **s} for n, s in self._moments.items()}
-
-    @cached_property
-    def _moments(self) -> dict[str, LeafState]:
-        return {name: self.group_of[name].opt_state(name) for name in self.names}
-
-    def _views(self, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
-        groups = ((name, self.group_of[name]) for name in self.names)
-        return {name: group.view(name, buffer_of(group)) for name, group in groups}
-
-    @cached_property
     def units(self) -> Units:
         return Units(self.model.unit_of, self.flat_shards)
 
-    def edited(self) -> bool:
-        """Whether the user changed a leaf of `state.trainable` in place, say with `clamp_`."""
-        return self._edits() != self._edits_seen
+    @property
+    def masters(self) -> Tree:
+        return self._views("trainable", lambda group: group.master)
 
-    def _edits(self) -> int:
-        return sum(map(writes_to, vars(self).get("masters", {}).values()))
+    @property
+    def ema(self) -> Tree | None:
+        return self._views("ema", lambda group: group.averages["ema"]) if self.config.ema else None
+
+    @property
+    def opt_state(self) -> dict[str, LeafState]:
+        self.resolve()
+        if "opt_state" not in self._trees:
+            self._trees["opt_state"] = {name: self._leaf_state(name) for name in self.names}
+        return self._trees["opt_state"]
+
+    def hand_out_frozen(self) -> Tree:
+        self.frozen.edits.watch({("frozen", name): t for name, t in self.frozen.tree.items()})
+        return self.frozen.tree
+
+    def hand_out_buffers(self) -> Tree:
+        edits = self._buffer_edits = self._buffer_edits or Edits(self.config.timeout)
+        edits.watch({("buffers", name): buffer for name, buffer in self.buffers.items()})
+        return self.buffers
+
+    def _views(self, field: str, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
+        if field not in self._trees:
+            buffers = ((name, buffer_of(self.group_of[name])) for name in self.names)
+            self._trees[field] = {name: self._view((field, name), flat) for name, flat in buffers}
+        return self._trees[field]
+
+    @torch.inference_mode(False)
+    def _view(self, key: Key, buffer: Tensor) -> Tensor:
+        group = self.group_of[key[1]]
+        shard, shape = group.shard(key[1], buffer), group.layout.leaves[key[1]].shape
+        if self.shard_group.mesh is None:
+            return self._plain_views.expose(key, shard)
+        return self._edits.expose(key, group.master_group, shard, shape)
+
+    @torch.inference_mode(False)
+    def _leaf_state(self, name: str) -> LeafState:
+        def replicated(entry: str, tensor: Tensor) -> Tensor:
+            key = "opt_state", name, entry
+            if self.shard_group.mesh is None:
+                return self._plain_views.expose(key, tensor)
+            self._edits.watch({key: (view := alias(tensor))})
+            return view
+
+        group, count = self.group_of[name], self._outcome.counts[self.number_of[name], ...]
+        state = {"step": replicated("step", torch.from_numpy(count))}
+        state |= {e: self._view(("opt_state", name, e), flat) for e, flat in group.moments.items()}
+        return state | {entry: replicated(entry, t) for entry, t in group.extras[name].items()}
+
+    def edited(self) -> bool:
+        """Whether this rank may have changed a leaf of `state.trainable` in place."""
+        keys = self._plain_views.handed_out or self._edits.found()
+        return any(key[0] == "trainable" for key in keys)
+
+    def edits(self) -> str:
+        """What this rank tells the others of its edits. It is empty if there are none."""
+        found = self._found()
+        return digest(sorted(found.items())) if found or self._plain_views.handed_out else ""
+
+    def _trackers(self) -> list[Edits]:
+        return [each for each in (self._edits, self.frozen.edits, self._buffer_edits) if each]
+
+    def _found(self) -> dict[Key, int]:
+        return {key: count for each in self._trackers() for key, count in each.found().items()}
+
+    def take_up(self, edits: Sequence[str]) -> None:
+        """Make all ranks' copies and weights follow the leaves. `edits` has each rank's."""
+        if not any(edits):
+            return
+        found, alone = [self._found()], self.shard_group.mesh is None
+        if len(set(edits)) > 1:
+            everyone = self.coordinator.exchange(list(found[0].items()))
+            found = [{tuple(key): count for key, count in items} for items in everyone]
+        keys, uneven = sorted({key for each in found for key in each}), []
+        with self.coordinator.lockstep():
+            if alone:
+                self._trees.clear()
+                keys += self._plain_views.write_back()
+            else:
+                uneven = spread(self.shard_group, {key: self._leaf(key) for key in keys}, found)
+            self._altered.update(key[1] for key in keys if key[0] == "trainable")
+            self.frozen.edited.update(key[1] for key in keys if key[0] == "frozen")
+            if self.edited() or any(key[0] in ("trainable", "frozen") for key in keys):
+                self.refresh()
+            for tracker in self._trackers():
+                tracker.clear()
+            self._plain_views.release()
+        if uneven:
+            raise ValueError(
+                f"Some ranks edited {listing(map(describe, uneven), 3)} in place, and others did "
+                "not, or less often. An edit changes only its rank's rows, so the state now holds "
+                "a part of it. Make the same edits on every rank, none under `if fs.rank() == 0`."
+            )
+
+    def _leaf(self, key: Key) -> Tensor:
+        field, *path = key
+        name = {"trainable": "masters", "frozen": "frozen.tree"}.get(field, field)
+        return reduce(getitem, path, attrgetter(name)(self))
 
     def refresh(self) -> None:
         """Make every rank's weights follow the masters."""
@@ -215,7 +309,6 @@ class Storage:
             for group in self.groups:
                 group.write_weights()
             self.all_gather_weights()
-            self._edits_seen = self._edits()
 
     @cached_property
     def all_gather_weights(self) -> Callable[[], None]:

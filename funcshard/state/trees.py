@@ -34,6 +34,8 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         _check_leaves(config, model, trees)
         names = [name for name in model.leaves if name in trees.trainable]
         retired = origin.successor is not None
+        if not retired:
+            origin.take_up(coordinator.exchange(origin.edits()))
         old = {} if retired else origin.frozen.tree
         shared = {name for name, leaf in trees.frozen.items() if old.get(name) is leaf}
         same = all(coordinator.exchange(len(shared) == len(old) == len(trees.frozen) > 0))
@@ -49,10 +51,18 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
             storage.group_of[name].place(
                 name, trees.trainable[name], state, (trees.ema or {}).get(name)
             )
-        counts = {name: int(s["step"]) for name, s in trees.opt_state.items() if "step" in s}
+        counts = {name: _count(name, state) for name, state in trees.opt_state.items()}
         buffers = {name: b.detach().to(shard_group.device) for name, b in trees.buffers.items()}
         storage.start(foreach.clone(buffers), counts)
     return storage
+
+
+def _count(name: str, state: LeafState) -> int:
+    """torch's optimizers keep theirs as a float."""
+    count = float(state.get("step", 0))
+    if count < 0 or not count.is_integer():
+        raise ValueError(f"opt_state[{name!r}]['step'] must be a count of updates, not {count}.")
+    return int(count)
 
 
 def _check_leaves(config: Config, model: ModelSpec, trees: Trees) -> None:
@@ -63,7 +73,8 @@ def _check_leaves(config: Config, model: ModelSpec, trees: Trees) -> None:
     if both := trees.trainable.keys() & trees.frozen.keys():
         raise ValueError(f"These leaves are both trainable and frozen: {listing(sorted(both))}.")
     check_names("`trainable` and `frozen`", [*trees.trainable, *trees.frozen], model.leaves)
-    check_names("The `buffers`", trees.buffers, model.slots.buffer_names)
+    late = [name for name in trees.buffers if model.slots.may_be_late(name)]
+    check_names("The `buffers`", trees.buffers, [*model.slots.buffer_names, *late])
     if trees.ema is not None and config.ema is None:
         raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
     for field in ("opt_state", "ema"):

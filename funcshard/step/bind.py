@@ -1,17 +1,20 @@
-"""Putting a storage's leaves into its module, read-only: full ones as they are, others lazily."""
+"""Putting a storage's leaves into its module: full ones as they are, and others lazily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from funcshard import ops
+from funcshard.functional.attributes import Snapshot, bound
 from funcshard.functional.lazy import Lazy, addressed
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree, alias, as_parameters, writes_to
+from funcshard.functional.modes import evaluating
+from funcshard.functional.slots import Tree, marks_of, with_hooks
+from funcshard.functional.watched import bound_class, unwatched, watchers
+from funcshard.functional.writes import WriteLog
 from funcshard.ops import foreach
 from funcshard.parallel.buckets import AllGather
 from funcshard.parallel.transport import Buffer
@@ -19,28 +22,172 @@ from funcshard.parallel.unshard import FlatShard, Unsharder
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
-from funcshard.weights.writing import same_bits
 
-_SAMPLE = 256
+_OWN_TAGS = {"_is_param", "_cast_of", "_like", "_source", "_views"}
 
 
-class Weights(NamedTuple):
-    """A storage's leaves as forward needs them."""
+class Weights:
+    """A storage's leaves as forward needs them, for one call."""
 
-    storage: Storage
-    trainable: Tree
-    frozen: Tree
+    def __init__(self, storage: Storage, trainable: Tree, frozen: Tree) -> None:
+        self.storage, self.trainable, self.frozen = storage, trainable, frozen
+        self.buffers, self._slots = storage.buffers, storage.model.slots
+        self.log = WriteLog(frozen | trainable)
+        self.attributes = Snapshot(self._slots)
+        """As they were when the call began."""
+        self.in_eval_mode = False
+        self._sparse = storage.model.sparse_buffers(storage.shard_group.device)
+        self._marks: list[tuple[int, bool]] = []
+        self._tag_ids: list[int] = []
 
     def bind(self, buffers: Tree, trainable: Tree | None = None) -> None:
         """Bind aliases of the leaves and copies of `buffers`, with other `trainable` if given.
 
         Under `torch.func`, making the aliases and copies here also brings them into the transform.
         """
+        if not self.in_eval_mode:
+            self._bind_leaves(trainable)
+        self._slots.put(foreach.clone(buffers))
+
+    def _bind_leaves(self, trainable: Tree | None) -> None:
+        slots = self._slots
         own = self.frozen if trainable is not None else self.frozen | self.trainable
-        aliases = {name: t if type(t) is Lazy else alias(t) for name, t in own.items()}
-        slots = self.storage.model.slots
-        slots.put(as_parameters(aliases | (trainable or {})))
-        slots.put(foreach.clone(buffers))
+        # As in `alias`, whose call would cost as much again.
+        tensors = {name: t if isinstance(t, Lazy) else t.data.detach() for name, t in own.items()}
+        tensors |= trainable or {}
+        for name in slots.paused & (trainable or {}).keys():
+            tensors[name].requires_grad = False
+        for name, tensor in tensors.items():
+            vars(tensor).update(self._tags(name), _is_param=True)
+            tensor.__class__ = bound_class(slots.classes[name], type(tensor))
+        slots.put(tensors | self._sparse)
+        self.log.rebind(tensors)
+        self._marks, self._tag_ids = self._read_marks(), self._read_tags()
+
+    def _read_tags(self) -> list[int]:
+        tags = map(dict.values, map(vars, self.log.bound.values()))
+        return list(map(id, chain.from_iterable(tags)))
+
+    def _tags(self, name: str) -> dict[str, Any]:
+        """A leaf's attributes. Quantisation libraries keep their scales there."""
+        leaf = self.frozen.get(name)
+        return self._slots.tags[name] if leaf is None or isinstance(leaf, Lazy) else vars(leaf)
+
+    def _read_marks(self) -> list[tuple[int, bool]]:
+        with unwatched():
+            return marks_of([*self.log.bound.values(), *self._sparse.values()])
+
+    def check_no_new_hooks(self, trainable: Tree) -> None:
+        """Call this between forward and backward."""
+        with unwatched():
+            name = next(with_hooks(trainable), None)
+        if name is not None:
+            self.storage.model.warn_once(
+                "A gradient hook was registered on %s inside the step. It sees the gradient of one "
+                "microbatch on one rank, and is then gone. Register it before fs.init.",
+                name,
+            )
+
+    def settle(self, trains: bool = False) -> None:
+        """Take up what a microbatch has done to the weights. They must still be bound."""
+        log, slots = self.log, self._slots
+        replaced = slots.replaced([*log.bound, *self._sparse])
+        marks = self._read_marks()
+        if marks != self._marks:
+            names = [*log.bound, *self._sparse]
+            for name, new, old in zip(names, marks, self._marks, strict=True):
+                if new[0] != old[0] and not log.is_touched(name):
+                    self._unseen_write(name)
+                if new[1] != old[1] and trains:
+                    self._switch(name, requires_grad=new[1])
+            self._marks = marks
+        new_tensors = {}
+        for name, tensor in replaced.items():
+            if tensor is None or name in self._sparse or (trains and name in self.trainable):
+                log.problems[name] = "it removed or replaced the tensor itself"
+            else:
+                new_tensors[name] = tensor
+        log.settle(new_tensors)
+        if (tags := self._read_tags()) != self._tag_ids:
+            for name, tensor in log.bound.items():
+                self._tags(name).update(
+                    {k: v for k, v in vars(tensor).items() if k not in _OWN_TAGS}
+                )
+            self._tag_ids = tags
+
+    def _unseen_write(self, name: str) -> None:
+        """TorchScript and C++ call no `__torch_function__`, so the old values are gone."""
+        group = self.storage.group_of.get(name)
+        if name in self._sparse:
+            self.log.problems[name] = "a sparse buffer is a constant, so make it dense"
+        elif not (group and group.own_master and self.storage.shard_group.world.size == 1):
+            self.log.problems[name] = (
+                "it did so outside Python, which cannot be undone, so load the last checkpoint"
+            )
+
+    def _switch(self, name: str, requires_grad: bool) -> None:
+        if name not in self.trainable:
+            self.storage.model.warn_once(
+                "The model sets requires_grad on frozen weights such as %s, which does not make "
+                "them train. Use fs.set_trainable.",
+                name,
+            )
+        elif requires_grad:
+            self._slots.paused.discard(name)
+        else:
+            self._slots.paused.add(name)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """On exit, the leaves are as they were, and `log` has what was written to them."""
+        watchers.append(self.log.before_write)
+        try:
+            yield
+        except BaseException:
+            self.drop_writes()
+            raise
+        finally:
+            watchers.remove(self.log.before_write)
+            self.log.undo()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Bind the weights for code that may only read them. Nothing watches, so a write raises."""
+        with bound(self._slots, self.storage.attributes, self.attributes):
+            self.bind(self.buffers)
+            yield
+
+    def drop_writes(self) -> None:
+        """Also clears the flags in which modules have recorded them."""
+        if self.log.undo():
+            self.attributes.undo(self.attributes.flags())
+        self.log.forget(self.log.written())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode without gradients, with the weights bound throughout.
+
+        A write that the module undoes in `train()`, or records in a flag so as to undo it later,
+        belongs to eval mode. It is dropped on exit, and so is the flag.
+        """
+        slots, log = self._slots, self.log
+        for leaf in (self.frozen | self.trainable).values():
+            if isinstance(leaf, Lazy):
+                leaf.allow_writes(log.touch)
+        with bound(slots, self.storage.attributes, self.attributes):
+            self.bind(self.buffers)
+            with evaluating(slots):
+                self.in_eval_mode, self.buffers = True, slots.buffers()
+                self.settle()
+                of_the_mode = log.written()
+                yield
+                self.settle()
+                flagged = bool(log.written() and self.attributes.flags())
+            self.settle()
+        if flagged:
+            self.drop_writes()
+        log.undo()
+        log.forget([*of_the_mode, *log.round_trips()])
 
 
 @contextmanager
@@ -52,7 +199,8 @@ def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
         if weights == "params":
             full |= group.full_weights
         elif group.is_full:
-            full |= _full_average(storage, group, group.averages[weights])
+            average = group.averages[weights].to(group.device, group.key.compute)
+            full |= full_leaves(storage, group, average)
         else:
             shards = Buffer(group.averages[weights].to(group.device, group.key.compute), [])
             flat_shards |= dict.fromkeys(group.rules, FlatShard(group.layout, shards))
@@ -74,8 +222,9 @@ def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
         storage.transport.fence()  # A peer may still be reading shards that the user may edit.
 
 
-def _full_average(storage: Storage, group: ParamGroup, average: Tensor) -> Tree:
-    layout, shards = group.layout, average.to(group.device, group.key.compute)
+def full_leaves(storage: Storage, group: ParamGroup, shards: Tensor) -> Tree:
+    """The leaves of a shard buffer on the device. All ranks must call this."""
+    layout = group.layout
     if not group.is_split:
         return {name: layout.shard(leaf, shards) for name, leaf in layout.leaves.items()}
     buffer = shards.new_empty(layout.full_size)
@@ -86,36 +235,3 @@ def _full_average(storage: Storage, group: ParamGroup, average: Tensor) -> Tree:
         with storage.coordinator.lockstep():
             all_gather()
     return {name: layout.full(leaf, buffer) for name, leaf in layout.leaves.items()}
-
-
-@contextmanager
-def forbidding_writes(weights: Weights) -> Iterator[None]:
-    """A write would reach one rank's copy in the compute dtype, and not the master or other ranks.
-
-    The `weights` must be bound when the block ends. Lazy ones refuse writes themselves.
-    """
-    storage = weights.storage
-    leaves = {n: t for n, t in (weights.frozen | weights.trainable).items() if type(t) is Tensor}
-    before = {name: (writes_to(leaf), _sample(leaf)) for name, leaf in leaves.items()}
-    yield
-    alone, written = storage.shard_group.world.size == 1, []
-    for name, (writes, sample) in before.items():
-        bound = torch.func.debug_unwrap(storage.model.slots.read(name))
-        in_place = bound.data_ptr() == leaves[name].data_ptr()
-        if in_place and alone and name in storage.group_of and storage.group_of[name].own_master:
-            continue  # There is no other copy.
-        # A write through `.data` is not counted, so it shows in the values alone.
-        counted = in_place and writes_to(bound) not in (0, writes)
-        if counted or (bound.dtype == sample.dtype and not same_bits(_sample(bound), sample)):
-            written.append(name)
-    if written:
-        raise ValueError(
-            f"The model wrote to {listing(written)}, but weights are read-only in a step and in "
-            "fs.bind. That write may have stayed on this rank. Make what `forward` updates a "
-            "buffer, and edit weights between steps, as in `state.trainable[name].clamp_(0, 1)`."
-        )
-
-
-def _sample(leaf: Tensor) -> Tensor:
-    flat = leaf.detach().reshape(-1)
-    return flat[:: len(flat) // _SAMPLE + 1].clone(memory_format=torch.contiguous_format)

@@ -10,24 +10,27 @@ from funcshard.step.totals import Totals
 Buffers = tuple[Tree, Attributes]
 
 
-def next_buffers(storage: Storage, totals: Totals, own: Buffers) -> Buffers:
+def next_buffers(storage: Storage, totals: Totals, own: Buffers, any_late: bool = False) -> Buffers:
+    """`any_late` says that some rank has a buffer that the state has not."""
     buffers, attributes = own
     old, source, shard_group = storage.buffers, totals.first_rank_with_data, storage.shard_group
-    if source is None or not old:
+    if source is None or not (old or any_late):
         return old, storage.attributes
     changed = {
         name: [list(new.shape), str(new.dtype).removeprefix("torch.")]
-        for name, before in old.items()
-        if ((new := buffers[name]).shape, new.dtype) != (before.shape, before.dtype)
+        for name, new in buffers.items()
+        if name not in old or (new.shape, new.dtype) != (old[name].shape, old[name].dtype)
     }
-    changed, attributes = storage.coordinator.exchange([changed, attributes])[source]
+    mine = [changed, [name for name in old if name not in buffers], attributes]
+    changed, emptied, attributes = storage.coordinator.exchange(mine)[source]
     # The device can choose between two values, but not between two shapes or Python numbers.
     differ = any(values != storage.attributes.get(path, {}) for path, values in attributes.items())
-    host_chooses = changed or differ
+    host_chooses = changed or emptied or differ
     if host_chooses and not totals.download.result().applied:
         return old, storage.attributes
 
     result = {name: torch.empty(b.shape, dtype=b.dtype, device=b.device) for name, b in old.items()}
+    result = {name: buffer for name, buffer in result.items() if name not in emptied}
     for name, (shape, dtype) in changed.items():
         result[name] = torch.empty(shape, dtype=getattr(torch, dtype), device=shard_group.device)
     sent = buffers if shard_group.world.rank == source else result
@@ -40,6 +43,6 @@ def next_buffers(storage: Storage, totals: Totals, own: Buffers) -> Buffers:
             torch.where(totals.scalars.applied, new, kept, out=new)
         foreach.split_columns(flat, [buffer.view(-1) for buffer in batch.values()])
     for name, like in buffers.items():  # Such as a transposed or a channels-last one.
-        if not like.is_contiguous() and like.shape == result[name].shape:
+        if not like.is_contiguous() and name in result and like.shape == result[name].shape:
             result[name] = torch.empty_like(like).to(result[name]).copy_(result[name])
     return result, attributes

@@ -1,5 +1,6 @@
 """One call of a loss function: the user's modules with the tensors of their states bound in."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,18 +12,25 @@ import torch
 from torch import Tensor
 
 from funcshard.data.batch import to_device
+from funcshard.functional.attributes import bound
+from funcshard.functional.changes import ADVICE
 from funcshard.functional.compiler import RegionalCompiler
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
+from funcshard.functional.modes import with_fused_attention
 from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import ending_checkpoints, recomputing
-from funcshard.functional.slots import Attributes, Tree, bound
+from funcshard.functional.slots import Attributes, Tree
+from funcshard.functional.watched import watchers
+from funcshard.parallel.world import rank
 from funcshard.runtime.interrupts import interruptible
 from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.loss import LossOutput, as_output, unpack
+
+logger = logging.getLogger("funcshard")
 
 LossFn = Callable[..., Any]
 
@@ -58,6 +66,8 @@ def resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:
         return optree.tree_map(module_of, argument, is_leaf=is_state)
 
     resolved = list(map(resolve, args)), {key: resolve(arg) for key, arg in kwargs.items()}
+    for each in (storage, *others):
+        check_unchanged(each)
     _check_apart([storage, *others])
     refresh_edited([storage, *others])
     return Arguments(*resolved, [storage, *others])
@@ -85,7 +95,7 @@ class Call:
 
         `salt` sets the random draws of an evaluation apart from those of the step.
         """
-        storage, *others = self.arguments.storages
+        storage, (own, *others) = self.storage, self.weights
         key = storage.seed, storage.step, storage.shard_group.world.rank, number, salt
         with ExitStack() as stack:
             stack.enter_context(seeded(storage.shard_group.device, *key))
@@ -93,17 +103,24 @@ class Call:
                 if self.compiler:
                     sharded = bool(each.flat_shards)
                     stack.enter_context(self.compiler.compiling(each.model.compiled, sharded))
+                stack.enter_context(each.model.own_copies.unreadable(each.group_of))
                 stack.enter_context(recomputing(each.model.recomputed))
+                if each.model.fused_attention and not own.in_eval_mode:
+                    stack.enter_context(with_fused_attention(each.model.fused_attention))
             for other in others:
-                stack.enter_context(bound(other.model.slots, other.attributes))
-            with bound(storage.model.slots, attributes) as new_attributes:
+                slots = other.storage.model.slots
+                stack.enter_context(bound(slots, other.storage.attributes, other.attributes))
+            trains = not own.in_eval_mode
+            with bound(storage.model.slots, attributes, own.attributes, trains) as new_attributes:
                 yield new_attributes
+                for weights in self.weights:
+                    weights.settle(trains and weights is own)
 
     def prepare(self, batch: Any, buffers: Tree, trainable: Tree | None = None) -> Any:
         """Bind all the states. Returns the batch on their device."""
         own, *others = self.weights
         for other in others:
-            other.bind(other.storage.buffers)
+            other.bind(other.buffers)
         own.bind(buffers, trainable)
         return to_device(batch, self.storage.shard_group.device)
 
@@ -118,12 +135,22 @@ class Call:
             function = partial(self.compiler.call, self, function)
         with autocast(storage.config.precision, device), ending_checkpoints():
             result = interruptible(function, model.slots.model, batch, *args, **kwargs)
+        if trainable:
+            self.weights[0].check_no_new_hooks(trainable)
         scalars = unpack(result)
         return scalars["loss"], as_output(scalars, examples, device)
 
+    def rewind(self, number: int) -> None:
+        """Undo what a failed try at microbatch `number` wrote, before it is repeated."""
+        for weights in self.weights:
+            weights.log.roll_back()
+            if number == 0:  # The attributes are known only as the call found them.
+                weights.attributes.undo(weights.attributes.changes())
+
     def buffers(self) -> Tree:
         """The buffers as the microbatch left them. Call this before it ends."""
-        buffers = self.storage.model.slots.buffers()
+        slots = self.storage.model.slots
+        buffers = {name: slots.read(name) for name in slots.buffer_names} | slots.late_buffers()
         if gone := [name for name, buffer in buffers.items() if buffer is None]:
             raise ValueError(
                 f"The model set the buffers {listing(gone)} to None, but a state's buffers must "
@@ -145,17 +172,24 @@ def calling(
     with ExitStack() as stack:
         theirs = [stack.enter_context(unsharded(other)) for other in others]
         own = stack.enter_context(unsharded(storage, weights))
+        for each in (own, *theirs):
+            stack.enter_context(each.watching())
         yield Call(loss_fn, arguments, [own, *theirs], compiler)
 
 
+def check_unchanged(storage: Storage) -> None:
+    """While some call has weights bound, the module cannot be compared with what it was."""
+    if not watchers and (changes := storage.model.changes.check()) and rank() == 0:
+        logger.warning("Since fs.init, %s. %s", "; ".join(changes), ADVICE)
+
+
 def refresh_edited(storages: list[Storage]) -> None:
-    """Take up the user's in-place edits of master weights, on whichever rank."""
-    edits = storages[0].coordinator.exchange([storage.edited() for storage in storages])
+    """Take up the user's in-place edits of leaves, on whichever rank."""
+    edits = storages[0].coordinator.exchange([storage.edits() for storage in storages])
     if any(len(flags) != len(storages) for flags in edits):
         raise ValueError("Every rank must pass the same States as extra arguments.")
     for storage, *flags in zip(storages, *edits, strict=True):
-        if any(flags):
-            storage.refresh()
+        storage.take_up(flags)
 
 
 def _check_apart(storages: list[Storage]) -> None:

@@ -8,25 +8,27 @@ from typing import Any, TypeVar
 import optree
 from torch import Tensor
 
-from funcshard.data.batch import split
-from funcshard.functional.messages import check_choice, check_count, digest
+from funcshard.data.batch import Splitter
+from funcshard.functional.messages import check_choice, digest
 from funcshard.functional.precision import autocast
-from funcshard.functional.slots import bound
 from funcshard.parallel.shard_group import full_copy, is_distributed
 from funcshard.parallel.world import connect
-from funcshard.runtime.interrupts import guarded
+from funcshard.runtime.interrupts import guarded, held
+from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
-from funcshard.step.bind import forbidding_writes, unsharded
-from funcshard.step.call import LossFn, calling, refresh_edited, resolve_arguments
+from funcshard.step.bind import Weights, unsharded
+from funcshard.step.call import LossFn, calling, check_unchanged, refresh_edited, resolve_arguments
 from funcshard.step.metrics import Metrics, deferred_metrics
-from funcshard.step.totals import sum_over_ranks
+from funcshard.step.totals import Outputs, sum_over_ranks
+from funcshard.step.writes import agree_on_writes, changed_values, refuse
 
 T = TypeVar("T")
 
 WEIGHTS = ("params", "ema")
 
 
+@filtered
 def gather(tree: T) -> T:
     """Plain, full copies of the tensors in `tree`. If any is sharded, all ranks must call this."""
     leaves, structure = optree.tree_flatten(tree)  # type: ignore[arg-type, var-annotated]
@@ -43,6 +45,7 @@ def gather(tree: T) -> T:
         return copies()
 
 
+@filtered_context
 @contextmanager
 def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     """The module with the state's `"params"` or `"ema"` weights, in eval mode, without gradients.
@@ -58,13 +61,20 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
         if weights == "ema" or storage.flat_shards or storage.edited():
             stack.enter_context(storage.collective_call(f"bind of {weights}"))
             refresh_edited([storage])
+        check_unchanged(storage)
         leaves = stack.enter_context(unsharded(storage, weights))
         if not storage.flat_shards:
             stack.close()  # The weights are full now, so this rank needs the others no longer.
-        with storage.binding(), bound(slots, storage.attributes), slots.evaluating():
-            leaves.bind(storage.buffers)
-            with forbidding_writes(leaves), autocast(storage.config.precision, device):
-                yield slots.model
+        cast = autocast(storage.config.precision, device)
+        # The block may well compare the bound weights with the module's own parameters.
+        views = storage.model.own_copies.unreadable(storage.group_of, parameters=False)
+        with storage.binding(), leaves.watching(), leaves.evaluating(), cast, views:
+            yield slots.model
+        if values := changed_values(leaves)[0]:
+            if storage.shard_group.world.size > 1:
+                refuse(list(values), "the other ranks cannot follow a write in fs.bind")
+            with held():
+                storage.write(values, weights)
 
 
 def eval_step(
@@ -73,28 +83,38 @@ def eval_step(
     """Turn `loss_fn` into `evaluate(state, batch, ...) -> metrics`, which consumes nothing.
 
     The loss and `aux` are weighted over microbatches and ranks as in `train_step`, in eval mode
-    and without gradients. To average over several batches, weight each by `metrics.weight`.
+    and without gradients. To cover a whole loader, pass `fs.Microbatches(loader)` as the batch.
     Each call since the last step draws new random numbers, the same for either `weights`.
     """
-    check_count("microbatches", microbatches)
+    split = Splitter(microbatches)
     check_choice("weights", weights, WEIGHTS)
     if loss_fn is None:
         return partial(eval_step, microbatches=microbatches, weights=weights)
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
-        with opened(state, f"an evaluation of {weights}") as storage:
+        with opened(state, f"an evaluation of {weights}", take_up_edits=False) as storage:
             check_weights(storage, weights)
             arguments = resolve_arguments(storage, args, kwargs)
-            salt, outputs = storage.count_evaluation(weights), []
+            salt, outputs = storage.count_evaluation(weights), Outputs()
             with calling(loss_fn, arguments, weights) as call, ExitStack() as stack:
-                for each in arguments.storages:
-                    stack.enter_context(each.model.slots.evaluating())
-                for number, (part, examples) in enumerate(split(batch, microbatches)):
+                for each in call.weights:
+                    stack.enter_context(each.evaluating())
+                for number, (part, examples) in enumerate(split(batch).parts):
                     with call.microbatch(number, storage.attributes, salt):
-                        outputs.append(call.run(part, examples, storage.buffers)[1])
+                        outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
+            # What forward writes to the average, or to the frozen leaves with it, is dropped.
+            _keep_writes(storage, call.weights[weights != "params" :])
             return deferred_metrics(sum_over_ranks(storage, outputs))
 
-    return evaluate
+    return filtered(evaluate)
+
+
+def _keep_writes(storage: Storage, bound: list[Weights]) -> None:
+    if any(storage.coordinator.exchange(any(each.log.written() for each in bound))):
+        writes = agree_on_writes(bound)
+        with storage.coordinator.lockstep():
+            for each, values in writes.items():
+                each.write(values)
 
 
 def check_weights(storage: Storage, weights: str) -> None:

@@ -7,21 +7,27 @@ from typing import Any
 
 from torch import Tensor
 
-from funcshard.data.batch import split
-from funcshard.functional.messages import check_count, listing
-from funcshard.functional.slots import Tree
+from funcshard.data.batch import Splitter
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Tree, alias
+from funcshard.parallel.views import Base, base_of
 from funcshard.runtime.device import upload
+from funcshard.runtime.tracebacks import filtered
+from funcshard.state.edits import sharded
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
+from funcshard.step.attributes import attributes_of, hand_out
 from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator, check_can_step
+from funcshard.step.hooks import run_hooks
 from funcshard.step.loss import LossOutput
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduce import Reducer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
 from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
+from funcshard.step.writes import Writes, refuse
 
 
 def value_and_grad(
@@ -40,19 +46,23 @@ def value_and_grad(
         return partial(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
-    check_count("microbatches", microbatches)
+    split = Splitter(microbatches)
     differentiate = Differentiator(loss_fn, autodiff, compile)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
-        with opened(state, "value_and_grad") as storage:
-            backward = differentiate(storage, split(batch, microbatches), args, kwargs)
-            gradients = backward.reducer.finish()
+        with opened(state, "value_and_grad", take_up_edits=False) as storage:
+            backward = differentiate(storage, split(batch), args, kwargs)
+            gradients, (writes, hooks, any_late) = backward.reducer.finish(), backward.effects
             totals = sum_over_ranks(storage, backward.outputs, gradients)
+            if hooks:
+                gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
             check_reaches_leaves(storage, totals)
-            buffers, attributes = next_buffers(storage, totals, backward.buffers)
-            storage.keep_attributes(attributes)
+            buffers, attributes = next_buffers(storage, totals, backward.buffers, any_late)
+            buffers = hand_out(storage, buffers, attributes)
+            if writes:
+                storage.unapplied = [*storage.unapplied[:1], writes]
             shards = {}
             for group in storage.groups:
                 shard = gradients.shards.pop(group).to(group.key.master)
@@ -60,12 +70,13 @@ def value_and_grad(
             metrics = deferred_metrics(totals, wait_for_rates(storage), backward.engine)
             unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
-            grads = {name: group.view(name, shards[group]) for name, group in groups.items()}
-        return (metrics, dict(buffers)), grads
+            grads = {name: _gradient(storage, name, shards[g]) for name, g in groups.items()}
+        return (metrics, buffers), grads
 
-    return function
+    return filtered(function)
 
 
+@filtered
 def apply_gradients(
     state: State,
     grads: Mapping[str, Tensor | None],
@@ -78,7 +89,7 @@ def apply_gradients(
     A `DTensor` gradient is taken as reduced. A plain one is this rank's own, and is averaged over
     all ranks, with zero from those that lack it. A leaf that all ranks lack is untouched.
     """
-    with opened(state, "apply_gradients") as storage:
+    with opened(state, "apply_gradients", take_up_edits=False) as storage:
         check_can_step(storage)
         check_clip_norm(clip_norm)
         given, shard_group = _checked(storage, grads, buffers), storage.shard_group
@@ -92,14 +103,44 @@ def apply_gradients(
                     grad = upload(given[name].detach(), shard_group.device)
                     reducer.add(name, grad.to(group.key.master))
             reducer.flush()
-            storage.coordinator.exchange()
+            writes = sum(base.writes for base in map(base_of, given.values()) if base)
+            edits, counts = zip(
+                *storage.coordinator.exchange([storage.edits(), writes]), strict=True
+            )
         gradients = reducer.finish(shards)
+        storage.take_up(edits)
+        if len(set(counts)) > 1:
+            raise ValueError(
+                "Some ranks edited the gradients in place, and others did not, or less often. An "
+                "edit changes only its rank's rows, so make the same edits on every rank."
+            )
         totals = clip(sum_over_ranks(storage, [output], gradients, bool(given)), clip_norm)
-        attributes = storage.attributes if buffers is None else storage.latest_attributes
-        new = next_buffers(storage, totals, (buffers or storage.buffers, attributes))
+        attributes = storage.attributes if buffers is None else attributes_of(storage, buffers)
+        new = next_buffers(storage, totals, (buffers or storage.buffers, attributes), bool(buffers))
         rates = wait_for_rates(storage)
-        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, new)
+        update_and_average(
+            storage, GroupOptimizer(), gradients, totals, rates, new, _unapplied(storage)
+        )
         return State(storage), deferred_metrics(totals, rates)
+
+
+def _unapplied(storage: Storage) -> Writes:
+    """What the model wrote to its weights in `value_and_grad`, which may change nothing."""
+    first, *later = storage.unapplied or [{}]
+    if later:
+        names = [name for values in first.values() for name in values]
+        storage.unapplied = []
+        refuse(names, "it did so in more than one value_and_grad since the last update")
+    return first
+
+
+def _gradient(storage: Storage, name: str, flat: Tensor) -> Tensor:
+    group = storage.group_of[name]
+    shard, shape = alias(group.shard(name, flat)), group.layout.leaves[name].shape
+    if group.master_group.mesh is None:
+        return shard
+    label, timeout = f"gradient of {name}", storage.config.timeout
+    return sharded(Base(group.master_group, shard, shape, bool(shape), label, timeout))
 
 
 def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree | None) -> Tree:
@@ -113,6 +154,8 @@ def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree
         if not isinstance(grad, Tensor) or grad.shape != shape:
             found = tuple(grad.shape) if isinstance(grad, Tensor) else type(grad).__name__
             raise ValueError(f"The gradient of {name} must have shape {tuple(shape)}, not {found}.")
-    if buffers is not None and (odd := buffers.keys() ^ storage.buffers.keys()):
+    slots = storage.model.slots
+    fixed = {name for name in buffers or () if not slots.may_be_late(name)}
+    if buffers is not None and (odd := fixed ^ set(slots.buffer_names)):
         raise ValueError(f"`buffers` must be like state.buffers. It differs in {listing(odd)}.")
     return given

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.data.batch import Guess
+
 Scalar = float | Tensor
 """A number. One that was computed on the device stays there in float64, since reading it stalls."""
 
@@ -68,6 +70,8 @@ def unpack(result: Any) -> dict[str | Path, Any]:
 
 def as_output(scalars: dict[str | Path, Any], examples: int, device: torch.device) -> LossOutput:
     """Turn what `unpack` found into numbers."""
+    if isinstance(examples, Guess) and "weight" not in scalars:
+        examples.warn()
     weight = _scalar(scalars.get("weight", examples), device, "The weight of fs.Weighted")
     if not isinstance(weight, Tensor):
         check_weight(weight)

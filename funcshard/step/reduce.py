@@ -29,26 +29,29 @@ class Gradients(NamedTuple):
     factor: Scalar
     squares: Scalar
     """This rank's part of the squared norm of the shards."""
+    reduced: tuple[str, ...] = ()
+    """The leaves whose shards were given, and not summed here."""
 
 
 class Reducer:
     """Takes gradients a leaf at a time, and does all its work on them a bucket at a time.
 
-    While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`. When all ranks
-    are done, call `finish`. Gradients are in the compute dtype, unless `in_master_dtype`.
+    While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`, and then `end`
+    if their number was `None`. When all ranks are done, call `finish`. Gradients are in the compute
+    dtype, unless `in_master_dtype`.
     """
 
     def __init__(
         self,
         storage: Storage,
-        microbatches: int,
+        microbatches: int | None,
         loss_scale: Tensor | None,
         in_master_dtype: bool = False,
     ) -> None:
         self._storage, self._microbatches = storage, microbatches
         self._loss_scale, self._in_master_dtype = loss_scale, in_master_dtype
         self._ranks, self._device = storage.shard_group.size, storage.shard_group.device
-        self._single = microbatches == storage.shard_group.world.size == 1
+        self.single = microbatches == storage.shard_group.world.size == 1
         """Then there is nothing to sum, and the gradient keeps its dtype."""
         self._limit = 2 * storage.config.bucket_size // self._ranks
         self.overlaps = sum(group.layout.shard_size for group in storage.groups) > 2 * self._limit
@@ -56,6 +59,8 @@ class Reducer:
         waits until backward ends, and goes in one round."""
 
         self._weights: list[Scalar] = []
+        self._dispatched = False
+        """Whether a gradient of this microbatch has stopped waiting."""
         self._waiting: dict[int, Tree] = {}
         self._widths: dict[int, int] = {}
         """How many elements of each rank's row are waiting, by bucket."""
@@ -73,6 +78,7 @@ class Reducer:
 
     def begin(self, weight: Scalar) -> None:
         self._weights.append(weight)
+        self._dispatched = False
 
     def add(self, name: str, grad: Tensor) -> None:
         if grad.requires_grad or not (grad.layout is torch.strided and grad.is_contiguous()):
@@ -101,9 +107,18 @@ class Reducer:
                 self._dispatch([index])
         self._storage.coordinator.flush()
 
-    def discard(self) -> None:
-        self._receive()
-        self._shards, self._waiting, self._local_sums = {}, {}, {}
+    def retract(self) -> bool:
+        """Forget the microbatch that was begun last, unless it is too late for that."""
+        if not self._dispatched:
+            self._weights.pop()
+            self._waiting, self._widths = {}, {}
+        return not self._dispatched
+
+    def end(self) -> None:
+        """The microbatch that was flushed last has turned out to be the last."""
+        if self._microbatches is None:
+            self._microbatches = len(self._weights)
+            self.flush()
 
     def finish(self, reduced: Tree | None = None) -> Gradients:
         """Also adds shards that are `reduced` already."""
@@ -124,28 +139,29 @@ class Reducer:
         groups = ((storage.group_of[name], name, shard) for name, shard in (reduced or {}).items())
         foreach.add_((g.shard(name, shards[g]), part.to(self._device)) for g, name, part in groups)
 
-        factor = self._weights[0] if self._single else 1.0
+        factor = self._weights[0] if self.single else 1.0
         factor = factor if self._loss_scale is None else factor / self._loss_scale
-        if not (self._single or replicas is not None or reduced):
+        if not (self.single or replicas is not None or reduced):
             return Gradients(shards, factor, self._squares.sum())
         counted = shards if replicas is None or replicas.rank() == 0 else {}
-        squares = [ops.reduce(s) for group, s in counted.items() if _is_counted(group.layout)]
-        return Gradients(shards, factor, torch.stack(squares).sum() if squares else 0.0)
+        squares = [ops.reduce(s) for group, s in counted.items() if is_counted(group.layout)]
+        total = torch.stack(squares).sum() if squares else 0.0
+        return Gradients(shards, factor, total, tuple(sorted(reduced or ())))
 
     def _is_last(self) -> bool:
         return len(self._weights) == self._microbatches
 
     def _dispatch(self, indices: list[int]) -> None:
         """Deal with buckets that have all the gradients that they will get for now."""
-        storage, requested = self._storage, {}
+        storage, requested, self._dispatched = self._storage, {}, True
         defer = storage.config.shard == "optimizer" and not self._is_last()
         for index in indices:
             (group, bucket), grads = storage.buckets[index], self._waiting.pop(index, {})
             self._widths.pop(index, None)
-            if self._single and index not in self._written:
+            if self.single and index not in self._written:
                 copy_in(group.layout, bucket, grads)(self._shard(group)[None, bucket.span])
                 self._written.add(index)
-            elif self._single:
+            elif self.single:
                 self._shard(group)[bucket.span] += self._rows(index, grads)
             elif self._ranks == 1:
                 self._accumulate(index, [self._rows(index, grads)], [self._weight()])
@@ -216,7 +232,7 @@ class Reducer:
         out = self._shard(group)[bucket.span]
         squares = ops.reduce(out, sources, weights, accumulate=index in self._written)
         self._written.add(index)
-        if _is_counted(group.layout):
+        if is_counted(group.layout):
             self._squares[index] = squares
 
     @cached_property
@@ -228,7 +244,7 @@ class Reducer:
     def _shard(self, group: ParamGroup) -> Tensor:
         if group not in self._shards:
             size = group.layout.shard_size
-            dtype = self._dtype(group) if self._single else group.key.master
+            dtype = self._dtype(group) if self.single else group.key.master
             self._shards[group] = torch.empty(size, dtype=dtype, device=self._device)
         return self._shards[group]
 
@@ -236,6 +252,6 @@ class Reducer:
         return group.key.master if self._in_master_dtype else group.key.compute
 
 
-def _is_counted(layout: Layout) -> bool:
+def is_counted(layout: Layout) -> bool:
     """Of the copies of a replicated gradient, only the first counts towards the norm."""
     return layout.shard_size > 0 and (layout.index == 0 or not layout.replicated)

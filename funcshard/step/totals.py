@@ -25,6 +25,8 @@ _Column = Path | int | None
 _Row = tuple[Scalar, dict[_Column, Scalar]]
 """A microbatch's weight and values."""
 
+_MERGE_AT = 64
+
 
 class Result(NamedTuple):
     """The totals on the host. They are the same on all ranks."""
@@ -81,6 +83,32 @@ class Totals:
     """A row for each set of leaves that some microbatch used, and a column for each leaf."""
     first_rank_with_data: int | None
     download: Download
+    clip_norm: float | None = None
+
+
+class Outputs(list[LossOutput]):
+    """An evaluation's outputs, merged every so often, so that memory does not grow with them."""
+
+    def append(self, output: LossOutput) -> None:
+        super().append(output)
+        if len(self) % _MERGE_AT == 0:
+            alike: dict[tuple[Path, ...], list[LossOutput]] = {}
+            for each in self:
+                alike.setdefault(tuple(each.aux), []).append(each)
+            self[:] = map(_merged, alike.values())
+
+
+def _merged(outputs: list[LossOutput]) -> LossOutput:
+    """One output that counts as all of these, which have the same paths."""
+    paths = list(outputs[0].aux)
+    rows: list[_Row] = [(o.weight, {None: o.loss, **o.aux}) for o in outputs]  # type: ignore[dict-item]
+    numbers = (number for weight, row in rows for number in (weight, *row.values()))
+    device = next((n.device for n in numbers if isinstance(n, Tensor)), None)
+    total = _weighted_sums(rows, [None, *paths], 0.0, device or torch.device("cpu"))
+    bad_weight, (sums, weights) = total[1], total[2:].view(2, -1)
+    values = torch.cat([torch.where(bad_weight != 0, bad_weight, weights[:1]), sums / weights])
+    weight, loss, *aux = values.unbind() if device else values.tolist()
+    return LossOutput(loss, weight, dict(zip(paths, aux, strict=True)))
 
 
 def sum_over_ranks(
@@ -97,12 +125,12 @@ def sum_over_ranks(
             unused = storage.number_of.keys() - output.used if gradients else ()
             mask = sum(1 << storage.number_of[name] for name in unused)
             rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
-    paths, masks, first = _agree_on_columns(storage, rows, has_data and bool(outputs))
+    paths, masks, first = _agree_on_columns(storage, rows, has_data and bool(rows))
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
     usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
 
-    _, factor, squares = gradients or (None, 1.0, 0.0)
+    factor, squares = (gradients.factor, gradients.squares) if gradients else (1.0, 0.0)
     own = _weighted_sums(rows, [None, *paths, *masks], squares, device)
     # On the device this also keeps the update behind every rank's backward, whose weights a
     # peer's kernel is about to overwrite.
@@ -139,7 +167,7 @@ def check_reaches_leaves(storage: Storage, totals: Totals) -> None:
 def _agree_on_columns(
     storage: Storage, rows: list[_Row], has_data: bool
 ) -> tuple[list[Path], list[int], int | None]:
-    """All ranks' paths and masks, and the first rank that has data."""
+    """All ranks' paths and masks, and the first rank whose data may have weight."""
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
     mine = [f"{key:x}" if isinstance(key, int) else key for key in keys]
     everyone = storage.coordinator.exchange([has_data, mine])

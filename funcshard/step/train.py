@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
-from funcshard.data.batch import split
-from funcshard.functional.messages import check_count
+from funcshard.data.batch import Splitter
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened, storage_of
 from funcshard.step.buffers import next_buffers
 from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator
+from funcshard.step.hooks import run_hooks
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
@@ -49,11 +50,12 @@ def train_step(
     microbatch. Return `fs.Weighted(mean, count)` for a mean over anything else, such as tokens.
 
     Args:
-        microbatches: How many parts this rank's batch is run in, one after another.
+        microbatches: How many parts this rank's batch is run in, one after another. A batch that
+            is an `fs.Microbatches` brings its own parts.
         clip_norm: The largest global gradient norm.
         donate: Reuse the memory of `state`, which is then stale. Otherwise step a clone.
         autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
-            first, and if that refuses, repeats the step with the second and stays with it.
+            first, and if that refuses, repeats the microbatch with the second and stays with it.
         compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
             engine, block by block. An element-wise rule becomes one loop.
 
@@ -70,30 +72,33 @@ def train_step(
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
         return partial(train_step, clip_norm=clip_norm, donate=donate, **options)
-    check_count("microbatches", microbatches)
+    split = Splitter(microbatches)
     differentiate, optimizer = Differentiator(loss_fn, autodiff, compile), GroupOptimizer(compile)
 
     @wraps(loss_fn, updated=())
     def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
-        with opened(state, "a training step") as storage:
+        with opened(state, "a training step", take_up_edits=False) as storage:
             if not donate:
                 storage = storage_of(state.clone())
 
             # Forward and backward. Each bucket is reduced as soon as it has its gradients.
-            backward = differentiate(storage, split(batch, microbatches), args, kwargs)
-            gradients = backward.reducer.finish()
+            backward = differentiate(storage, split(batch), args, kwargs)
+            gradients, (writes, hooks, any_late) = backward.reducer.finish(), backward.effects
 
             # The norm, the clip factor and whether to skip are worked out on the device.
-            totals = clip(sum_over_ranks(storage, backward.outputs, gradients), clip_norm)
+            totals = sum_over_ranks(storage, backward.outputs, gradients)
+            if hooks:
+                gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
+            totals = clip(totals, clip_norm)
             check_reaches_leaves(storage, totals)
-            buffers = next_buffers(storage, totals, backward.buffers)
+            buffers = next_buffers(storage, totals, backward.buffers, any_late)
 
             # Schedules count updates, so the host learns here whether the step before was skipped.
             rates = wait_for_rates(storage)
 
             # The commit point. From here on, `state` is stale.
-            update_and_average(storage, optimizer, gradients, totals, rates, buffers)
+            update_and_average(storage, optimizer, gradients, totals, rates, buffers, writes)
             return State(storage), deferred_metrics(totals, rates, backward.engine)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
-    return step
+    return filtered(step)

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +16,15 @@ from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step, all_rules
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.world import rank
+from funcshard.runtime.interrupts import guard_new_handlers, held
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage
+from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.buffers import Buffers
 from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
 from funcshard.step.totals import Download, Totals
+from funcshard.step.writes import Writes
 
 logger = logging.getLogger("funcshard")
 
@@ -57,7 +60,7 @@ def clip(totals: Totals, clip_norm: float | None) -> Totals:
     if clip_norm is None:
         return totals
     factor = totals.scalars.factor * (clip_norm / (totals.grad_norm + 1e-6)).clamp(max=1)
-    return replace(totals, scalars=totals.scalars._replace(factor=factor))
+    return replace(totals, scalars=totals.scalars._replace(factor=factor), clip_norm=clip_norm)
 
 
 def update_and_average(
@@ -67,6 +70,7 @@ def update_and_average(
     totals: Totals,
     rates: Rates,
     buffers: Buffers,
+    writes: Writes,
 ) -> None:
     """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
     _check_not_stuck(storage, gradients, totals)
@@ -82,8 +86,15 @@ def update_and_average(
 
     errors: list[Exception] = []
     no_autocast = torch.autocast(storage.shard_group.device.type, enabled=False)
-    with storage.coordinator.lockstep(), torch.no_grad(), no_autocast:
+    settings = _settings(storage, progress, rates, decays) | {"clip_norm": totals.clip_norm}
+    given = {f"the gradient of {name}": "sharded" for name in gradients.reduced}
+    guard_new_handlers()
+    # This is also the meeting after which the ranks are in lockstep.
+    check_ranks_agree(storage.coordinator, settings | given)
+    with held(), torch.no_grad(), no_autocast:
         storage.advance(progress, tensors, pending)
+        for written, values in writes.items():
+            written.write(values)
         for group, leaves in storage.numbers_of.items():
             grad = gradients.shards.pop(group)
             if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
@@ -105,6 +116,16 @@ def update_and_average(
             f"An update rule raised {errors[0]!r}. Where it did, the weights were left as they "
             "were. The rest of the step was applied, and `state.latest()` has the result."
         ) from errors[0]
+
+
+def _settings(
+    storage: Storage, progress: Progress, rates: Rates, decays: dict[str, float]
+) -> dict[str, Any]:
+    """The numbers that each rank works out for itself. `fs.init` has compared the fixed ones."""
+    lrs = {f"the lr of rule {n} ({r.name})": lr for n, (r, lr) in enumerate(rates.lrs.items())}
+    averages = {f"the decay of {name!r}": decay for name, decay in decays.items()}
+    counts = {"the number of updates": progress.updates, "the loss scale": progress.loss_scale}
+    return counts | lrs | averages
 
 
 def _label_leaves(

@@ -1,7 +1,9 @@
 """Tensors in safetensors files, read a slice at a time."""
 
-import json
+import base64
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import EllipsisType
@@ -13,12 +15,19 @@ from torch import Tensor
 
 from funcshard.functional.messages import listing
 from funcshard.runtime.scratch import Scratch
+from funcshard.weights.bounded import read_json
+from funcshard.weights.extra_state import is_key
+from funcshard.weights.values import decode
 
 PathLike = str | os.PathLike[str]
 
 # What transformers and diffusers call their weights, in order of preference.
 _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _INDEX = ".index.json"
+# A variant's name, such as fp16, goes before the last suffix, or in old diffusers a little earlier.
+_ANY_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json")
+_SHARD = re.compile(r"(.*)-\d{5,}-of-(\d{5,})((?:\.[^.]+)?\.safetensors)")
+_MAX_FILES = 100_000
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _MAPPED_BYTES = 32 << 20
 
@@ -73,6 +82,16 @@ class Stored:
     dtype: torch.dtype | None = None
     """What to convert to on reading."""
     reader: OpenFiles = field(default_factory=OpenFiles, compare=False, repr=False)
+    encoded: str | None = None
+    """In place of a tensor, the extra state that `fs.export` put in the header."""
+
+    def value(self, device: torch.device) -> Any:
+        if self.encoded is None:
+            return self[...]
+        try:
+            return decode(base64.b64decode(self.encoded), device)
+        except ValueError as error:
+            raise ValueError(f"{self.key} in {self.file} is damaged ({error}).") from error
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         view = self.reader.read(self.file, self.key, rows)
@@ -81,8 +100,8 @@ class Stored:
         return self.reader.scratch.empty(view.shape, self.dtype or view.dtype).copy_(view)
 
 
-def open_weights(path: PathLike) -> dict[str, Stored]:
-    """The tensors of a safetensors file, an index of such files, or a folder with either."""
+def weights_file(path: PathLike) -> Path:
+    """The safetensors file or the index that `path` means. It may be a folder with either."""
     path = Path(path).expanduser()
     if path.is_dir():
         path = _main_file(path)
@@ -91,7 +110,22 @@ def open_weights(path: PathLike) -> dict[str, Stored]:
             f"There are no weights at {path}. For a model on the Hugging Face Hub, pass the folder "
             "that huggingface_hub.snapshot_download returns."
         )
-    files = _indexed_files(path) if path.name.endswith(_INDEX) else [path]
+    return path
+
+
+def incomplete_sets(files: Iterable[Path]) -> list[set[Path]]:
+    """The numbered shards among `files` that come without the rest of their set."""
+    sets: dict[tuple[Path, str, int, str], set[Path]] = {}
+    for file in files:
+        if shard := _SHARD.fullmatch(file.name):
+            key = file.parent.resolve(), shard[1], int(shard[2]), shard[3]
+            sets.setdefault(key, set()).add(file)
+    return [shards for (_, _, total, _), shards in sets.items() if len(shards) < total]
+
+
+def open_weights(path: Path) -> dict[str, Stored]:
+    """The tensors of a safetensors file, or of an index of such files."""
+    files = _indexed_files(path) if _ANY_INDEX.fullmatch(path.name) else [path]
     reader = OpenFiles()
     tensors: dict[str, Stored] = {}
     for file in files:
@@ -115,12 +149,20 @@ def _main_file(folder: Path) -> Path:
         for file in (folder / name, folder / (name + _INDEX)):
             if file.is_file():
                 return file
-    for pattern in (f"[!.]*.safetensors{_INDEX}", "[!.]*.safetensors"):
-        if len(found := sorted(folder.glob(pattern))) > 1:
-            names = listing(file.name for file in found)
-            raise ValueError(f"{folder} holds several sets of weights: {names}. Name one of them.")
-        if found:
-            return found[0]
+    indexes = sorted(folder.glob("[!.]*.safetensors*.index*.json"))
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    whole = [file for file in files if not _SHARD.fullmatch(file.name)]
+    plain = [index for index in indexes if index.name.endswith(f".safetensors{_INDEX}")]
+    found = plain or (indexes + whole if indexes else files)
+    if len(found) == 1:
+        return found[0]
+    if names := listing(file.name for file in found):
+        if not indexes and not whole:
+            raise FileNotFoundError(
+                f"{folder} holds shards without their index: {names}. Download that too, or give "
+                "`weights` a list of all the shards."
+            )
+        raise ValueError(f"{folder} holds several sets of weights: {names}. Name one of them.")
     raise FileNotFoundError(
         f"{folder} holds no safetensors file. Pickled weights (.bin, .pt, .ckpt) are never read. "
         "For a diffusers pipeline, name the folder of one model in it, such as `unet`."
@@ -129,7 +171,9 @@ def _main_file(folder: Path) -> Path:
 
 def _indexed_files(index: Path) -> list[Path]:
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        if len(names) > _MAX_FILES:
+            raise ValueError(f"it is past the limit of {_MAX_FILES:,} files")
         outside = [name for name in names if Path(name).name != name]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is not an index with a `weight_map`: {error!r}") from error
@@ -146,7 +190,12 @@ def _contents(path: Path, reader: OpenFiles) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            notes = (file.metadata() or {}).items()
             return {
+                key: Stored(path, key, torch.Size([0]), False, encoded=text)
+                for key, text in notes
+                if is_key(key)
+            } | {
                 key: Stored(
                     path, key, torch.Size(s.get_shape()), s.get_dtype() in _FLOATS, None, reader
                 )

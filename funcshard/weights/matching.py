@@ -1,35 +1,31 @@
 """Finding a model's tensors in a file that was saved from a related model."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, Tree
+from funcshard.weights.adapters import check_adapter
+from funcshard.weights.extra_state import holders
 from funcshard.weights.files import Stored
+from funcshard.weights.names import is_persistent, own_names, stored_names, unfilled_buffers, unwrap
 
-# What peft and torch.compile add to the names of the model that they wrap.
+# What peft adds to the names of the model that it wraps.
 _WRAPPERS = re.compile(
-    r"^base_model\.model\.|(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod)\."
+    r"^base_model\.model\.|(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\."
 )
 # peft leaves an adapter's name out of its file.
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.[^.]+(?=(\.weight|\.bias)?$)|\.modules_to_save\.[^.]+")
 _IN_BLOCK = re.compile(r"(?<![^.])\d+\.")
 
-CONFIG = "adapter_config.json"
-
-# The settings that change an adapter's output and leave no trace in its tensors.
-_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
-
 
 class Match(NamedTuple):
     found: dict[str, Stored]
-    """The stored tensor for each parameter and buffer that has one, in the model's dtype."""
+    """What is stored for each parameter, buffer and extra state, in the model's dtype."""
     unused: list[Stored]
 
     def dropped_blocks(self) -> list[str]:
@@ -43,21 +39,35 @@ class Match(NamedTuple):
 
 def loadable(slots: Slots) -> Tree:
     """Old files hold buffers that are no longer saved, and may not fit today's settings."""
-    saved = slots.model.state_dict(keep_vars=True) if slots.buffer_names else {}
-    persistent = set(map(id, saved.values()))
-    return slots.parameters() | {n: b for n, b in slots.buffers().items() if id(b) in persistent}
+    buffers = slots.buffers()
+    persistent = {
+        id(buffer)
+        for module in slots.modules
+        for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if is_persistent(module, key)
+    }
+    return slots.parameters() | {n: b for n, b in buffers.items() if id(b) in persistent}
 
 
 def match(slots: Slots, stored: Mapping[str, Stored]) -> Match:
-    prefix = getattr(slots.model, "base_model_prefix", "")
-    known = {**stored, **current_names(slots, stored)}
-    tensors = loadable(slots)
+    model, tensors = slots.model, loadable(slots)
+    prefix, own_name = getattr(unwrap(model), "base_model_prefix", ""), own_names(model)
+    unfilled = [name for name, persistent in unfilled_buffers(model).items() if persistent]
+    spellings = {
+        name: list(_spellings(list(map(own_name, slots.aliases.get(name, [name]))), prefix))
+        for name in (*tensors, *unfilled, *holders(model))
+    }
+    plain_name = stored_names(stored, [key for keys in spellings.values() for key in keys])
+    # Of two keys that then look alike, the one that had less to lose wins.
+    plain = {plain_name(key): stored[key] for key in sorted(stored, key=len, reverse=True)}
+    known = plain | current_names(slots, plain)
     found, misfits = {}, []
-    for name, tensor in tensors.items():
-        key = next((key for key in _spellings(slots.aliases[name], prefix) if key in known), None)
-        if key is None:
+    for name, keys in spellings.items():
+        if (entry := next((known[key] for key in keys if key in known), None)) is None:
             continue
-        entry = known[key]
+        if (tensor := tensors.get(name)) is None:
+            found[name] = entry
+            continue
         if entry.shape != tensor.shape:
             misfits.append(f"{name} is {tuple(tensor.shape)} but stored as {tuple(entry.shape)}")
         elif name in slots.parameter_set and entry.is_float != _is_float(tensor):
@@ -84,7 +94,9 @@ def _is_float(tensor: Tensor) -> bool:
 def _spellings(aliases: list[str], prefix: str) -> Iterator[str]:
     """transformers saves a model with or without its head, so the base's prefix comes and goes."""
     yield from aliases
-    yield from (_ADAPTER_NAME.sub(r"\1", name) for name in aliases)
+    for name in aliases:
+        yield (name := _ADAPTER_NAME.sub(r"\1", name))
+        yield name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
     bare = [_WRAPPERS.sub("", name) for name in aliases]
     yield from bare
     for name in bare if prefix else ():
@@ -138,29 +150,3 @@ def current_names(slots: Slots, stored: Mapping[str, Stored]) -> dict[str, Store
             "it with save_pretrained(folder, save_original_format=False)."
         )
     return renamed
-
-
-def check_adapter(model: nn.Module, used: Sequence[Stored], unused: Sequence[Stored]) -> None:
-    """A stored peft adapter must mean in this model what it meant in its own."""
-    if dropped := [entry.key for entry in unused if ".lora_" in entry.key]:
-        raise ValueError(
-            f"The model has no place for these parts of the adapter: {listing(dropped, 3)}. "
-            "Give it the adapter's own settings, with LoraConfig.from_pretrained(folder)."
-        )
-    configs = [c for m in model.modules() for c in vars(m).get("peft_config", {}).values()]
-    for file in {entry.file.with_name(CONFIG) for entry in used if ".lora_" in entry.key}:
-        stored = _read(file) if file.is_file() else {}
-        for key in stored.keys() & _SCALING:
-            ours = [getattr(config, key) for config in configs if hasattr(config, key)]
-            if ours and stored[key] not in ours:
-                raise ValueError(
-                    f"{file} has {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
-                    "the adapter's own settings, with LoraConfig.from_pretrained(folder)."
-                )
-
-
-def _read(file: Path) -> dict[str, object]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file} is not an adapter's config: {error}") from error

@@ -40,6 +40,8 @@ CODES = {
     torch.complex64: "C64",
 }
 
+DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+
 Form = tuple[torch.dtype, torch.Size]
 
 SUFFIX = ".safetensors"
@@ -176,6 +178,17 @@ def make_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, where a folder is needed. Choose another path.")
     if not folder.exists():
+        check_links(folder)
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
+
+
+def check_links(path: Path) -> None:
+    """Behind a dangling link, such as one to a disk that is not mounted, files may well exist."""
+    for link in (path, *path.parents):
+        if link.is_symlink() and not link.exists():
+            raise FileNotFoundError(
+                f"{link} links to {link.readlink()}, which is not there. Mount or make that "
+                "folder, or remove the link."
+            )

@@ -1,0 +1,139 @@
+"""What a model's modules hold beside parameters, in a checkpoint: buffers and extra state.
+
+Extra state stays in the module, as in plain PyTorch. Both of its methods run with a state's
+tensors bound, since the module's own are stale or on the meta device.
+"""
+
+import copy
+import dataclasses
+import logging
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from funcshard.checkpoint.manifest import ENCODED, Manifest, renamed
+from funcshard.checkpoint.shards import Reader
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Slots, Tree
+from funcshard.ops import foreach
+from funcshard.state.storage import Storage
+from funcshard.step.bind import unsharded
+from funcshard.weights import extra_state
+from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
+from funcshard.weights.values import decode, encode
+
+logger = logging.getLogger("funcshard")
+
+
+def encoded_extra_state(storage: Storage) -> Tree:
+    """As bytes, by key. All ranks must call this."""
+    slots = storage.model.slots
+    if not (holders := extra_state.holders(slots.model)):
+        return {}
+    with unsharded(storage) as weights, weights.reading():
+        values = {key: encode(module.get_extra_state(), key) for key, module in holders.items()}
+    sums = storage.coordinator.exchange([zlib.crc32(data) for data in values.values()])
+    odd = [key for key, *each in zip(values, *sums, strict=False) if len(set(each)) > 1]
+    if odd and storage.shard_group.world.rank == 0:
+        message = "The ranks differ in %s. Rank 0's is saved, and a load gives it to all."
+        logger.warning(message, listing(odd, 3))
+    return {
+        f"buffers/{key}{ENCODED}": torch.frombuffer(data, dtype=torch.uint8)
+        for key, data in values.items()
+    }
+
+
+def under_names_of(slots: Slots, manifest: Manifest) -> Manifest:
+    """`manifest` as if its model had had the wrappers, such as torch.compile's, that this has."""
+    names = {*manifest.trained, *manifest.omitted}
+    names.update(manifest.tree("frozen"), manifest.tree("buffers"))
+    wanted = [*slots.aliases, *(key + ENCODED for key in extra_state.holders(slots.model))]
+    if names == set(wanted):
+        return manifest
+    own_name = own_names(slots.model)
+    # A wrapper comes before the module in it, which then takes its place here.
+    paths = {own_name(path): path for path, _ in slots.model.named_modules(remove_duplicate=False)}
+    paths |= {own_name(_owner(name)): _owner(name) for name in slots.aliases}
+    known = {own_name(name): name for name in wanted}
+    plain_name = stored_names(names, [*paths, *known])
+
+    def move(path: str) -> str:
+        return paths.get(plain_name(path), path)
+
+    def rename(name: str) -> str:
+        return known.get(plain_name(name)) or join(move(_owner(name)), name.rpartition(".")[2])
+
+    if len(set(map(rename, names))) < len(names):
+        return manifest
+    attributes = {move(path): row for path, row in manifest.progress.attributes.items()}
+    progress = dataclasses.replace(manifest.progress, attributes=attributes)
+    return dataclasses.replace(renamed(manifest, rename), progress=progress)
+
+
+def buffer_misfits(slots: Slots, manifest: Manifest) -> tuple[list[str], list[str]]:
+    """The buffers that the checkpoint lacks, and what it has that the model has no place for.
+
+    A buffer may have any shape, and need not exist yet, since forward can replace or register it.
+    """
+    stored = manifest.tree("buffers")
+    modules = dict(slots.model.named_modules(remove_duplicate=False))
+    known = {*slots.buffer_names, *unfilled_buffers(slots.model)}
+    known |= {key + ENCODED for key in extra_state.holders(slots.model)}
+    known |= {name for name in manifest.late if _owner(name) in modules} - slots.parameter_set
+    unknown = [name.removesuffix(ENCODED) for name in stored if name not in known]
+    unknown += [path for path in manifest.progress.attributes if path not in modules]
+    return sorted(set(slots.buffer_names) - set(stored)), unknown
+
+
+def read_modules(reader: Reader, storage: Storage) -> tuple[Tree, dict[str, Any]]:
+    """The buffers, and the extra state."""
+    device, holders = storage.shard_group.device, extra_state.holders(storage.model.slots.model)
+    buffers, extra = {}, {}
+    for stored in reader.manifest.tree("buffers"):
+        key, name = f"buffers/{stored}", stored.removesuffix(ENCODED)
+        if name == stored:
+            buffers[name] = reader.full(key, device)
+            continue
+        data = reader.full(key, torch.device("cpu")).numpy().tobytes()
+        try:
+            extra[name] = decode(data, device)
+        except ValueError as error:
+            raise ValueError(f"{name} in {reader.folder} is damaged ({error}).") from error
+    absent = [key for key in holders if key not in extra]
+    if absent and storage.shard_group.world.rank == 0:
+        logger.warning("%s lacks %s, which stays as it is.", reader.folder, listing(absent, 3))
+    return buffers, extra
+
+
+def set_extra_state(storage: Storage, buffers: Tree, extra: Mapping[str, Any]) -> None:
+    """All ranks must call this. If it fails on any, the modules get back what they had."""
+    if not extra:
+        return
+    slots, before = storage.model.slots, {}
+    with _copies_bound(slots, storage.buffers):
+        for key, module in extra_state.holders(slots.model).items():
+            with suppress(Exception):  # A module that has never run may have none to give.
+                before[key] = copy.deepcopy(module.get_extra_state())
+    try:
+        with unsharded(storage) as weights, slots.borrowed():
+            weights.bind(buffers)
+            extra_state.put(slots.model, copy.deepcopy(extra))
+        storage.coordinator.exchange()
+    except BaseException:
+        with suppress(Exception), _copies_bound(slots, storage.buffers):
+            extra_state.put(slots.model, before)
+        raise
+
+
+@contextmanager
+def _copies_bound(slots: Slots, buffers: Tree) -> Iterator[None]:
+    with slots.borrowed():
+        slots.put(foreach.clone(buffers))
+        yield
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]

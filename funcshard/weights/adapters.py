@@ -1,0 +1,109 @@
+"""Checks that a peft adapter means in this model what it meant in its own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from funcshard.functional.messages import listing
+from funcshard.functional.slots import Slots
+from funcshard.weights.bounded import read_json
+from funcshard.weights.files import Stored
+from funcshard.weights.writing import same_bits
+
+CONFIG = "adapter_config.json"
+
+# The settings that change an adapter's output and leave no trace in its tensors.
+_SETTINGS = (
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "alora_invocation_tokens",
+    "layer_replication",
+)
+# The values of `init_lora_weights` that are known to leave the base's weights as they are.
+_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def check_adapter(model: nn.Module, used: Sequence[Stored], unused: Sequence[Stored]) -> None:
+    """The model must have a place for all of a stored adapter, and the same settings."""
+    layers = {key for m in model.modules() for key in getattr(m, "adapter_layer_names", ())}
+    if dropped := [e.key for e in unused if ".lora_" in e.key or layers & {*e.key.split(".")}]:
+        raise ValueError(
+            f"The model has no place for these parts of the adapter: {listing(dropped, 3)}. "
+            "Give it the adapter's own settings, with LoraConfig.from_pretrained(folder), or "
+            "load it with peft before fs.init."
+        )
+    configs = [config for _, config in _configs(model)]
+    for file in {entry.file.with_name(CONFIG) for entry in used if ".lora_" in entry.key}:
+        stored = _read(file)
+        for key in stored.keys() & _SETTINGS:
+            ours = [json.loads(json.dumps(getattr(c, key))) for c in configs if hasattr(c, key)]
+            if ours and stored[key] not in ours:
+                raise ValueError(
+                    f"{file} has {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
+                    "the adapter's own settings, with LoraConfig.from_pretrained(folder)."
+                )
+
+
+def check_base(slots: Slots, found: Mapping[str, Stored]) -> None:
+    """PiSSA and its like rewrite the base when the adapter is made, and DoRA measures it.
+
+    peft does that again on loading, with the whole base at hand. Here the base must be the one
+    that came out of that: the module's own, or one that was saved together with the adapter.
+    """
+    configs = _configs(slots.model)
+    leaf_of = {alias: name for name, aliases in slots.aliases.items() for alias in aliases}
+    adapters = (entry for entry in found.values() if ".lora_" in entry.key)
+    files = {file: _read(file) for file in {e.file.with_name(CONFIG) for e in adapters}}
+
+    def is_own(name: str) -> bool:
+        own = slots.read(name)
+        return name not in found or (not own.is_meta and same_bits(own, found[name][...]))
+
+    for name in slots.parameter_names if configs else ():
+        layer, _, rest = name.rpartition(".lora_")
+        kind, adapter, *_ = [*rest.split("."), ""]
+        base = leaf_of.get(f"{layer}.base_layer.weight")
+        config = next((vars(c) for key, c in configs if key == adapter), None)
+        if base is None or config is None:
+            continue
+        file = found[name].file.with_name(CONFIG) if name in found else None
+        ours = _rewrite(config)
+        theirs = _rewrite(files[file]) if file and files.get(file) else ours
+        saved_together = name in found and base in found and "base_layer." in found[base].key
+        if theirs and not saved_together and not (theirs == ours and is_own(base)):
+            raise ValueError(
+                f"The adapter was made with {theirs}, which rewrites the weights of its base, and "
+                f"{base} would lack that change. Load the real base and the adapter with peft, "
+                "and give fs.init that model without `weights`. Or have peft convert the adapter "
+                "to plain LoRA, with save_pretrained's `path_initial_model_for_weight_conversion`."
+            )
+        measured = kind == "magnitude_vector" or config.get("init_lora_weights") == "mica"
+        if measured and not file and not slots.read(name).is_meta and not is_own(base):
+            raise ValueError(
+                f"peft computed {name} from a base that `weights` would replace. Load the real "
+                "base first, add the adapter, and give fs.init that model without `weights`."
+            )
+
+
+def _rewrite(config: Mapping[str, Any]) -> str | None:
+    """The setting by which an adapter rewrites its base, if it does."""
+    method = str(config.get("init_lora_weights")).lower()
+    if method not in _KEEP_THE_BASE:
+        return f"init_lora_weights={method!r}"
+    return None if config.get("kasa_config") is None else "kasa_config"
+
+
+def _configs(model: nn.Module) -> list[tuple[str, Any]]:
+    """Each adapter's name and config."""
+    return [pair for m in model.modules() for pair in vars(m).get("peft_config", {}).items()]
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(read_json(file)) if file.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} is not an adapter's config: {error}") from error
