@@ -305,6 +305,6 @@ def _prepare_writes(op: Any, args: tuple, kwargs: dict) -> None:
     updates_statistics = actual.get("training", actual.get("use_input_stats", True))
     for name in _written_arguments(op):
         if updates_statistics or name not in _STATISTICS:
-            for tensor in optree.tree_leaves(actual.get(name)):
+            for tensor in optree.tree_leaves(actual.get(name, ())):
                 if isinstance(tensor, Lazy):
                     tensor._source.prepare_write()
