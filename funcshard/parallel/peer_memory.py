@@ -67,7 +67,10 @@ def _symmetric(shard_group: ShardGroup, size: int) -> PeerMemory:
     import torch.distributed._symmetric_memory as symmetric
 
     torch.cuda.empty_cache()  # This memory comes from the driver, and not from torch's cache.
-    mine = symmetric.empty(size, dtype=torch.uint8, device=shard_group.device).zero_()
+    # `symmetric.empty` reuses freed blocks, each with the peers that it was first paired with.
+    # Ranks that pick different ones would address the wrong buffers, with no error.
+    unpooled = symmetric._SymmetricMemory.empty_strided_p2p
+    mine = unpooled((size,), (1,), torch.uint8, shard_group.device).zero_()
     world = shard_group.world
 
     def barrier() -> None:
