@@ -55,6 +55,7 @@ class Draft:
 
     def join(self, shard: int | None) -> None:
         """Check that this rank sees what rank 0 began, and mark its shard as being written."""
+        revalidate(self.folder)
         if not self._pending.exists():
             raise FileNotFoundError(
                 f"The files that rank 0 wrote are not in {self.folder}. All ranks must pass the "
@@ -74,6 +75,7 @@ class Draft:
 
     def unfinished(self, shards: Iterable[int]) -> dict[int, int]:
         """How many bytes each of `shards` has so far, if it is still being written."""
+        revalidate(self.folder)
         sizes = {}
         for shard in shards:
             with suppress(FileNotFoundError):
@@ -102,6 +104,18 @@ class Draft:
 
     def _partial(self, shard: int) -> Path:
         return self.folder / f"{shard_name(self.manifest.id, shard)}.partial"
+
+
+def revalidate(folder: Path) -> None:
+    """Let this host see what other hosts have just made in `folder`, or on the way to it.
+
+    NFS remembers for up to a minute that a name was missing. It forgets once it sees that the
+    parent has changed, and opening the parent makes it look.
+    """
+    folder = Path(os.path.realpath(folder))
+    for each in (*reversed(folder.parents), folder):
+        with suppress(OSError):
+            os.close(os.open(each, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcshard.checkpoint.background import wait_for_save
+from funcshard.checkpoint.folder import revalidate
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key, read
 from funcshard.checkpoint.modules import (
@@ -35,7 +36,8 @@ logger = logging.getLogger("funcshard")
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with. One rank alone may call this."""
-    return read(as_path(path)).metadata
+    revalidate(folder := as_path(path))
+    return read(folder).metadata
 
 
 @filtered
@@ -85,6 +87,7 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
 
 def _open(folder: Path, old: Storage, donate: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
+    revalidate(folder)
     stored, world = read(folder), old.shard_group.world
     manifest = under_names_of(old.model.slots, stored)
     old.coordinator.agree(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from funcshard.checkpoint.background import Saving, wait_for_save
-from funcshard.checkpoint.folder import damage, delete, is_checkpoint
+from funcshard.checkpoint.folder import damage, delete, is_checkpoint, revalidate
 from funcshard.checkpoint.load import load
 from funcshard.checkpoint.save import chosen_frozen, save_to
 from funcshard.functional.messages import check_count, check_flag, listing
@@ -113,6 +113,7 @@ class RunFolder:
 
     def _folders(self) -> list[Path]:
         """Whatever is named like a checkpoint, newest first."""
+        revalidate(self._path)
         check_links(self._path)
         try:
             names = os.listdir(self._path)
