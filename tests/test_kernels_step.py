@@ -138,7 +138,7 @@ def test_launches_do_not_grow_with_the_number_of_leaves(run, shard):
     jobs = (partial(train, torch.float32, "auto", options, depth) for depth in (1, 6))
     few, many = (run(watch, job, partial(lagging, None))[0][1] for job in jobs)
     assert few == many
-    assert few["update"] == 1 + 3  # At `init`, and in each step.
+    assert few["update"] == 2 + 1 + 3  # To compile, to fill the state, and in each step.
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
+from funcshard.state.warmup import compile_kernels
 
 logger = logging.getLogger("funcshard")
 
@@ -127,6 +128,7 @@ def init(
         _warn_of_unmatched_globs(optimizer, slots)
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
         storage = Storage(config, spec, shard_group, names, progress)
+        compile_kernels(storage)
         fill(storage, weights)
         _try_rules(storage)
     return State(storage)

@@ -1,0 +1,62 @@
+"""Compiling a state's kernels in `fs.init`, where a failure costs nothing.
+
+A step launches the update after its commit point, so an error there would lose the state.
+"""
+
+import logging
+
+import numpy as np
+import torch
+
+from funcshard import ops
+from funcshard.ops import backend
+from funcshard.optim.rule import Step
+from funcshard.state.param_group import ParamGroup
+from funcshard.state.storage import Storage
+
+logger = logging.getLogger("funcshard")
+
+
+def compile_kernels(storage: Storage) -> None:
+    """Call this before the state is filled. If any rank cannot compile, all take the twins, since
+    those round differently, and replicated leaves would drift apart."""
+    world = storage.shard_group.world
+    groups = {group.key: group for group in storage.groups if group.layout.shard_size}
+
+    def launch() -> None:
+        for group in groups.values():
+            if backend.uses_triton(group.weights.mine):
+                _launch(group, alone=world.size == 1)
+
+    errors = storage.coordinator.exchange(backend.why_triton_fails(launch))
+    if failed := [rank for rank, error in enumerate(errors) if error]:
+        backend.use_twins()
+        if world.rank == 0:
+            logger.warning(
+                "Triton cannot compile on rank %d, so slower torch operations replace the kernels. "
+                "It needs a C compiler, Python's headers and a cache that it can write to. %s",
+                failed[0],
+                errors[failed[0]],
+            )
+
+
+def _launch(group: ParamGroup, alone: bool) -> None:
+    """Triton compiles for the arguments' dtypes and number, so these are the group's own."""
+    group.write_weights()  # Zeros over zeros.
+    # On one process, a step with one microbatch keeps its gradient in the compute dtype.
+    for dtype in {group.key.master, group.key.compute} if alone else {group.key.master}:
+        ops.reduce(torch.zeros(ops.ALIGN, dtype=dtype, device=group.device))
+        if group.key.rule is None and not group.offload:
+            group.write_weights(_skipped_step(group, dtype))
+
+
+def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
+    """The kernel reads the flag and returns, so a moment can stand in for the gradient."""
+    exp_avg, exp_avg_sq = group.moments["exp_avg"], group.moments["exp_avg_sq"]
+    updated = exp_avg.new_zeros(len(group.rules), dtype=torch.bool)
+    factor = exp_avg.new_ones((), dtype=torch.float64)
+    scalars = ops.StepScalars(updated.new_zeros(()), updated, factor)
+    averages = [ops.Average(buffer, 1.0) for buffer in group.averages.values()]
+    fused = next(rule._fused for rule in group.rules.values() if rule._fused)
+    settings, labels = {0: (fused, Step(0.0, 1))}, np.zeros(len(updated), dtype=np.int64)
+    return ops.AdamW(exp_avg.view(dtype), exp_avg, exp_avg_sq, averages, scalars, settings, labels)
