@@ -178,6 +178,8 @@ def test_the_rank_that_hosts_the_store_is_named_too():
 class QueueOnAGpu:
     """Stands in for NCCL: the host is stuck behind a collective until the group is aborted."""
 
+    group_name = "queue"
+
     def __init__(self):
         self.aborted = threading.Event()
         self.abort, self.size, self.rank = self.aborted.set, lambda: 1, lambda: 0

@@ -8,13 +8,15 @@ do the same, and whoever has not checked in at the end is at fault.
 import json
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from funcshard.runtime.groups import abort
 
 T = TypeVar("T")
 
@@ -79,16 +81,15 @@ class FailureDetector:
         return store.compare_set("verdict", "", verdict).decode()
 
 
-def hang_up(groups: Iterable[dist.ProcessGroup]) -> None:
+def hang_up(groups: Collection[dist.ProcessGroup]) -> None:
     """End the transfers that are under way, here and on the ranks that they connect to."""
     for group in groups:
-        with suppress(RuntimeError):
-            group.abort()  # NCCL ends its kernels, so a host that waits for the GPU goes on.
-        # gloo ignores that, but closes all of a group's connections when a receive times out.
+        # gloo ignores an abort, but closes all of a group's connections when a receive times out.
         for peer in set(range(group.size())) - {group.rank()}:
             with suppress(RuntimeError):
                 never = group.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
                 never.wait(timedelta(milliseconds=1))
+    abort(groups)  # NCCL ends its kernels, so a host that waits for the GPU goes on.
 
 
 def _ask(question: Callable[[], T], patience: float) -> T | None:

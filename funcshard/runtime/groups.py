@@ -1,5 +1,9 @@
 """All process groups of this process, the user's among them."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Any
+
 import torch.distributed as dist
 
 Counts = dict[str, int]
@@ -13,8 +17,8 @@ def all_groups() -> list[dist.ProcessGroup]:
 def count_collectives() -> Counts:
     return {
         group.group_name: sum(
-            backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
-            for backend in map(group._get_backend, group._device_types)
+            backend._get_sequence_number_for_group()
+            for backend in _backends(group)
             if backend.name() in ("gloo", "nccl")  # The others need not count.
         )
         for group in all_groups()
@@ -24,3 +28,22 @@ def count_collectives() -> Counts:
 def is_ahead(counts: Counts, others: Counts) -> bool:
     """Whether one rank has begun a collective that needs another, which has not."""
     return any(count > others.get(name, count) for name, count in counts.items())
+
+
+def abort(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Abort in one NCCL group call and in one order, or the aborts could wait for each other.
+
+    torch's `_abort_process_group` does the same, but then forgets the groups, and so the rank.
+    """
+    backends = (backend for group in all_groups() for backend in _backends(group))
+    with suppress(RuntimeError), ExitStack() as batch:
+        if nccl := next((backend for backend in backends if backend.name() == "nccl"), None):
+            nccl._group_start()
+            batch.callback(nccl._group_end)
+        for group in sorted(groups, key=lambda group: group.group_name, reverse=True):
+            with suppress(RuntimeError):
+                group.abort()
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
