@@ -166,7 +166,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=3000, help="steps in each of the two stages")
     parser.add_argument("--out", type=Path, default=Path("out/digits.png"), help="the picture")
     args = parser.parse_args()
-    if "RANK" in os.environ:  # torchrun has started the ranks already.
+    if "RANK" in os.environ or fs.world_size() > 1:  # A launcher has started the ranks already.
         main(args.steps, args.out)
     else:
         fs.launch(main, args.steps, args.out, nprocs=args.nprocs)

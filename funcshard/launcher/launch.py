@@ -61,7 +61,8 @@ class Ranks:
         if world_size() > 1:
             raise RuntimeError(
                 "This process is already one of several ranks, so it cannot launch more. "
-                "Call the function directly, or start the script with plain `python`."
+                "Call the function directly, or start the script with plain `python`. If the tasks "
+                "of srun or mpirun are independent, set WORLD_SIZE=1."
             )
         self._store = host_store()
         self.workers: list[Worker] = []

@@ -1,14 +1,10 @@
-"""The ranks of this job: who this process is, and joining the others."""
+"""The ranks of this job, and the calls that all of them make together."""
 
-import atexit
-import logging
-import os
 import threading
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from threading import get_ident
 
 import torch
@@ -17,33 +13,17 @@ from torch.utils.module_tracker import ModuleTracker
 
 from funcshard.parallel.coordinator import Coordinator, missed_signal
 from funcshard.runtime.channel import Call, Channel
+from funcshard.runtime.environment import local_gpu as local_gpu
+from funcshard.runtime.environment import rank, world_size
 from funcshard.runtime.interrupts import deliver, follow, guarded, held, in_call, is_pending
+from funcshard.runtime.job import join
+from funcshard.runtime.network import prepare_gloo
 from funcshard.runtime.watchdog import Watchdog
-
-logger = logging.getLogger("funcshard")
 
 TIMEOUT = 600.0
 _LONGEST_WAIT = 2e6  # In seconds. As milliseconds it still fits 32 bits.
 _NCCL_MARGIN = 60.0  # NCCL's own timeout kills the process and names no rank, so it comes later.
 _HANDLERS = "the end of a call that a signal came in"
-
-
-def rank() -> int:
-    """This process's rank, from 0. It is known before `fs.init`."""
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-
-
-def world_size() -> int:
-    """The number of ranks. It is known before `fs.init`."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def local_gpu() -> torch.device:
-    """The GPU that this rank should use. Ranks share GPUs if there are too few."""
-    chosen = torch.cuda.current_device() != 0  # By the user, with `torch.cuda.set_device`.
-    if world_size() > 1 and "LOCAL_RANK" in os.environ and not chosen:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 class World:
@@ -185,7 +165,7 @@ def connect(timeout: float = TIMEOUT) -> World:
     """Use the process group that exists, or join the launcher's. One process needs none."""
     global _world
     if world_size() > 1 and not dist.is_initialized():
-        _join_launcher(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN)
+        join(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN, _channel)
     if _world is None or _world.default_group is not dist.group.WORLD:
         _world = World(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
     return _world
@@ -208,25 +188,9 @@ def _in_backward() -> bool:
 
 
 def _new_gloo_group() -> dist.ProcessGroup:
+    prepare_gloo()  # The default group may be the user's, and NCCL alone.
     return dist.new_group(backend="gloo")
 
 
-def _join_launcher(timeout: float) -> None:
-    # NCCL refuses two ranks on one GPU.
-    gpus_suffice = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and gpus_suffice else "gloo"
-    if torch.cuda.is_available() and not gpus_suffice and rank() == 0:
-        logger.warning("A rank sees fewer GPUs than its host has ranks, so gloo replaces NCCL.")
-    wait = timedelta(seconds=timeout)
-    store, my_rank, size = next(dist.rendezvous("env://", timeout=wait))
-    # torchrun keeps its store when it restarts the ranks, with their dead addresses in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"funcshard/{attempt}", store)
-    dist.init_process_group(backend, store=store, rank=my_rank, world_size=size, timeout=wait)
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    # NCCL's shutdown waits for unfinished work, which a lost rank would never finish.
-    if dist.is_initialized() and not (_world and _world.channel and _world.channel.lost):
-        dist.destroy_process_group()
+def _channel() -> Channel | None:
+    return _world.channel if _world else None
