@@ -153,6 +153,59 @@ def test_a_rank_without_the_handler_is_told_to_install_it():
         train(state, loss)
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_another_signal_waits_for_a_handler_that_saves(in_a_step, tmp_path):
+    def loss(model, batch):
+        signal.raise_signal(signal.SIGTERM)
+        return mse(model, batch)
+
+    def save(number, frame):
+        with mock.patch("os.fsync", lambda _: signal.raise_signal(signal.SIGUSR1)):
+            fs.save(state.latest(), tmp_path / "first")
+        fs.save(state.latest(), tmp_path / "second")
+        order.append(number)
+
+    state, order = small_state(), []
+    with (
+        handled_by(save, signal.SIGTERM),
+        handled_by(lambda number, _: order.append(number), signal.SIGUSR1),
+    ):
+        train(state, loss) if in_a_step else signal.raise_signal(signal.SIGTERM)
+        train(state.latest())
+    assert order == [signal.SIGTERM, signal.SIGUSR1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("place", ["before the signal", "in the handler", "in the step"])
+def test_loader_workers_that_die_of_sigterm_do_not_stop_the_save(place, number, tmp_path):
+    def kill_the_worker(now):
+        if now == place:  # A worker takes its parent's SIGTERM for a request to end.
+            os.system(f"kill -{int(number)} {worker.pid}")
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+            signal.raise_signal(signal.SIGCHLD)
+
+    def loss(model, batch):
+        kill_the_worker("in the step")
+        signal.raise_signal(signal.SIGTERM)
+        return mse(model, batch)
+
+    def save_and_exit(number, frame):
+        kill_the_worker("in the handler")
+        fs.save(state.latest(), tmp_path)
+        raise SystemExit
+
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=list))
+    next(batches)
+    [worker], state = batches._workers, train(small_state())
+    ending = SystemExit if number == signal.SIGTERM else RuntimeError
+    with handled_by(save_and_exit, signal.SIGTERM), pytest.raises(ending):
+        kill_the_worker("before the signal")
+        train(state, loss) if place == "in the step" else signal.raise_signal(signal.SIGTERM)
+    if number == signal.SIGTERM:
+        assert fs.load(tmp_path, like=state.latest()).step == state.latest().step
+
+
 def run_the_recipe(folder, victims):
     """The manual's script, in which `victims` get SIGTERM during step 3. Returns how it ended."""
 

@@ -12,6 +12,9 @@ save. Inside `guarded()`, a signal waits until the place suits its handler:
 The user's code is a function that `interruptible` calls, or the body of `fs.bind`. The stack tells
 it from funcshard's, so this costs next to nothing until a signal comes.
 
+A handler is not cut short by another. Its own code counts as the user's in a collective call, and
+so the other signals wait for the funcshard calls that it makes.
+
 As a way out of a long save or load, a second Ctrl-C after a while is raised on the spot. Only
 `held()`, which covers the update and all communication, resists that too.
 """
@@ -33,9 +36,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-T = TypeVar("T")
+from funcshard.runtime.loader_workers import Handler, sparing
 
-Handler = Callable[[int, FrameType | None], object]
+T = TypeVar("T")
 
 _PATIENCE = 3.0
 _SIGNALS = sorted(map(int, signal.valid_signals()))
@@ -131,7 +134,7 @@ def guard_new_handlers() -> None:
     for number in _handled() if _this.guarding else ():
         handler = _signal.getsignal(number)
         if not isinstance(handler, _Guard) and handler is not _remind:
-            _signal.signal(number, _Guard(handler))
+            _signal.signal(number, _Guard(sparing(handler)))  # It stays so after the guard.
 
 
 def _handled() -> Iterator[int]:
@@ -178,13 +181,16 @@ def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T
 
 
 def is_pending() -> bool:
+    """Whether `deliver` has a handler to run, once this rank is between collective calls."""
+    if _this.pending and _is_in_handler(sys._getframe(1)):
+        return any(map(_is_ctrl_c, list(_this.pending.values())))
     return bool(_this.pending)
 
 
 def deliver() -> None:
-    """Run the handlers that are due. In a collective call, that can only raise Ctrl-C's error."""
+    """Run the handlers that are due. In a collective call or a handler, only Ctrl-C's is."""
     if _this.pending:
-        _run(lambda _, pending: pending.handler is signal.default_int_handler, sys._getframe(1))
+        _run(lambda _, pending: _is_ctrl_c(pending), sys._getframe(1))
 
 
 def follow(number: int, *, now: bool) -> None:
@@ -216,6 +222,14 @@ def signal_behind(error: BaseException | None) -> int | None:
     if error is None or isinstance(error, KeyboardInterrupt):
         return None
     return _signal_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _is_ctrl_c(pending: _Pending) -> bool:
+    return pending.handler is signal.default_int_handler
+
+
+def _is_in_handler(frame: FrameType | None) -> bool:
+    return frame is not None and _signal_of(traceback.walk_stack(frame)) is not None
 
 
 def _signal_of(frames: Iterable[tuple[FrameType, int]]) -> int | None:
@@ -267,14 +281,16 @@ def _deliver_in_users_code(frame: FrameType | None) -> None:
     def is_due(number: int, pending: _Pending) -> bool:
         stuck = time.monotonic() - max(pending.since, _this.entered) > _PATIENCE
         urgent = not compiled and (number in _TIMERS or stuck)
-        return urgent or pending.handler is signal.default_int_handler
+        return urgent or _is_ctrl_c(pending)
 
     _run(is_due, frame)
 
 
 def _run(due_in_call: Callable[[int, _Pending], bool], frame: FrameType | None) -> None:
-    for number, pending in list(_this.pending.items()):
-        due = not _this.holds and (not _this.in_call or due_in_call(number, pending))
+    """In the order of the signals' numbers, which is the same on all ranks."""
+    free = not (_this.in_call or _is_in_handler(frame))
+    for number, pending in sorted(_this.pending.items()):
+        due = not _this.holds and (free or due_in_call(number, pending))
         if due and _this.pending.pop(number, None) is not None:
             try:
                 # Under `torch.func`, a handler could not even read a tensor that it has copied.
