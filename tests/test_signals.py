@@ -206,6 +206,67 @@ def test_loader_workers_that_die_of_sigterm_do_not_stop_the_save(place, number, 
         assert fs.load(tmp_path, like=state.latest()).step == state.latest().step
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGTERM])
+def test_a_handler_saves_the_extra_state_of_a_whole_step(number, tmp_path):
+    def slow(model, batch):
+        loss = mse(model, batch)
+        signal.raise_signal(number)
+        time.sleep(0.15)
+        return loss
+
+    state, fresh = train(fs.init(Counting(6, 3))), Counting(6, 3)
+    save = handled_by(lambda *_: fs.save(state.latest(), tmp_path), number)
+    with mock.patch.object(interrupts, "_PATIENCE", 0.01), save:
+        train(state, slow)
+    assert fs.load(tmp_path, like=fs.init(fresh)).step == fresh.calls == 2
+
+
+def test_a_stuck_step_with_extra_state_is_still_ended_and_its_save_warns(tmp_path, caplog):
+    def stuck(model, batch):
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+
+    state = fs.init(Counting(6, 3))
+    save = handled_by(lambda *_: preempt(fs.save(state, tmp_path)), signal.SIGTERM)
+    with mock.patch.object(interrupts, "_LONG_PATIENCE", 0.05), save, pytest.raises(Preempted):
+        train(state, stuck)
+    assert "interrupts a step" in caplog.text
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@pytest.mark.parametrize("collectives", [False, True])
+def test_a_handler_waits_out_an_evaluation_only_if_that_has_collectives(collectives, shard):
+    def loss(model, batch):
+        if collectives:
+            on_all_ranks(None)
+        if not seen:
+            signal.raise_signal(signal.SIGTERM)
+        seen.append(time.sleep(0.01))
+        return mse(model, batch)
+
+    state, seen = small_state(shard=shard), []
+    patience = mock.patch.object(interrupts, "_PATIENCE", 0.2)
+    with patience, handled_by(preempt, signal.SIGTERM), pytest.raises(Preempted):
+        fs.eval_step(loss)(state, fs.Microbatches([regression(4)] * 60))
+    assert (len(seen) == 60) == (collectives and fs.world_size() > 1)
+
+
 def run_the_recipe(folder, victims):
     """The manual's script, in which `victims` get SIGTERM during step 3. Returns how it ended."""
 

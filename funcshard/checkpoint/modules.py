@@ -19,6 +19,7 @@ from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, Tree
 from funcshard.ops import foreach
+from funcshard.runtime.interrupts import is_patient
 from funcshard.state.storage import Storage
 from funcshard.step.bind import unsharded
 from funcshard.weights import extra_state
@@ -33,6 +34,12 @@ def encoded_extra_state(storage: Storage) -> Tree:
     slots = storage.model.slots
     if not (holders := extra_state.holders(slots.model)):
         return {}
+    if is_patient():
+        storage.model.warn_once(
+            "This save interrupts a step. Its weights are those of the step before, but %s may "
+            "hold what the running step has changed.",
+            listing(holders, 3),
+        )
     with unsharded(storage) as weights, weights.reading():
         values = {key: encode(module.get_extra_state(), key) for key, module in holders.items()}
     sums = storage.coordinator.exchange([zlib.crc32(data) for data in values.values()])

@@ -12,6 +12,8 @@ save. Inside `guarded()`, a signal waits until the place suits its handler:
 The user's code is a function that `interruptible` calls, or the body of `fs.bind`. The stack tells
 it from funcshard's, so this costs next to nothing until a signal comes.
 
+A call may be more `patient` than that, or `hurried`.
+
 A handler is not cut short by another. Its own code counts as the user's in a collective call, and
 so the other signals wait for the funcshard calls that it makes.
 
@@ -41,6 +43,7 @@ from funcshard.runtime.loader_workers import Handler, sparing
 T = TypeVar("T")
 
 _PATIENCE = 3.0
+_LONG_PATIENCE = 30.0
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 _TIMERS = frozenset({signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF})
 
@@ -67,6 +70,8 @@ class _Thread(threading.local):
         self.pending: dict[int, _Pending] = {}
         self.entered = 0.0
         """When the user's code was last called while a signal was pending."""
+        self.patient = False
+        self.hurried: Callable[[], bool] = lambda: False
         self.followed: int | None = None
         """The signal whose handler is running because another rank's is."""
         self.raised: int | None = None
@@ -171,6 +176,30 @@ def uninterrupted() -> Iterator[None]:
     """`held()`, where there may be no guard yet."""
     with guarded(), held():
         yield
+
+
+@contextmanager
+def patient() -> Iterator[None]:
+    """Any handler but Ctrl-C's waits for this block, unless the user's code seems to be stuck."""
+    outer, _this.patient = _this.patient, True
+    try:
+        yield
+    finally:
+        _this.patient = outer
+
+
+def is_patient() -> bool:
+    return _this.patient
+
+
+@contextmanager
+def hurried(unless: Callable[[], bool]) -> Iterator[None]:
+    """In this block, a signal's wait does not start anew with each call of the user's code."""
+    outer, _this.hurried = _this.hurried, lambda: not unless()
+    try:
+        yield
+    finally:
+        _this.hurried = outer
 
 
 def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -279,9 +308,12 @@ def _deliver_in_users_code(frame: FrameType | None) -> None:
     compiled = any(module.startswith("torch._dynamo.") for module in modules)  # With fake tensors.
 
     def is_due(number: int, pending: _Pending) -> bool:
-        stuck = time.monotonic() - max(pending.since, _this.entered) > _PATIENCE
-        urgent = not compiled and (number in _TIMERS or stuck)
-        return urgent or _is_ctrl_c(pending)
+        waited = time.monotonic() - max(pending.since, 0 if _this.hurried() else _this.entered)
+        if _this.patient:
+            urgent = waited > _LONG_PATIENCE
+        else:
+            urgent = number in _TIMERS or waited > _PATIENCE
+        return (urgent and not compiled) or _is_ctrl_c(pending)
 
     _run(is_due, frame)
 

@@ -20,6 +20,7 @@ from funcshard.functional.stale import OwnCopies
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.parallel.world import TIMEOUT, rank
+from funcshard.weights import extra_state
 
 logger = logging.getLogger("funcshard")
 
@@ -63,6 +64,7 @@ class ModelSpec:
         self.overlapping = overlapping(slots)
         self.own_copies = OwnCopies(slots)
         self.changes = Changes(slots)
+        self.has_extra_state = bool(extra_state.holders(slots.model))
         self._sparse: dict[torch.device, Tree] = {}
         self._warnings: set[str] = set()
 

@@ -20,6 +20,7 @@ from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.call import LossFn, calling, check_unchanged, refresh_edited, resolve_arguments
 from funcshard.step.metrics import Metrics, deferred_metrics
+from funcshard.step.patience import for_an_evaluation
 from funcshard.step.totals import Outputs, sum_over_ranks
 from funcshard.step.writes import agree_on_writes, changed_values, refuse
 
@@ -97,6 +98,7 @@ def eval_step(
             arguments = resolve_arguments(storage, args, kwargs)
             salt, outputs = storage.count_evaluation(weights), Outputs()
             with calling(loss_fn, arguments, weights) as call, ExitStack() as stack:
+                stack.enter_context(for_an_evaluation(storage))
                 for each in call.weights:
                     stack.enter_context(each.evaluating())
                 for number, (part, examples) in enumerate(split(batch).parts):

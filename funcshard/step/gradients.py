@@ -28,6 +28,7 @@ from funcshard.step.call import Call, LossFn, calling, resolve_arguments
 from funcshard.step.collectives import Refused, refusing_collectives
 from funcshard.step.effects import Effects, agree_on_effects, announce
 from funcshard.step.loss import LossOutput
+from funcshard.step.patience import for_a_step
 from funcshard.step.reduce import Reducer
 from funcshard.step.weightless import unspoiled
 
@@ -71,8 +72,9 @@ class Differentiator:
         full_graph = self._full_graph if engine == "func" else None
         backward = Backward(storage, reducer, engine, models, full_graph)
         with calling(self._loss_fn, arguments, compiler=self._regional) as call, reducer.serving():
-            for microbatch in split.parts:
-                reason = self._run(backward, call, microbatch) or reason
+            with for_a_step(arguments.storages):
+                for microbatch in split.parts:
+                    reason = self._run(backward, call, microbatch) or reason
             reducer.end()
             mine = [backward.engine, reason, announce(call, backward.buffers[0])]
             engines, reasons, effects = zip(*storage.coordinator.exchange(mine), strict=True)
