@@ -415,3 +415,38 @@ def test_a_state_from_before_a_buffer_was_filled_does_not_see_it():
     with fs.bind(old) as model:
         assert not list(model.buffers())
     assert dict(model.named_buffers()).keys() == first.buffers.keys()
+
+
+class Banked(nn.Linear):
+    def __init__(self, update):
+        super().__init__(6, 3)
+        self.register_buffer("bank", torch.tensor([0.0, torch.nan]))
+        self.banks, self.update = {"all": [self.bank[:1]]}, update
+
+    def forward(self, x):
+        self.update(self)
+        return super().forward(x) + self.banks["all"][0]
+
+
+@pytest.mark.parametrize("engine", ["func", "autograd"])
+@pytest.mark.parametrize(
+    ("update", "stale"),
+    [
+        (lambda module: module.bank.add_(1), True),
+        (lambda module: module.bank.data.add_(1), True),
+        (lambda module: setattr(module, "bank", module.bank + 1), False),
+        (lambda module: None, False),
+    ],
+)
+def test_an_alias_of_a_buffer_is_reported_once_it_is_stale(update, stale, engine, caplog):
+    state, step = fs.init(Banked(update)), fs.train_step(mse, autodiff=engine)
+    for _ in range(2):
+        state, _ = step(state, regression(4))
+        fs.eval_step(mse)(state, regression(4))
+        assert caplog.text.count("alias or view of bank") == len(caplog.records) == stale
+
+
+def test_an_alias_of_a_constant_buffer_is_reported_if_the_state_has_other_values(caplog):
+    state = fs.init(Banked(lambda module: None)).replace(buffers={"bank": torch.ones(2)})
+    fs.eval_step(mse)(state, regression(4))
+    assert "alias or view of bank" in caplog.text

@@ -1,12 +1,15 @@
-"""Finding tensors that share memory with a parameter without being tied to it."""
+"""Finding tensors that share memory with a parameter or buffer without being tied to it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from funcshard.functional.slots import Slots, Tree, span_of
 from funcshard.functional.watched import is_plain
+
+_DEPTH = 3
+"""How many containers deep an attribute is searched. They may refer to each other."""
 
 
 def overlapping(slots: Slots) -> list[tuple[str, str]]:
@@ -15,16 +18,20 @@ def overlapping(slots: Slots) -> list[tuple[str, str]]:
     return [(min(pair), max(pair)) for pair in pairs]
 
 
-def views_in_attributes(slots: Slots) -> list[tuple[str, Tensor]]:
-    """The tensors on a parameter's memory that modules keep, alone or in a list, tuple or dict."""
-    parameters, kept = slots.parameters(), {}
-    for value in slots.attributes.read().values:
-        items = list(value.values()) if isinstance(value, dict) else value
-        for item in items if isinstance(items, list | tuple) else [items]:
-            if type(item) is Tensor and item.layout is torch.strided:
-                kept[f".{id(item)}"] = item  # No parameter's name starts with a dot.
-    pairs = map(sorted, _pairs(parameters | kept)) if kept else ()
+def views_in_attributes(slots: Slots, tensors: Tree) -> list[tuple[str, Tensor]]:
+    """What modules keep on the memory of `tensors`, alone or in lists, tuples and dicts."""
+    found = _tensors_in(slots.attributes.read().values, _DEPTH) if tensors else ()
+    kept = {f".{id(tensor)}": tensor for tensor in found}  # No name starts with a dot.
+    pairs = map(sorted, _pairs(tensors | kept)) if kept else ()
     return [(name, kept[key]) for key, name in pairs if key in kept and name not in kept]
+
+
+def _tensors_in(items: Iterable[object], depth: int) -> Iterator[Tensor]:
+    for item in items:
+        if type(item) is Tensor and item.layout is torch.strided:
+            yield item
+        elif depth and isinstance(item, list | tuple | dict):
+            yield from _tensors_in(item.values() if isinstance(item, dict) else item, depth - 1)
 
 
 def check_apart(pairs: list[tuple[str, str]], trainable: Collection[str]) -> None:

@@ -239,6 +239,10 @@ class Slots:
             for holder, key in self.places.get(name) or self._late[name]:
                 holder[key] = tensor
 
+    def given(self, name: str) -> Tensor:
+        """What was `put` last, whatever the module has assigned since."""
+        return self._bound[name]
+
     def replaced(self, names: Iterable[str]) -> dict[str, Tensor | None]:
         """Of `names`, those that the module has assigned to since they were `put`."""
         found = {}

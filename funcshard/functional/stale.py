@@ -72,7 +72,8 @@ class OwnCopies:
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self._views: list[tuple[str, Callable[[], Any]]] = [
-            (name, weakref.ref(view)) for name, view in views_in_attributes(slots)
+            (name, weakref.ref(view))
+            for name, view in views_in_attributes(slots, slots.parameters())
         ]
 
     @contextmanager

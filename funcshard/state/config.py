@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from funcshard.functional.blocks import ModuleSelector, assign_units
+from funcshard.functional.buffer_aliases import BufferAliases
 from funcshard.functional.changes import Changes
 from funcshard.functional.compiler import blocks_to_compile
 from funcshard.functional.messages import check_choice, check_count, check_flag
@@ -63,6 +64,7 @@ class ModelSpec:
         self.fused_attention = fused_attention(slots.modules)
         self.overlapping = overlapping(slots)
         self.own_copies = OwnCopies(slots)
+        self.buffer_aliases = BufferAliases(slots)
         self.changes = Changes(slots)
         self.has_extra_state = bool(extra_state.holders(slots.model))
         self._sparse: dict[torch.device, Tree] = {}

@@ -91,6 +91,7 @@ class Weights:
     def settle(self, trains: bool = False) -> None:
         """Take up what a microbatch has done to the weights. They must still be bound."""
         log, slots = self.log, self._slots
+        self.storage.model.buffer_aliases.check()
         replaced = slots.replaced([*log.bound, *self._sparse])
         marks = self._read_marks()
         if marks != self._marks:
