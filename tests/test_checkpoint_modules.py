@@ -330,3 +330,41 @@ def test_a_child_named_module_is_told_from_ddps(tmp_path):
         fs.init(model(1), weights=raw),
     ):
         assert_identical(fs.gather(found.trainable), expected)
+
+
+class OwnWay(nn.Linear):
+    def _save_to_state_dict(self, *args):
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+
+
+def with_hooks():
+    layer = nn.Linear(2, 2)
+    layer.register_state_dict_post_hook(lambda *_: None)
+    layer.register_load_state_dict_pre_hook(lambda *_: None)
+    return layer
+
+
+def with_torchs_own():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    spectral = nn.utils.spectral_norm(nn.Linear(2, 2))
+    return nn.Sequential(checkpoint_wrapper(nn.BatchNorm1d(2)), normed, spectral)
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(lambda: OwnWay(2, 2), "OwnWay._"), (with_hooks, "with_hooks"), (with_torchs_own, None)],
+)
+def test_a_modules_own_code_for_saving_and_loading_is_reported(build, name, tmp_path, caplog):
+    file, folder = tmp_path / "model.safetensors", tmp_path / "checkpoint"
+    save_file(build().state_dict(), file)
+    for call in (
+        lambda model: fs.init(model, weights=file),
+        lambda model: fs.save(fs.init(model), folder),
+        lambda model: fs.load(folder, like=fs.init(model)),
+    ):
+        caplog.clear()
+        call(build())
+        assert [name in message for message in caplog.messages] == [True] * bool(name)

@@ -17,6 +17,7 @@ from funcshard.checkpoint.modules import (
     read_modules,
     set_extra_state,
     under_names_of,
+    warn_of_custom_code,
 )
 from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import check_flag, listing
@@ -28,6 +29,7 @@ from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
+from funcshard.weights.custom_io import LOADING
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
@@ -98,6 +100,7 @@ def _open(folder: Path, old: Storage, donate: bool) -> Reader:
     reader.check_files(range(world.rank, manifest.shards, world.size))
     old.coordinator.exchange()
     _check_base(folder, manifest, old)
+    warn_of_custom_code(old, LOADING)
     if world.rank == 0:
         _report_ema(folder, manifest, old.config)
         if odd := sorted(manifest.trained.keys() ^ set(old.names)):

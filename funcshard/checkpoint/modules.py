@@ -22,7 +22,7 @@ from funcshard.ops import foreach
 from funcshard.runtime.interrupts import is_patient
 from funcshard.state.storage import Storage
 from funcshard.step.bind import unsharded
-from funcshard.weights import extra_state
+from funcshard.weights import custom_io, extra_state
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
 from funcshard.weights.values import decode, encode
 
@@ -51,6 +51,16 @@ def encoded_extra_state(storage: Storage) -> Tree:
         f"buffers/{key}{ENCODED}": torch.frombuffer(data, dtype=torch.uint8)
         for key, data in values.items()
     }
+
+
+def warn_of_custom_code(storage: Storage, side: custom_io.Side) -> None:
+    if names := custom_io.custom_code(storage.model.slots.model, side):
+        storage.model.warn_once(
+            "fs.save and fs.load do not run %s. They keep parameters, buffers and extra state as "
+            "they are, so anything else that this code stores or sets is lost. Move that to "
+            "get_extra_state and set_extra_state.",
+            listing(names, 3),
+        )
 
 
 def under_names_of(slots: Slots, manifest: Manifest) -> Manifest:

@@ -12,13 +12,14 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
-from funcshard.checkpoint.modules import encoded_extra_state
+from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_code
 from funcshard.functional.messages import check_flag
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
+from funcshard.weights.custom_io import SAVING
 from funcshard.weights.files import PathLike, as_path
 
 
@@ -127,6 +128,7 @@ def _plan(
         "The ranks would save different things. Give all the same `frozen` and `background`, "
         "and buffers of the same shapes.",
     )
+    warn_of_custom_code(storage, SAVING)
     extra = {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
     if shard_group.world.rank == 0:  # Its manifest is the one that counts, and its shard is first.
         local |= extra

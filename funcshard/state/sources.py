@@ -15,6 +15,7 @@ from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
 from funcshard.weights import extra_state
 from funcshard.weights.adapters import check_base
+from funcshard.weights.custom_io import LOADING, custom_code
 from funcshard.weights.files import (
     PathLike,
     Rows,
@@ -95,6 +96,12 @@ def _look_up(slots: Slots, weights: Weights) -> Match:
         raise TypeError(
             "weights takes the path of a safetensors file or folder, or a list of paths. Load "
             "tensors that are in memory with model.load_state_dict(tensors, assign=True)."
+        )
+    if (skipped := custom_code(slots.model, LOADING)) and rank() == 0:
+        logger.warning(
+            "fs.init(weights=...) takes tensors as they are stored, and does not run %s. If that "
+            "code converts or sets anything, call model.load_state_dict before fs.init instead.",
+            listing(skipped, 3),
         )
     files = list(map(weights_file, paths))
     matches = [match(slots, open_weights(file)) for file in files]

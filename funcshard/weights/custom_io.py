@@ -1,0 +1,51 @@
+"""Finding a model's own code for `state_dict` and `load_state_dict`, which funcshard does not run.
+
+That code takes full tensors, and a rank reads and writes only its slices.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+# Theirs read old files or handle wrappers. A name that is missed for that is reported anyway.
+_LIBRARIES = frozenset({"diffusers", "peft", "torch", "torchvision", "transformers"})
+
+
+class Side(NamedTuple):
+    methods: tuple[str, ...]
+    hooks: tuple[str, ...]
+
+
+SAVING = Side(("state_dict", "_save_to_state_dict"), ("_state_dict_pre_hooks", "_state_dict_hooks"))
+LOADING = Side(
+    ("load_state_dict", "_load_from_state_dict"),
+    ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+
+
+def custom_code(model: nn.Module, side: Side) -> list[str]:
+    """The names of the methods and hooks that are the user's."""
+    functions = (_unwrapped(f) for module in model.modules() for f in _functions(module, side))
+    own = (f for f in functions if str(f.__module__).partition(".")[0] not in _LIBRARIES)
+    return list(dict.fromkeys(f.__qualname__ for f in own))
+
+
+def _functions(module: nn.Module, side: Side) -> Iterator[Any]:
+    for holder in map(vars, (module, *type(module).__mro__)):
+        yield from (holder[name] for name in side.methods if name in holder)
+    for name in side.hooks:
+        yield from vars(module).get(name, {}).values()
+
+
+def _unwrapped(function: Any) -> Any:
+    """What has a name and a module: a function, or the class of a callable object."""
+    while True:
+        if isinstance(function, partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):  # As torch keeps a hook that comes before a load.
+            function = function.__wrapped__
+        else:
+            named = hasattr(function, "__qualname__") and hasattr(function, "__module__")
+            return function if named else type(function)
