@@ -227,6 +227,21 @@ def test_a_read_on_one_rank_alone_raises_on_all_and_names_the_leaf():
     step(state, regression())
 
 
+@pytest.mark.ranks(2)
+def test_ranks_that_gather_different_trees_of_the_same_shapes_are_told():
+    state, other = (fs.init(mlp(), ema=fs.EMA(0.9), timeout=60) for _ in range(2))
+    weight = state.trainable["0.weight"]
+    for twins in [
+        (state.trainable, state.ema),
+        (state.trainable, other.trainable),
+        (weight[:, :1], weight[:, 1:2]),
+    ]:
+        with pytest.raises(RuntimeError, match="different calls"):
+            fs.gather(twins[fs.rank()])
+    with pytest.raises(RuntimeError, match="different calls"):
+        (state, other)[fs.rank()].trainable["0.bias"].sum()
+
+
 def test_a_read_that_the_other_rank_never_joins_ends_at_the_timeout():
     def read_alone():
         state = fs.init(mlp(), timeout=1)

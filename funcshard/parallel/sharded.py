@@ -195,9 +195,8 @@ def _adopt(tensor: DTensor, other: Base) -> View:
         with other.together("an operator with a DTensor and one"):
             return other.derive(tensor.full_tensor())
     is_split, name = tensor.placements[-1].is_shard(), f"operand beside {other.name}"
-    return View.of(
-        Base(other.group, tensor._local_tensor, tensor.shape, is_split, name, other.timeout)
-    )
+    local, shape = tensor._local_tensor, tensor.shape
+    return View.of(Base(other.group, local, shape, is_split, name, other.origin, other.timeout))
 
 
 def _as_dtensor(leaf: Any) -> Any:

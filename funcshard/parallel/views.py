@@ -22,6 +22,8 @@ class Base:
     """Whether `local` is this rank's rows, and not the full tensor."""
     name: str
     """What it is or was computed from. Ranks that read different tensors find out by this."""
+    origin: int
+    """The number of the call that made it, which tells two states' leaves of one name apart."""
     timeout: float
     on_write: Callable[[], None] | None = None
     """Set if the memory is a state's."""
@@ -31,7 +33,11 @@ class Base:
         """A new tensor on the same ranks. It is split if it has a `shape` of its own."""
         local = local if shape is None else local.contiguous()
         split, shape = shape is not None, shape or local.shape
-        return View.of(Base(self.group, local, shape, split, self.name, self.timeout))
+        return View.of(Base(self.group, local, shape, split, self.name, self.origin, self.timeout))
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {tuple(self.shape)} {self.local.dtype} from call {self.origin}"
 
     def wrote(self) -> None:
         self.writes += 1
@@ -48,7 +54,7 @@ class Base:
     @contextmanager
     def together(self, what: str) -> Iterator[None]:
         """Announces the block's transfers, so that a rank that is alone in it gets an error."""
-        call = f"{what} of the sharded {self.name} {tuple(self.shape)} {self.local.dtype}"
+        call = f"{what} of the sharded {self.label}"
         try:
             with self.group.world.collective_call(call, self.timeout) as coordinator:  # noqa: SIM117
                 with coordinator.lockstep():
@@ -129,6 +135,14 @@ def base_of(tensor: Tensor) -> Base | None:
     """That of a `Sharded` tensor, told without the slow import of that class."""
     view = getattr(tensor, "_view", None)
     return view.base if isinstance(view, View) else None
+
+
+def identity_of(tensor: Tensor) -> tuple:
+    """What ranks compare before they put their rows of a `DTensor` together."""
+    view = getattr(tensor, "_view", None)
+    if not isinstance(view, View):
+        return tensor.shape, tensor.dtype
+    return view.base.label, *_geometry(view.like)
 
 
 def _geometry(like: Tensor) -> tuple:

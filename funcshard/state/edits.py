@@ -42,8 +42,8 @@ def local_memory(tensor: Tensor) -> Tensor:
 class Edits:
     """The changes that this rank has made to leaves since they were last taken up."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, origin: int = 0) -> None:
+        self._timeout, self._origin = timeout, origin
         self._writes: Counter[Key] = Counter()
         self._watched: dict[Key, Tensor] = {}
         self._versions: list[int] = []
@@ -53,7 +53,8 @@ class Edits:
         local, count = alias(shard), partial(self._writes.update, [key])
         if key[0] in ("trainable", "frozen"):
             self.watch({key: local})  # For writes through `to_local()`.
-        return sharded(Base(group, local, shape, bool(shape), describe(key), self._timeout, count))
+        name, origin = describe(key), self._origin
+        return sharded(Base(group, local, shape, bool(shape), name, origin, self._timeout, count))
 
     def watch(self, tensors: Mapping[Key, Tensor]) -> None:
         """Notice writes to plain `tensors` too. Inference tensors do not count theirs."""

@@ -24,7 +24,7 @@ class FrozenLeaves:
     ) -> None:
         self._specs, self._shard_group = specs, transport.shard_group
         self.tree: Tree = dict.fromkeys(specs, torch.empty(0))
-        self.edits = Edits(timeout)
+        self.edits = Edits(timeout, self._shard_group.world.coordinator.serial)
         self.edited: set[str] = set()
         """The leaves that users have changed in place."""
         self.flat_shards: dict[str, FlatShard] = {}

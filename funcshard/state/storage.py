@@ -70,7 +70,7 @@ class Storage:
         self.in_bind = False
         self._serial = self.coordinator.serial
         self._altered = set(altered)
-        self._edits, self._plain_views = Edits(config.timeout), PlainViews()
+        self._edits, self._plain_views = Edits(config.timeout, self._serial), PlainViews()
         self._trees: dict[str, Any] = {}
         self._evaluations: dict[str, tuple[int, int]] = {}
         self._set(Outcome(progress, np.zeros(len(names), dtype=np.int64), ()), {}, None)

@@ -12,6 +12,7 @@ from funcshard.data.batch import Splitter
 from funcshard.functional.messages import check_choice, digest
 from funcshard.functional.precision import autocast
 from funcshard.parallel.shard_group import full_copy, is_distributed
+from funcshard.parallel.views import identity_of
 from funcshard.parallel.world import connect
 from funcshard.runtime.interrupts import guarded, held
 from funcshard.runtime.tracebacks import filtered, filtered_context
@@ -38,7 +39,7 @@ def gather(tree: T) -> T:
         return structure.unflatten(full_copy(x) if isinstance(x, Tensor) else x for x in leaves)
 
     pairs = zip(structure.paths(), leaves, strict=True)
-    sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
+    sharded = [(path, identity_of(leaf)) for path, leaf in pairs if is_distributed(leaf)]
     if not sharded:
         return copies()
     call = connect().collective_call(f"gather of tree {digest(sharded)}")

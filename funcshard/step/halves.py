@@ -140,7 +140,8 @@ def _gradient(storage: Storage, name: str, flat: Tensor) -> Tensor:
     if group.master_group.mesh is None:
         return shard
     label, timeout = f"gradient of {name}", storage.config.timeout
-    return sharded(Base(group.master_group, shard, shape, bool(shape), label, timeout))
+    origin = storage.coordinator.serial
+    return sharded(Base(group.master_group, shard, shape, bool(shape), label, origin, timeout))
 
 
 def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree | None) -> Tree:
