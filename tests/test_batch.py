@@ -316,3 +316,26 @@ def test_ragged_examples_train_as_in_plain_pytorch(microbatches):
         plain.step(mean(plain.model, find(batch)))
         assert metrics.weight == len(find(batch))
     plain.check(state)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided, torch.sparse_csr])
+def test_a_tensor_that_torch_cannot_cut_points_to_microbatches(layout):
+    dense = torch.ones(4, 2)
+    csr = layout is torch.sparse_csr
+    x = dense.to_sparse_csr() if csr else torch.nested.nested_tensor(list(dense), layout=layout)
+    assert microbatches_of({"x": x}, 1)[1] == 4
+    with pytest.raises(ValueError, match=r"batch\['x'\].*fs.Microbatches"):
+        microbatches_of({"x": x}, 2)
+
+
+def test_what_one_step_function_found_shared_does_not_bind_another():
+    labels = [3, 1, 4, 1]
+    assert microbatches_of((torch.ones(8), labels), 2)[0][0][1] == labels
+    assert microbatches_of((torch.ones(4), labels), 2)[0][0][1] == labels[:2]
+
+
+@pytest.mark.ranks(2)
+def test_what_shard_batch_found_shared_stays_so_in_a_share_of_that_length():
+    share = fs.shard_batch({"x": torch.ones(8), "box": [0, 0, 9, 9]})
+    assert microbatches_of(share, 2)[0][0]["box"] == [0, 0, 9, 9]

@@ -1,7 +1,8 @@
 """Batches: dealing them out to ranks, cutting them into microbatches, and moving them."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -29,9 +30,11 @@ _TO_COUNT = (
 )
 _END = object()
 
-_shared: dict[str, str] = {}
+Shared = MutableMapping[str, str]
 """By path, the `repr` of the sequence that was last found to be shared. It stays so in a batch
 that happens to have as many rows, such as a rank's share or the last of an epoch."""
+
+_shared_by_shard_batch: dict[str, str] = {}
 _warned_by_shard_batch: set[str] = set()
 
 
@@ -82,6 +85,8 @@ class Splitter:
         check_count("microbatches", microbatches)
         self._microbatches = microbatches
         self._earlier: dict[str, bool] = {}
+        # A step sees only a rank's share, so it also goes by what `shard_batch` saw in the whole.
+        self._shared: Shared = ChainMap({}, _shared_by_shard_batch)
         self._warned: set[str] = set()
 
     def __call__(self, batch: Any) -> Split:
@@ -91,7 +96,7 @@ class Splitter:
             parts = [(batch, rows)] if (rows := self._count(batch)) else []
             return Split(parts, len(parts))
         parsed = parse(batch)
-        reading = _reading_to_split(parsed, self._earlier, self._warned)
+        reading = _reading_to_split(parsed, self._earlier, self._shared, self._warned)
         count = min(self._microbatches, reading.rows)
         shares = (share_of(reading.rows, index, self._microbatches) for index in range(count))
         return Split([(parsed.take(reading.cut, s), s.stop - s.start) for s in shares], count)
@@ -112,7 +117,8 @@ class Splitter:
         except Ambiguous as reason:
             return 1 if _holds_only_settings(parsed) else self._guess(guess(parsed), str(reason))
         self._earlier |= reading.learned
-        if not reading.rows and (left := next(filter(_may_be_data, parsed.walk()), None)):
+        lists = (part for part in parsed.walk() if _may_be_data(part, self._shared))
+        if not reading.rows and (left := next(lists, None)):
             return self._guess(left.length or 0, f"{left.path} has items, but the rest has none")
         return self._guess(reading.rows, reading.doubt) if reading.doubt else reading.rows
 
@@ -133,7 +139,7 @@ def shard_batch(batch: Any) -> Any:
     if batch is None or world_size() == 1:
         return batch
     parsed = parse(batch)
-    reading = _reading_to_split(parsed, {}, _warned_by_shard_batch)
+    reading = _reading_to_split(parsed, {}, _shared_by_shard_batch, _warned_by_shard_batch)
     rows = share_of(reading.rows, rank(), world_size())
     share = parsed.take(reading.cut, rows)
     if any(part.firm and part.children for part in reading.cut) and not _is_clear(share, rows):
@@ -173,7 +179,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return replaced(batch, changes)
 
 
-def _reading_to_split(batch: Part, earlier: dict[str, bool], warned: set[str]) -> Reading:
+def _reading_to_split(
+    batch: Part, earlier: dict[str, bool], shared: Shared, warned: set[str]
+) -> Reading:
     _check_not_nested(batch)
     try:
         reading = read(batch, earlier)
@@ -183,8 +191,8 @@ def _reading_to_split(batch: Part, earlier: dict[str, bool], warned: set[str]) -
     doubts = [reading.doubt, *reading.ties]
     for part in _beside_arrays(batch, reading) if batch.firm else ():
         if part not in reading.cut:
-            _shared[part.path] = repr(part.value)
-        elif part.path in _shared and _shared[part.path] == repr(part.value):
+            shared[part.path] = repr(part.value)
+        elif part.path in shared and shared[part.path] == repr(part.value):
             reading.cut.remove(part)
             doubts.append(f"{part.path} has an item for each example, but is shared as before")
         elif reading.rows in (2, 3) and _is_numbers(part):  # Such as a size, or a colour.
@@ -209,10 +217,10 @@ def _is_numbers(part: Part) -> bool:
     return is_sequence(part.value) and {int, float}.issuperset(map(type, part.value))
 
 
-def _may_be_data(part: Part) -> bool:
+def _may_be_data(part: Part, shared: Shared) -> bool:
     """Whether a list beside empty arrays holds more than settings."""
     is_list = isinstance(part.value, list) and not part.firm and not _is_numbers(part)
-    return is_list and _shared.get(part.path) != repr(part.value)
+    return is_list and shared.get(part.path) != repr(part.value)
 
 
 def _holds_only_settings(batch: Part) -> bool:

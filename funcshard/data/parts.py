@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from funcshard.data.containers import (
@@ -62,15 +63,29 @@ class Part:
             return replaced(value, changes) if changes else value
         if isinstance(value, Tensor) and value.is_sparse:
             return value.narrow_copy(0, rows.start, rows.stop - rows.start)
+        if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
+            return self._rows_of_other_layout(rows)
         if isinstance(value, range) or not is_sequence(value):
             return value[rows]
         items = with_items(value, list(value)[rows])
         return PerExample(items) if mark and self.firm and self.children else items
 
+    def _rows_of_other_layout(self, rows: slice) -> Tensor:
+        try:
+            return self.value[rows]
+        except RuntimeError as error:
+            kind = "nested" if self.value.is_nested else self.value.layout
+            raise ValueError(
+                f"The batch cannot be split, since torch takes no rows of {self.path}, a {kind} "
+                "tensor. Split the batch yourself, and pass each rank's as fs.Microbatches(parts)."
+            ) from error
+
 
 def parse(value: Any, path: str = "batch", firm: bool = True, depth: int = _DEPTH) -> Part:
     if is_array(value):
-        return Part(path, value, value.shape[0], firm=firm)
+        # A nested tensor may have no `shape`.
+        rows = value.size(0) if isinstance(value, Tensor) else len(value)
+        return Part(path, value, rows, firm=firm)
     if type(value) in SCALARS or isinstance(value, Tensor | np.ndarray | np.generic):
         return Part(path, value)
     length = len(value) if is_sequence(value) else None
