@@ -3,6 +3,7 @@
 import copy
 import io
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import funcshard as fs
+from funcshard.step import writes
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 
@@ -336,3 +338,12 @@ def test_code_that_the_user_compiled_is_watched_too():
         state, _ = step(state, regression(), now)
         plain.step(loss_fn(plain.model, regression(), now))
     plain.check(state)
+
+
+def test_a_checksum_takes_its_weight_in_chunks_and_tells_them_apart(monkeypatch):
+    weight = torch.randn(4, 25)
+    whole = writes._checksum(weight)
+    monkeypatch.setattr(writes, "_CHUNK", 50)
+    with mock.patch("torch.arange", wraps=torch.arange) as arange:
+        assert writes._checksum(weight) == whole != writes._checksum(weight.flip(0))
+    assert {len(range(*call.args)) for call in arange.call_args_list} == {50}

@@ -19,6 +19,9 @@ from funcshard.step.bind import Weights
 Writes = dict[Storage, Tree]
 """New values for full leaves, which are the same on all ranks."""
 
+_CHUNK = 1 << 21
+"""How many words a checksum takes at a time, since it widens each to 8 bytes."""
+
 
 def agree_on_writes(bound: Sequence[Weights]) -> Writes:
     """All ranks call this together, once any of them has written to a weight."""
@@ -79,9 +82,16 @@ def _facts(write: Write) -> Tensor:
     """Whether the leaf changed, whether it did so again and again, and its checksum."""
     before, after, repeated = write
     differs = ((after != before) & ((after == after) | (before == before))).any()
-    words = after.reshape(-1).contiguous().view(torch.int16 if after.itemsize > 1 else torch.uint8)
-    # The factors differ by position, or two ranks that fill different rows alike would agree.
-    factors = torch.arange(1, 2 * len(words) + 1, 2, device=words.device).square_()
-    return torch.stack(
-        [differs, differs & (repeated if repeated is not None else False), (factors * words).sum()]
-    )
+    again = differs & (repeated if repeated is not None else False)
+    return torch.stack([differs, again, _checksum(after)])
+
+
+def _checksum(leaf: Tensor) -> Tensor:
+    words = leaf.reshape(-1).contiguous().view(torch.int16 if leaf.itemsize > 1 else torch.uint8)
+    total = torch.zeros((), dtype=torch.int64, device=leaf.device)
+    for start in range(0, len(words), _CHUNK):
+        chunk = words[start : start + _CHUNK]
+        # The factors differ by position, or two ranks that fill different rows alike would agree.
+        odd = torch.arange(2 * start + 1, 2 * (start + len(chunk)), 2, device=leaf.device)
+        total += odd.square_().mul_(chunk).sum()
+    return total
