@@ -153,6 +153,120 @@ def test_a_rank_without_the_handler_is_told_to_install_it():
         train(state, loss)
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_another_signal_waits_for_a_handler_that_saves(in_a_step, tmp_path):
+    def loss(model, batch):
+        signal.raise_signal(signal.SIGTERM)
+        return mse(model, batch)
+
+    def save(number, frame):
+        with mock.patch("os.fsync", lambda _: signal.raise_signal(signal.SIGUSR1)):
+            fs.save(state.latest(), tmp_path / "first")
+        fs.save(state.latest(), tmp_path / "second")
+        order.append(number)
+
+    state, order = small_state(), []
+    with (
+        handled_by(save, signal.SIGTERM),
+        handled_by(lambda number, _: order.append(number), signal.SIGUSR1),
+    ):
+        train(state, loss) if in_a_step else signal.raise_signal(signal.SIGTERM)
+        train(state.latest())
+    assert order == [signal.SIGTERM, signal.SIGUSR1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("place", ["before the signal", "in the handler", "in the step"])
+def test_loader_workers_that_die_of_sigterm_do_not_stop_the_save(place, number, tmp_path):
+    def kill_the_worker(now):
+        if now == place:  # A worker takes its parent's SIGTERM for a request to end.
+            os.system(f"kill -{int(number)} {worker.pid}")
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+            signal.raise_signal(signal.SIGCHLD)
+
+    def loss(model, batch):
+        kill_the_worker("in the step")
+        signal.raise_signal(signal.SIGTERM)
+        return mse(model, batch)
+
+    def save_and_exit(number, frame):
+        kill_the_worker("in the handler")
+        fs.save(state.latest(), tmp_path)
+        raise SystemExit
+
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=list))
+    next(batches)
+    [worker], state = batches._workers, train(small_state())
+    ending = SystemExit if number == signal.SIGTERM else RuntimeError
+    with handled_by(save_and_exit, signal.SIGTERM), pytest.raises(ending):
+        kill_the_worker("before the signal")
+        train(state, loss) if place == "in the step" else signal.raise_signal(signal.SIGTERM)
+    if number == signal.SIGTERM:
+        assert fs.load(tmp_path, like=state.latest()).step == state.latest().step
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGTERM])
+def test_a_handler_saves_the_extra_state_of_a_whole_step(number, tmp_path):
+    def slow(model, batch):
+        loss = mse(model, batch)
+        signal.raise_signal(number)
+        time.sleep(0.15)
+        return loss
+
+    state, fresh = train(fs.init(Counting(6, 3))), Counting(6, 3)
+    save = handled_by(lambda *_: fs.save(state.latest(), tmp_path), number)
+    with mock.patch.object(interrupts, "_PATIENCE", 0.01), save:
+        train(state, slow)
+    assert fs.load(tmp_path, like=fs.init(fresh)).step == fresh.calls == 2
+
+
+def test_a_stuck_step_with_extra_state_is_still_ended_and_its_save_warns(tmp_path, caplog):
+    def stuck(model, batch):
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+
+    state = fs.init(Counting(6, 3))
+    save = handled_by(lambda *_: preempt(fs.save(state, tmp_path)), signal.SIGTERM)
+    with mock.patch.object(interrupts, "_LONG_PATIENCE", 0.05), save, pytest.raises(Preempted):
+        train(state, stuck)
+    assert "interrupts a step" in caplog.text
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@pytest.mark.parametrize("collectives", [False, True])
+def test_a_handler_waits_out_an_evaluation_only_if_that_has_collectives(collectives, shard):
+    def loss(model, batch):
+        if collectives:
+            on_all_ranks(None)
+        if not seen:
+            signal.raise_signal(signal.SIGTERM)
+        seen.append(time.sleep(0.01))
+        return mse(model, batch)
+
+    state, seen = small_state(shard=shard), []
+    patience = mock.patch.object(interrupts, "_PATIENCE", 0.2)
+    with patience, handled_by(preempt, signal.SIGTERM), pytest.raises(Preempted):
+        fs.eval_step(loss)(state, fs.Microbatches([regression(4)] * 60))
+    assert (len(seen) == 60) == (collectives and fs.world_size() > 1)
+
+
 def run_the_recipe(folder, victims):
     """The manual's script, in which `victims` get SIGTERM during step 3. Returns how it ended."""
 

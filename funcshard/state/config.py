@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from funcshard.functional.blocks import ModuleSelector, assign_units
+from funcshard.functional.buffer_aliases import BufferAliases
 from funcshard.functional.changes import Changes
 from funcshard.functional.compiler import blocks_to_compile
 from funcshard.functional.messages import check_choice, check_count, check_flag
@@ -20,6 +21,7 @@ from funcshard.functional.stale import OwnCopies
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.parallel.world import TIMEOUT, rank
+from funcshard.weights import extra_state
 
 logger = logging.getLogger("funcshard")
 
@@ -62,7 +64,9 @@ class ModelSpec:
         self.fused_attention = fused_attention(slots.modules)
         self.overlapping = overlapping(slots)
         self.own_copies = OwnCopies(slots)
+        self.buffer_aliases = BufferAliases(slots)
         self.changes = Changes(slots)
+        self.has_extra_state = bool(extra_state.holders(slots.model))
         self._sparse: dict[torch.device, Tree] = {}
         self._warnings: set[str] = set()
 

@@ -12,6 +12,7 @@ from funcshard.data.batch import Splitter
 from funcshard.functional.messages import check_choice, digest
 from funcshard.functional.precision import autocast
 from funcshard.parallel.shard_group import full_copy, is_distributed
+from funcshard.parallel.views import identity_of
 from funcshard.parallel.world import connect
 from funcshard.runtime.interrupts import guarded, held
 from funcshard.runtime.tracebacks import filtered, filtered_context
@@ -20,6 +21,7 @@ from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.call import LossFn, calling, check_unchanged, refresh_edited, resolve_arguments
 from funcshard.step.metrics import Metrics, deferred_metrics
+from funcshard.step.patience import for_an_evaluation
 from funcshard.step.totals import Outputs, sum_over_ranks
 from funcshard.step.writes import agree_on_writes, changed_values, refuse
 
@@ -37,7 +39,7 @@ def gather(tree: T) -> T:
         return structure.unflatten(full_copy(x) if isinstance(x, Tensor) else x for x in leaves)
 
     pairs = zip(structure.paths(), leaves, strict=True)
-    sharded = [(path, leaf.shape, leaf.dtype) for path, leaf in pairs if is_distributed(leaf)]
+    sharded = [(path, identity_of(leaf)) for path, leaf in pairs if is_distributed(leaf)]
     if not sharded:
         return copies()
     call = connect().collective_call(f"gather of tree {digest(sharded)}")
@@ -97,6 +99,7 @@ def eval_step(
             arguments = resolve_arguments(storage, args, kwargs)
             salt, outputs = storage.count_evaluation(weights), Outputs()
             with calling(loss_fn, arguments, weights) as call, ExitStack() as stack:
+                stack.enter_context(for_an_evaluation(storage))
                 for each in call.weights:
                     stack.enter_context(each.evaluating())
                 for number, (part, examples) in enumerate(split(batch).parts):
