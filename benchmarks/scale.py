@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 import funcshard as fs
-from funcshard.runtime.channel import _FAN_OUT, _GLOO_FRAME
 
 SIZES = (8, 64, 512)
 
@@ -55,14 +54,7 @@ def print_unet() -> None:
         )
 
 
-def print_announcements() -> None:
-    print("| Ranks | Hops | Messages a rank sends | Bytes a rank sends |\n|--:|--:|--:|--:|")
-    for size in SIZES:
-        hops = next(hops for hops in range(size) if _FAN_OUT**hops >= size)
-        print(f"| {size} | {hops} | {hops * (_FAN_OUT - 1)} | {(size - 1) * _GLOO_FRAME:,} |")
-
-
 if __name__ == "__main__":
-    for table in (print_language_models, print_unet, print_announcements):
+    for table in (print_language_models, print_unet):
         table()
         print()

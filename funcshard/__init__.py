@@ -12,6 +12,7 @@ from funcshard.data.sampler import BatchSampler
 from funcshard.functional.precision import Precision
 from funcshard.functional.split import functionalize
 from funcshard.launcher.launch import launch
+from funcshard.launcher.rehearse import rehearse
 from funcshard.live import start_ranks
 from funcshard.optim.ema import EMA, ema_update
 from funcshard.parallel.world import rank, world_size
@@ -22,6 +23,7 @@ from funcshard.step.evaluate import bind, eval_step, gather
 from funcshard.step.halves import apply_gradients, value_and_grad
 from funcshard.step.loss import Weighted
 from funcshard.step.metrics import Metrics
+from funcshard.step.profile import profile
 from funcshard.step.train import train_step
 
 __all__ = [
@@ -46,8 +48,10 @@ __all__ = [
     "load",
     "optim",
     "plan",
+    "profile",
     "rank",
     "read_metadata",
+    "rehearse",
     "save",
     "set_trainable",
     "shard_batch",

@@ -81,6 +81,25 @@ def check_reduce(dtype, size, weights, accumulate, device="cpu"):
         assert_identical(result[-MARGIN:], before[-MARGIN:])
 
 
+def check_rows(dtype, size, weights, device="cpu"):
+    """Sources that are the rows of one strided tensor, as a collective leaves them."""
+    torch.manual_seed(size)
+    rows = torch.randn(len(weights), size + 2 * MARGIN, dtype=dtype, device=device)[
+        :, MARGIN:-MARGIN
+    ]
+    column = torch.tensor(weights, dtype=torch.float64, device=device)[:, None].repeat(1, 3)[:, 0]
+    expected = column @ rows.double()
+    rows[column == 0] = math.nan
+    sums, means = rows.new_empty(size, dtype=wide(dtype)), rows.new_empty(size + MARGIN).fill_(5)
+    assert uses_triton(sums)
+    ops.reduce(sums, [rows], [column], accumulate=False)
+    total = ops.average(means[:size], [rows], [column])
+    assert_close(sums.double(), expected, rtol=1e-5, atol=1e-5 * sum(weights))
+    assert_close(means[:size], (expected / sum(weights)).to(dtype))
+    assert_close(total, column.sum())
+    assert (means[size:] == 5).all()
+
+
 def adamw_step(leaves, grad, exp_avg, exp_avg_sq, ema, decay, applied=True):
     kinds = list(dict.fromkeys(leaf[2:] for leaf in leaves))
     settings = {

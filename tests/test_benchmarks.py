@@ -12,9 +12,21 @@ from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
 import funcshard as fs
-from benchmarks import agreement, bandwidth, contenders, host, kernel_time, one_gpu, speed
+from benchmarks import (
+    agreement,
+    bandwidth,
+    clusters,
+    contenders,
+    host,
+    kernel_time,
+    one_gpu,
+    overlap,
+    speed,
+    timeline,
+)
 from benchmarks.gpu_jobs import JOBS
 from benchmarks.workloads import WORKLOADS
+from funcshard.parallel.collectives import all_gather_single
 
 
 @pytest.mark.parametrize(("bf16", "end"), [(False, 8.9801), (True, 8.982), (True, np.nan)])
@@ -196,3 +208,28 @@ def test_an_ema_that_was_never_updated_is_named(monkeypatch):
     monkeypatch.setattr(contenders.ForeachEMA, "__call__", lambda self: None)
     distances["stuck"] = distance("plain")
     assert [text.split()[0] for text in agreement.stray_emas(distances, bf16=False)] == ["stuck"]
+
+
+def modelled_gather(waits):
+    """The modelled seconds of a matrix product and a gather that was started before it."""
+    model, rows, matrix = timeline.Timeline(1000, 1), torch.empty(8000), torch.ones(100, 100)
+    with model.running():
+        work = all_gather_single(rows, rows[:1000], async_op=True)
+        if waits == "before":
+            work.wait()
+        matrix @ matrix
+        work.wait()
+    return model.main.time
+
+
+def on_the_modelled_link():
+    times = [modelled_gather(waits) for waits in ("before", "after")]
+    return times, overlap.measure(blocks=2, tokens=1024), clusters.host_seconds(blocks=1, steps=1)
+
+
+def test_the_modelled_link_charges_only_for_what_is_waited_for():
+    times, exposed, host_times = fs.rehearse(on_the_modelled_link, world_size=8)
+    gather, product = 20e-6 + 1000 * 4 * 7000 / 350e9, 1000 * 2 * 100**3 / 400e12
+    assert times == pytest.approx([gather + product, max(gather, product)])
+    assert all(0 < waited < step for step, waited in exposed.values())
+    assert [rounds for _, rounds in host_times.values()] == [3, 3, 0, 0]

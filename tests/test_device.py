@@ -16,8 +16,7 @@ from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.ops import foreach
-from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.world import connect
+from funcshard.parallel.collectives import RankGroup
 from funcshard.runtime import device
 from funcshard.step import train
 from tests.hostile import HostRead, LateEvent, late_device, no_host_reads
@@ -87,8 +86,8 @@ def test_the_host_waits_only_for_the_step_before_and_only_once_backward_is_queue
         for _ in range(3):
             state, metrics = step(state, regression())
         assert (state.step, len(repr(state)) > 0) == (3, True)
-        kinds = ["backward", "download"] + ["backward", "download", "wait"] * 2
-        assert log == list(zip(kinds, [None, 0, None, 1, 0, None, 2, 1], strict=True))
+        kinds = ["backward", "download"] + ["backward", "wait", "download"] * 2
+        assert log == list(zip(kinds, [None, 0, None, 0, 1, None, 1, 2], strict=True))
         if fs.rank() == 0:  # Alone, as a logger would.
             assert math.isfinite(metrics.loss)
             assert log[-1] == ("wait", 2)
@@ -139,13 +138,12 @@ def test_so_does_a_mesh():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("missing", [(ShardGroup, "drain"), (LateEvent, "synchronize")])
+@pytest.mark.parametrize("missing", [(RankGroup, "wait"), (LateEvent, "synchronize")])
 def test_a_planted_missing_wait_is_caught(missing):
     # Where a bucket's bytes are NaN, so is its weight. Both ranks then fail in the same place.
     with pytest.raises((AssertionError, ValueError)), late_device():  # noqa: SIM117
-        with mock.patch.object(*missing, lambda _: None):
+        with mock.patch.object(*missing, lambda *_: None):
             play(routes("grads"))
-    connect().in_flight.clear()
 
 
 def test_metrics_that_were_never_read_compare_copy_and_pickle_as_plain_ones():

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 import funcshard as fs
 from funcshard.launcher.launch import environment, host_store
-from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import Peer, Transport
+from funcshard.parallel.collectives import RankGroup
+from funcshard.parallel.transport import Transport
 from funcshard.parallel.unshard import Unsharder
 from funcshard.parallel.world import connect
 from funcshard.runtime import channel, descriptors, failures, watchdog
@@ -102,7 +102,8 @@ def step_into(fault, victim, place, link, shard, fan_out=8):
         hidden.register_hook(lambda _: strike(at="backward"))
         return (model[2:](hidden) - batch["y"]).square().mean()
 
-    before(*((Peer, "_send") if link == "peer" else (ShardGroup, "_start_pairwise")), at="transfer")
+    sends = (Transport, "reduce_scatter") if link == "peer" else (RankGroup, "_start_pairwise")
+    before(*sends, at="transfer")
     before(ParamGroup, "write_weights", at="update")
     dist.barrier()
     started = time.monotonic()
@@ -205,10 +206,19 @@ def test_the_watchdog_frees_a_host_that_waits_for_its_gpu():
     check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
 
 
-def run_out_of_memory(owner, method, shard, has_data=True):
-    """Rank 1 cannot allocate in its first step. Returns what that step and the next one give."""
-    state = fs.init(mlp(), shard=shard, transport="collective", bucket_size=1024)
-    full = mock.patch.object(owner, method, side_effect=torch.OutOfMemoryError("It is full"))
+def run_out_of_memory(owner, method, shard, has_data=True, warm=False, times=1):
+    """Rank 1 cannot allocate in a step. Returns what that step and the next one give."""
+
+    def allocate(*args):
+        if next(calls) < times:
+            raise torch.OutOfMemoryError("It is full")
+        return real(*args)
+
+    state = fs.init(mlp(), fs.optim.sgd(0), shard=shard, transport="collective", bucket_size=64)
+    if warm:
+        state, _ = fs.train_step(mse)(state, regression())
+    real, calls = getattr(owner, method), itertools.count()
+    full = mock.patch.object(owner, method, allocate)
     batch, outcomes = regression() if has_data or fs.rank() == 0 else None, []
     for fault in (full if fs.rank() == 1 else nullcontext(), nullcontext()):
         try:
@@ -222,8 +232,10 @@ def run_out_of_memory(owner, method, shard, has_data=True):
 @pytest.mark.parametrize(
     "place", [(Reducer, "_shard", "grads"), (Unsharder, "_allocate", "params")]
 )
-def test_training_goes_on_after_one_rank_has_run_out_of_memory(place):
-    for first, second in reports(run_out_of_memory, *place, victim=None, ranks=2, linger=True):
+@pytest.mark.parametrize(("has_data", "warm"), [(True, False), (True, True), (False, True)])
+def test_training_goes_on_after_one_rank_has_run_out_of_memory(place, has_data, warm):
+    job = run_out_of_memory, *place, has_data, warm
+    for first, second in reports(*job, victim=None, ranks=2, linger=True):
         assert first.startswith("OutOfMemoryError: rank 1 failed")
         assert second == pytest.approx(mse(mlp(), regression()).item())
 
@@ -243,7 +255,7 @@ def fail_to_begin_a_queued_transfer():
     "job",
     [
         (run_out_of_memory, Transport, "reduce_scatter", "grads"),
-        (run_out_of_memory, Unsharder, "_allocate", "params", False),
+        (run_out_of_memory, Unsharder, "_allocate", "params", False, False, 99),
         (fail_to_begin_a_queued_transfer,),
     ],
 )

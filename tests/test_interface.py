@@ -9,8 +9,9 @@ from funcshard.checkpoint.background import Saving
 from funcshard.notebook.ranks import LiveRanks
 from funcshard.optim.rule import Step
 from funcshard.state.plan import Cost
+from funcshard.step.profile import Profile
 
-RETURNED = [fs.State, fs.Metrics, fs.Plan, Cost, Saving, LiveRanks, Step]
+RETURNED = [fs.State, fs.Metrics, fs.Plan, Cost, Profile, Saving, LiveRanks, Step]
 """Users get these from funcshard, so their constructors are no part of the interface."""
 
 

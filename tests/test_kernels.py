@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from funcshard.ops.backend import INTERPRETER_BLOCK as BLOCK
 from tests.interpreter import interpreted
-from tests.kernel_checks import DTYPES, Leaf, check_casts, check_reduce, check_update
+from tests.kernel_checks import DTYPES, Leaf, check_casts, check_reduce, check_rows, check_update
 
 pytest.importorskip("triton")
 
@@ -70,3 +70,9 @@ def test_update_is_adamw_then_ema_then_a_cast(run, dtype, leaves, destinations, 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_casts_are_bit_exact(run, dtype):
     run(check_casts, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 3, 24])
+def test_any_number_of_rows_is_summed_or_averaged_in_one_launch(run, dtype, rows):
+    run(check_rows, dtype, BLOCK + 1, ([0.3, 0.0, 7.0] * 8)[:rows])

@@ -96,3 +96,16 @@ def test_the_launches_that_leave_buffers_out_compile():
 def test_a_size_beyond_32_bits_reaches_the_kernel_whole():
     kernel = compiled("reduce", 90, torch.empty(1 << 32, device="meta"), [], [], True)
     assert kernel.src.signature["size"] == "i64"
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("count", [2, 64])
+def test_the_rows_of_a_collective_are_read_in_vectors_a_few_at_a_time(count, gpu, tmp_path):
+    rows = torch.zeros(count, SIZE + 64, dtype=torch.bfloat16)
+    sources, weights, block = rows[:, 64:], rows.view(torch.float64)[:, 0], kernels.BLOCK
+    summed = compiled("reduce", gpu, torch.zeros(SIZE), [sources], [weights], False)
+    averaged = compiled("average", gpu, sources[0], sources, weights)
+    for kernel, stored in [(summed, 4 * block), (averaged, 2 * block)]:
+        loaded, found = vector_bytes(kernel)
+        assert loaded >= min(count, 8) * 2 * block and found == stored
+        assert_no_spills(kernel, tmp_path)

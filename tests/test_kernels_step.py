@@ -86,23 +86,19 @@ def watch(job, pauses=random_pauses, sabotage=None):
     """Run `job` with pauses and without the twins. Returns its result, and the launches."""
     from funcshard.ops import kernels
 
-    launches, pause, allocate, next_turn = (
-        Counter(),
-        pauses(),
-        peer_memory.allocate,
-        Peer._next_turn,
-    )
+    launches, pause = Counter(), pauses()
+    allocate, reduce_scatter = peer_memory.allocate, Peer.reduce_scatter
 
     def slow_memory(*args):
         shared = allocate(*args)
-        barrier = (lambda: None) if sabotage == "no barrier" else shared.barrier
-        return shared._replace(barrier=pausing(pause, "barrier")(barrier))
+        if sabotage == "no barrier":
+            shared = shared._replace(arrive=lambda: None, wait=lambda: None)
+        return shared._replace(wait=pausing(pause, "barrier")(shared.wait))
 
-    def slow_turn(self, *args):
+    def slow_staging(self, width, dtype, fill, *args):
         if sabotage == "one send buffer":
-            self._turn = 1
-        with pausing(pause, "staging"):
-            return next_turn(self, *args)
+            self._turn = 0
+        reduce_scatter(self, width, dtype, pausing(pause, "staging")(fill), *args)
 
     with ExitStack() as stack:
         for name in ("reduce", "update"):
@@ -111,7 +107,7 @@ def watch(job, pauses=random_pauses, sabotage=None):
         for module in (REDUCE, UPDATE):
             stack.enter_context(mock.patch.object(module, "twin", None))
         stack.enter_context(mock.patch.object(peer_memory, "allocate", slow_memory))
-        stack.enter_context(mock.patch.object(Peer, "_next_turn", slow_turn))
+        stack.enter_context(mock.patch.object(Peer, "reduce_scatter", slow_staging))
         return job(), launches
 
 

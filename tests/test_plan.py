@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
-from funcshard.parallel.shard_group import ShardGroup
+from funcshard.parallel.collectives import RankGroup
 from funcshard.step.update import update_and_average
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS
@@ -86,7 +86,7 @@ def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     options = {"keep_gathered": True, **SETTINGS[setting]}
     state = fs.init(network(), shard=shard, transport="collective", bucket_size=4096, **options)
     sent = []
-    pairwise, all_to_all = ShardGroup._start_pairwise, ShardGroup.all_to_all
+    pairwise, all_to_all = RankGroup._start_pairwise, RankGroup.all_to_all
 
     def count_rows(shard_group, out, rows):
         sent.append(sum(row.nbytes for row in rows[1:]))
@@ -96,7 +96,7 @@ def test_traffic_agrees_with_what_a_step_sends(shard, setting):
         sent.append((sum(sizes) - sizes[shard_group.index]) * flat.itemsize)
         return all_to_all(shard_group, flat, sizes, received)
 
-    with mock.patch.multiple(ShardGroup, _start_pairwise=count_rows, all_to_all=count_parts):
+    with mock.patch.multiple(RankGroup, _start_pairwise=count_rows, all_to_all=count_parts):
         fs.train_step(mse, microbatches=2, autodiff="autograd")(state, regression())
     total = torch.tensor(sum(sent))
     torch.distributed.all_reduce(total)
@@ -157,3 +157,12 @@ def test_gradients_take_their_memory_only_as_backward_reaches_them():
         gc.unfreeze()
     whole = 16 * 64 * 65 * 4 / fs.world_size()
     assert [(size - seen[0]) / whole for size in seen] == pytest.approx([0, 0.25, 0.75], abs=0.2)
+
+
+def test_a_large_model_has_larger_buckets_unless_their_size_is_given():
+    def transport(layers, **options):
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Linear(1 << 15, 1 << 15, bias=False) for _ in range(layers)))
+        return fs.plan(model, world_size=8, **options).levels["grads"].parts["transport"] >> 20
+
+    assert (transport(4), transport(5), transport(5, bucket_size=1 << 24)) == (128, 512, 128)

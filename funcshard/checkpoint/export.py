@@ -17,6 +17,7 @@ from funcshard.functional.attributes import Snapshot, bound
 from funcshard.functional.messages import check_count, listing
 from funcshard.functional.select import Selector, select
 from funcshard.functional.slots import Slots, Tree, as_parameters, is_persistent
+from funcshard.parallel.world import check_not_rehearsing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened
@@ -60,6 +61,7 @@ def export(
             state holds it in, which for a trainable leaf is fp32.
         max_file_size: In a folder, weights of more bytes than this are split, with an index.
     """
+    check_not_rehearsing("export")
     with opened(state, f"an export of {weights}") as storage:
         target, leaves = as_path(path), _leaves(storage, weights)
         check_count("max_file_size", max_file_size)

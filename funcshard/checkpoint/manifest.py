@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from funcshard.parallel import schedule
 from funcshard.state.progress import Progress
 from funcshard.weights.bounded import check_size, parse
 from funcshard.weights.writing import CODES, DTYPES
@@ -106,6 +107,7 @@ def encode(manifest: Manifest) -> bytes:
     fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
     fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
     fields |= {"late": manifest.late} if manifest.late else {}
+    fields |= {"schedules": progress.schedules} if progress.schedules else {}
     fields["crc32"] = checksum(fields)
     text = ("{\n" + ",\n".join(map(_lines, fields.items())) + "\n}\n").encode()
     try:
@@ -191,10 +193,12 @@ def _decode(fields: dict[str, Any]) -> Manifest:
     }
     for key, entry in tensors.items():
         _require(entry.rows * shards >= (entry.shape[0] if entry.shape else 1), f"rows of {key}")
+    schedules = schedule.with_latest({}, fields.get("schedules", {}))
+    _require(all(map(schedule.parse, schedules.values())), "schedules")
     manifest = Manifest(
         id=fields["id"],
         shards=shards,
-        progress=Progress(loss_scale=scale, attributes=attributes, **counts),
+        progress=Progress(loss_scale=scale, attributes=attributes, schedules=schedules, **counts),
         metadata=fields["metadata"],
         trained={
             name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))

@@ -16,6 +16,7 @@ from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_cod
 from funcshard.functional.messages import check_flag
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, select
+from funcshard.parallel.world import check_not_rehearsing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
@@ -57,6 +58,7 @@ def save_to(
     afterwards: Callable[[Path], None] = lambda folder: None,
 ) -> Saving:
     """`choose_folder` runs on all ranks, and `afterwards` on rank 0 on success."""
+    check_not_rehearsing("save")
     begun = None
     try:
         with opened(state, "save") as storage:

@@ -65,8 +65,8 @@ def memory_table(heading: str, costs: Mapping[str, Any], traffic: bool) -> Table
         Row(
             [
                 label,
-                *(_format_bytes(cost.parts[part]) for part in parts),
-                *(_format_bytes(getattr(cost, total)) for total in totals),
+                *(format_bytes(cost.parts[part]) for part in parts),
+                *(format_bytes(getattr(cost, total)) for total in totals),
             ],
             bar=[(_PARTS[part], cost.parts[part] / largest) for part in parts],
         )
@@ -87,7 +87,7 @@ def format_count(count: int) -> str:
     return f"{count:,}" if count < 10_000 else _scaled(count, 1000, ["", "k", "M", "B", "T"])
 
 
-def _format_bytes(count: int) -> str:
+def format_bytes(count: int) -> str:
     return _scaled(count, 1024, [" B", " KiB", " MiB", " GiB", " TiB"])
 
 

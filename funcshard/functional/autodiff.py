@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from funcshard.functional.kept import (
     let_kept_tensors_be_copied,
     release_cached_tensors,
     tensor_attributes_wrapped,
 )
+from funcshard.functional.lazy import Lazy
 from funcshard.functional.remat import is_switched_on
 from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.watched import unwatched
@@ -98,7 +100,10 @@ def with_autograd(forward: Forward, leaves: Tree, sink: Sink, options: Options) 
         if grad is not None:
             sink(name, grad)
 
-    aliases = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
+    aliases = {
+        name: (leaf.alias() if isinstance(leaf, Lazy) else leaf.detach()).requires_grad_()
+        for name, leaf in leaves.items()
+    }
     try:
         with torch.enable_grad():
             loss, counts = forward(aliases)
@@ -133,6 +138,12 @@ def upstream(node: Any) -> set[Edge]:
                 seen.add(edge)
                 stack.append(edge[0])
     return seen
+
+
+def may_communicate(loss: Tensor) -> bool:
+    """Whether backward runs any code but the formulas of torch's own local operators."""
+    nodes = filter(None, {loss.grad_fn, *(node for node, _ in upstream(loss.grad_fn))})
+    return any(isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in nodes)
 
 
 def leaves_behind(loss: Tensor) -> list[Tensor]:

@@ -17,8 +17,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from funcshard.functional import gathered
 from funcshard.functional.autodiff import Edge, upstream
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
 from funcshard.functional.lazy import Lazy
@@ -194,31 +195,12 @@ def _with_full_weights(slots: Slots, run: Callable[..., Any], /, *args: Any, **k
     lazy = {name: leaf for name, leaf in slots.parameters().items() if isinstance(leaf, Lazy)}
     full = as_parameters({name: _Gather.apply(leaf) for name, leaf in lazy.items()})
     sources = {full[name].data_ptr(): leaf for name, leaf in lazy.items() if leaf.numel()}
-    # Under activation checkpointing nothing is saved anyway, and these hooks would override its.
-    checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    hooks = torch.autograd.graph.saved_tensors_hooks(partial(_pack, sources), lambda get: get())
+    pack = partial(gathered.pack, sources, lambda tensor: tensor.untyped_storage().data_ptr())
+    # Under activation checkpointing nothing is saved anyway.
+    hooks = nullcontext() if gathered.has_hooks() else saved_tensors_hooks(pack, gathered.unpack)
     try:
         slots.assign(full)
-        with nullcontext() if checkpointed else hooks:
+        with hooks:
             return run(*args, **kwargs)
     finally:
         slots.assign(lazy)
-
-
-def _pack(sources: dict[int, Lazy], tensor: Tensor) -> Callable[[], Tensor]:
-    """Save any view of a gathered weight as the way to get it again."""
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided
-    lazy = sources.get(tensor.untyped_storage().data_ptr()) if plain else None
-    if lazy is not None and lazy.dtype == tensor.dtype:
-        view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda: lazy.fetch().as_strided(*view)
-    return partial(_unchanged, tensor.detach(), writes_to(tensor))
-
-
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Autograd makes this check itself only where there are no hooks."""
-    if writes_to(tensor) != version:
-        raise RuntimeError(
-            f"A tensor of shape {tuple(tensor.shape)} that backward needs was changed in place."
-        )
-    return tensor

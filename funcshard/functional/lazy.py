@@ -71,7 +71,12 @@ class Lazy(Tensor):
         return _wrap(like, device, _Source(name, fetch), ())
 
     def fetch(self) -> Tensor:
-        return _viewed(self._views, self._source.fetch())
+        values = self._source.fetch()
+        return _viewed(self._views, values) if self._views else values
+
+    def alias(self) -> "Lazy":
+        """`detach()`, at a third of the cost."""
+        return self._alias(self._like, self._views)
 
     def allow_writes(self, before_write: Callable[[str], None]) -> None:
         self._source.before_write = before_write
@@ -111,6 +116,8 @@ class Lazy(Tensor):
             # `weight.t()`, and under autocast a cast of that.
             if op is aten.detach.default:
                 return first._alias(first._like, first._views)
+            if op is aten._unsafe_view.default:  # The fast path calls this for each weight.
+                return first.fetch().view(args[1])
             if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
                 raise ValueError(
                     f"The model reshapes {first._source.name} in place with {op}, which a sharded "

@@ -6,8 +6,9 @@ checkpointing would recompute with the module's own stale weights.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import compress
 from operator import attrgetter, getitem
 from typing import Any
@@ -75,6 +76,10 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 def member_dicts(modules: Sequence[nn.Module]) -> list[Any]:
     """The dicts of the modules' children and parameters."""
     return [members for module in modules for members in (module._modules, module._parameters)]
+
+
+def hold_parameters_in(module: nn.Module, holder: MutableMapping[str, Any]) -> None:
+    vars(module)["_parameters"] = holder
 
 
 def buffer_dicts(modules: Sequence[nn.Module]) -> list[dict[str, Any]]:
@@ -178,6 +183,16 @@ class Slots:
                     self.places.setdefault(first, []).append((holder, key))
                     seen.append(tensor)
         return list(first_names.values())
+
+    @cached_property
+    def parameter_owners(self) -> list[tuple[nn.Module, dict[str, Any], list[str]]]:
+        """Each module that has parameters, with their dict and their names."""
+        names: dict[int, list[str]] = {}
+        for name in self.parameter_names:
+            for holder, _ in self.places[name]:
+                names.setdefault(id(holder), []).append(name)
+        holders = ((module, module._parameters) for module in self.modules)
+        return [(module, h, names[id(h)]) for module, h in holders if id(h) in names]
 
     def read(self, name: str) -> Tensor:
         holder, key = (self.places.get(name) or self._late[name])[0]

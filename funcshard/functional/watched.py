@@ -9,6 +9,7 @@ This is the only use of `__torch_function__` on weights, and of the private call
 import sys
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from funcshard.functional.gathered import run_on_gathered
 from funcshard.functional.lazy import Lazy
 
 unwatched = torch._C.DisableTorchFunctionSubclass
@@ -29,6 +31,9 @@ watchers: list[Callable[[Tensor, Tensor | None], bool]] = []
 """Each is told of a tensor that is about to be written to, and of its new `.data` if that is how.
 It answers whether the tensor is one of its own. Backward has threads of its own on a GPU, so all
 threads share this list."""
+
+seen_by_dynamo = False
+"""Whether any compiled code takes bound weights."""
 
 # These neither write to an argument nor return a view of one. Any other is only slower.
 _READS = frozenset(
@@ -77,10 +82,15 @@ class Watched(Tensor, metaclass=_RelatedToParameter):
         cls, func: Any, classes: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         if is_dynamo_compiling():
+            _note_dynamo()
             if not _may_write(func, args, kwargs or {}):  # A write breaks the graph.
                 with unwatched():
                     return func(*args, **kwargs or {})
-        elif func in _READS and classes == (Watched,) and not (kwargs and "out" in kwargs):
+        elif (
+            func in _READS
+            and _ONLY_WATCHED.issuperset(classes)
+            and not (kwargs and "out" in kwargs)
+        ):
             return _call_unwatched(func, classes, args, kwargs or {})
         return _call_eagerly(func, args, kwargs or {})
 
@@ -94,13 +104,46 @@ class Watched(Tensor, metaclass=_RelatedToParameter):
         _call_eagerly(_DATA.__set__, (self, value), {})
 
 
+class BoundLazy(Lazy):
+    """A sharded weight in its module. Its views are plain `Lazy`, which also notices writes."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, classes: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if is_dynamo_compiling():
+            return outside_the_graph(_call_as_lazy, func, args, kwargs or {})
+        if func not in _READS or not _ONLY_LAZY.issuperset(classes):
+            return _call_as_lazy(func, args, kwargs or {})
+        with unwatched():
+            return run_on_gathered(func, args, kwargs or {})
+
+
+# Functions that are written in Python also list the class of plain tensors.
+_ONLY_WATCHED, _ONLY_LAZY = frozenset({Watched, Tensor}), frozenset({BoundLazy, Tensor})
+
+
+def _call_as_lazy(func: Any, args: tuple, kwargs: dict) -> Any:
+    """The classes of the other arguments then have their say, as if the weights had none."""
+    leaves = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type, var-annotated]
+    weights: list[Any] = [leaf for leaf in leaves if type(leaf) is BoundLazy]
+    try:
+        for weight in weights:
+            weight.__class__ = Lazy
+        with nullcontext() if weights else unwatched():
+            return func(*args, **kwargs)
+    finally:
+        for weight in weights:
+            weight.__class__ = BoundLazy
+
+
 @cache
 def bound_class(own: type, actual: type) -> type:
     """The class for a tensor of the class `actual`, in the place of one of the class `own`."""
     is_custom = own not in (nn.Parameter, Tensor) and own.__basicsize__ == Tensor.__basicsize__
-    base = Watched if is_plain(actual) else actual
+    base = Watched if is_plain(actual) else Lazy if actual is BoundLazy else actual
     if base not in (Watched, Lazy) or not (is_custom and is_plain(own)):
-        return base
+        return BoundLazy if base is Lazy else base
     # Libraries tell their own parameters by the name of the class.
     return types.new_class(own.__name__, (base, own), {}, lambda body: body.update(own_class=own))
 
@@ -198,7 +241,18 @@ def _is_writer(func: Any) -> bool:
     return name in _WRITES or collective
 
 
+def _note_dynamo() -> None:
+    global seen_by_dynamo
+    seen_by_dynamo = True
+
+
+@torch._disable_dynamo
+def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
+    return function(*args)
+
+
 # What `torch.compiler.assume_constant_result` does, without the import of Dynamo.
+_note_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _is_writer._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from funcshard.functional.messages import check_count
 from funcshard.launcher.pickling import Definitions, Outcome, pack_job, unpack_outcome
 from funcshard.launcher.processes import KILL_DELAY, Worker, start_monitor
-from funcshard.parallel.coordinator import RankTraceback
+from funcshard.parallel.relay import RankTraceback
 from funcshard.parallel.world import world_size
 from funcshard.runtime.event_loop import cancellable
 from funcshard.runtime.interrupts import uninterrupted

@@ -4,7 +4,7 @@ import traceback
 from typing import NamedTuple
 
 from funcshard.functional.messages import listing
-from funcshard.parallel.coordinator import RankTraceback
+from funcshard.parallel.relay import RankTraceback
 from funcshard.parallel.world import rank
 from funcshard.runtime.tracebacks import filtered_traceback
 

@@ -34,9 +34,9 @@ def chunk_cat(tensors: Sequence[Tensor], rows: Tensor) -> None:
     torch._chunk_cat([tensor.contiguous() for tensor in tensors], 0, len(rows), out=rows)
 
 
-def split_columns(rows: Tensor, targets: Sequence[Tensor]) -> None:
+def split_columns(rows: Tensor, targets: Sequence[Tensor], widths: list[int] | None = None) -> None:
     """Copy the columns of `rows` to `targets` in turn, as in FSDP2's copy-out."""
-    sizes = [target.shape[-1] for target in targets]
+    sizes = widths or [target.shape[-1] for target in targets]
     torch.split_with_sizes_copy(rows, sizes, rows.ndim - 1, out=list(targets))
 
 

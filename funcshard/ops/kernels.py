@@ -4,7 +4,9 @@ bf16 goes through integer operations, because Triton's interpreter gets its cast
 the code that the interpreter checks is the code that a GPU runs.
 """
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -45,13 +47,38 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.jit
+def add_rows(
+    total: tl.tensor,
+    source: tl.tensor,
+    weights: tl.tensor,
+    at: tl.tensor,
+    size: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """Unrolled a few rows at a time, so that their loads are in flight together."""
+    for _ in range(ROWS // UNROLL):
+        for _ in tl.static_range(UNROLL):
+            weight = tl.load(weights).to(total.dtype)
+            # Not `inside & (weight != 0)`, on which Triton's interpreter fails.
+            wanted = at < tl.where(weight != 0, size, 0)
+            total += weight * load_as(source + at, wanted, total.dtype)
+            source, weights = source + strides[0], weights + strides[1]
+    return total
+
+
+@triton.jit
 def reduce_kernel(
     out: tl.tensor,
     sources: tl.tuple,
     weights: tl.tuple,
     squares: tl.tensor,
     size: tl.tensor,  # Triton reads `int` as 32 bits, which a large buffer overflows.
+    strides: tl.tuple,
     SOURCES: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -63,10 +90,7 @@ def reduce_kernel(
     else:
         total = tl.zeros([BLOCK], out.dtype.element_ty)
     for i in tl.static_range(SOURCES):
-        weight = tl.load(weights[i]).to(total.dtype)
-        # Not `inside & (weight != 0)`, on which Triton's interpreter fails.
-        wanted = at < tl.where(weight != 0, size, 0)
-        total += weight * load_as(sources[i] + at, wanted, total.dtype)
+        total = add_rows(total, sources[i], weights[i], at, size, strides, ROWS, UNROLL)
     if SOURCES > 0 or not ACCUMULATE:
         tl.store(out + at, total, mask=inside)
     # One partial sum per program, where an atomic add would make the norm vary from run to run.
@@ -86,12 +110,59 @@ def launch_reduce(
             tuple(weights[batch]) or (out,),
             squares,
             len(out),
+            **_rows(sources[0], weights[0]) if sources else _rows(out, out),
             SOURCES=len(sources[batch]),
             ACCUMULATE=accumulate or first > 0,
             BLOCK=BLOCK,
             num_warps=WARPS,
         )
     return squares.sum(dtype=torch.float64)
+
+
+def _rows(source: Tensor, weights: Tensor) -> dict[str, Any]:
+    if source.ndim == 1:
+        return {"strides": (0, 0), "ROWS": 1, "UNROLL": 1}
+    strides, rows = (source.stride(0), weights.stride(0)), len(source)
+    return {"strides": strides, "ROWS": rows, "UNROLL": math.gcd(rows, MAX_SOURCES)}
+
+
+@triton.jit
+def average_kernel(
+    out: tl.tensor,
+    source: tl.tensor,
+    weights: tl.tensor,
+    total_weight: tl.tensor,
+    size: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    at = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = add_rows(tl.zeros([BLOCK], WIDE), source, weights, at, size, strides, ROWS, UNROLL)
+    weight = tl.load(weights)
+    for row in tl.static_range(1, ROWS):
+        weight += tl.load(weights + row * strides[1])
+    store_rounded(out + at, total / weight.to(WIDE), at < size)
+    tl.store(total_weight, weight, mask=program == 0)
+
+
+def launch_average(out: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    total_weight = weights.new_empty(())
+    average_kernel[(triton.cdiv(len(out), BLOCK),)](
+        out,
+        rows,
+        weights,
+        total_weight,
+        len(out),
+        **_rows(rows, weights),
+        WIDE=tl.float64 if out.dtype == torch.float64 else tl.float32,
+        BLOCK=BLOCK,
+        num_warps=WARPS,
+    )
+    return total_weight
 
 
 def coefficients(rule: FusedAdamW, step: Step) -> list[float]:

@@ -1,6 +1,7 @@
 """Reduce: a weighted sum of N sources, with the sum of squares of the result."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -19,9 +20,10 @@ def reduce(
 ) -> Tensor:
     """Add `weight * source` to `out` for each source in order, in the dtype of `out`.
 
-    All tensors are flat. Each weight is a float64 scalar on the device. A source of weight 0 is
-    ignored, whatever it holds. With `accumulate=False`, `out` starts from zero. Returns the float64
-    sum of squares of `out`, so `reduce(out)` just measures it, and then `out` may be 16-bit.
+    `out` is flat. So is each source, and its weight is a float64 scalar on the device. Or each has
+    rows that are such sources, and a vector of weights. A source of weight 0 is ignored, whatever
+    it holds. With `accumulate=False`, `out` starts from zero. Returns the float64 sum of squares of
+    `out`, so `reduce(out)` just measures it, and then `out` may be 16-bit.
     """
     if uses_triton(out):
         from funcshard.ops.kernels import launch_reduce
@@ -31,12 +33,29 @@ def reduce(
     return twin(out, sources, weights, accumulate)
 
 
+def average(out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """Store the weighted mean of the sources in `out`, rounded once. Returns the total weight."""
+    if uses_triton(out) and len(sources) == 1:
+        from funcshard.ops.kernels import launch_average
+
+        with torch.cuda.device_of(out):
+            return launch_average(out, sources[0], weights[0])
+    sums = torch.empty_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
+    reduce(sums, sources, weights, accumulate=False)
+    total = torch.cat([weight.reshape(-1) for weight in weights]).sum()
+    torch.div(sums, total, out=out)
+    return total
+
+
 def twin(
     out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor], accumulate: bool
 ) -> Tensor:
+    if sources and sources[0].ndim == 2:
+        sources, weights = [*chain.from_iterable(sources)], [*chain.from_iterable(weights)]
     size, wide = chunk_size(out) // 2, torch.promote_types(out.dtype, torch.float32)
     squares = []
-    for chunk, *parts in zip(*(tensor.split(size) for tensor in (out, *sources)), strict=True):
+    chunks = [[t] if out.numel() <= size else t.split(size) for t in (out, *sources)]
+    for chunk, *parts in zip(*chunks, strict=True):
         if not accumulate:
             chunk.zero_()
         for part, weight in zip(parts, weights, strict=True):
@@ -47,4 +66,4 @@ def twin(
         chunk = chunk.to(wide)
         squares.append(chunk.dot(chunk))
     # Summed in double: one fp32 norm over 16M elements is off by 1e-3.
-    return torch.stack(squares).sum(dtype=torch.float64)
+    return (squares[0] if len(squares) == 1 else torch.stack(squares)).sum(dtype=torch.float64)

@@ -110,7 +110,7 @@ class _Call:
         base, group, is_new = first.base, first.base.group, self._name.startswith("new_")
         fills = len(self._operands) == 1 and (self._written or self._name.endswith("_like"))
         # Every rank draws the full tensor, so that equal seeds give what one rank would draw.
-        draws_alone = is_random and fills and first.is_split and group.replicate_group is None
+        draws_alone = is_random and fills and first.is_split and group.replicas is None
         fulls: dict[Base, Tensor] = {}
 
         def full(operand: View | Tensor) -> Tensor:

@@ -17,10 +17,10 @@ _MAY_SHARE_A_GPU = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 class PeerMemory(NamedTuple):
     buffers: list[Tensor]
     """Every rank's bytes, in the group's order."""
-    barrier: Callable[[], object]
-    """What any rank wrote before this, all can read after it. On CUDA it orders the streams."""
-    ordered_by_rounds: bool
-    """Whether any round of the coordinator does as well as `barrier`."""
+    arrive: Callable[[], object]
+    wait: Callable[[], object]
+    """The two halves of a barrier: what any rank wrote before the first, all can read after the
+    second. On CUDA the barrier orders the streams, and the host does not wait."""
 
 
 def why_unreachable(shard_group: ShardGroup) -> str | None:
@@ -47,7 +47,8 @@ def allocate(shard_group: ShardGroup, size: int) -> PeerMemory:
 
 def _memfd(shard_group: ShardGroup, size: int) -> PeerMemory:
     """Unlike /dev/shm, a memfd has no quota, and no name to outlive a `kill -9`."""
-    world = shard_group.world
+    world, channel = shard_group.world, shard_group.world.channel
+    assert channel is not None
     descriptor = os.memfd_create("funcshard")
     try:
         os.ftruncate(descriptor, size)
@@ -56,10 +57,21 @@ def _memfd(shard_group: ShardGroup, size: int) -> PeerMemory:
             options: dict[str, Any] = {"size": size, "dtype": torch.uint8, "device": "cpu"}
             buffers = [torch.from_file(paths[r], shared=True, **options) for r in shard_group.ranks]
             world.coordinator.exchange()
+            pipes = channel.barrier_pipes(shard_group.partition, world.coordinator.exchange)
     finally:
         os.close(descriptor)
-    # A round goes through the kernel, which orders memory on any architecture.
-    return PeerMemory(buffers, lambda: world.coordinator.exchange(), True)
+
+    def arrive() -> None:
+        pipes.send(b".")  # That goes through the kernel, which orders memory on any architecture.
+        world.count_transfer()
+
+    def wait() -> None:
+        with held(), channel.waiting("transfer"):
+            if not pipes.wait(world.coordinator.timeout, leaving=lambda: channel.lost):
+                raise RuntimeError(channel.lost)
+        pipes.read(1)
+
+    return PeerMemory(buffers, arrive, wait)
 
 
 def _symmetric(shard_group: ShardGroup, size: int) -> PeerMemory:
@@ -86,4 +98,4 @@ def _symmetric(shard_group: ShardGroup, size: int) -> PeerMemory:
         mine if index == shard_group.index else handle.get_buffer(index, (size,), torch.uint8)
         for index in range(shard_group.size)
     ]
-    return PeerMemory(buffers, barrier, False)
+    return PeerMemory(buffers, barrier, lambda: None)

@@ -1,45 +1,69 @@
-"""The ranks that a state is sharded over, and the plain collectives among them."""
+"""The ranks that a state is sharded over."""
 
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcshard.parallel.collectives import RankGroup, all_gather_single, backend_of
 from funcshard.parallel.layout import Layout
 from funcshard.parallel.world import World, connect
-from funcshard.runtime.device import record_event
-
-_TAG = 0x5F5  # Keeps these transfers apart from a user's own on the same group.
-
-# torch 2.13 deprecates the second name for the first, which 2.11 lacks.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+from funcshard.runtime.channel import Partition
 
 
-class ShardGroup:
-    """The ranks that hold one copy of a state between them. This one is number `index`.
+class Hosts(NamedTuple):
+    """A shard group that spans several hosts, with as many ranks on each."""
 
-    A two-dimensional mesh has one in each row, and `replicate_group` runs down this rank's column.
+    within: RankGroup
+    across: RankGroup
+    """The ranks that have the same place on their hosts as this one."""
+    order: Tensor
+    """The shard group's members by their place on their hosts, and then by rank."""
+
+
+class ShardGroup(RankGroup):
+    """The ranks that hold one copy of a state between them.
+
+    A two-dimensional mesh has one in each row, and `replicas` runs down this rank's column.
     """
 
     def __init__(self, world: World, device: torch.device, mesh: DeviceMesh | None = None) -> None:
-        self.world, self.device = world, device
-        self.ranks = [world.rank]
         self.mesh: DeviceMesh | None = None
-        self.process_group: Any = None
-        self.replicate_group: dist.ProcessGroup | None = None
+        grid, backend = [[world.rank]], "gloo"
         if world.channel is not None:
             self.mesh = mesh or DeviceMesh.from_group(world.group_for(device), device.type)
-            self.process_group = self.mesh.get_group(self.mesh.ndim - 1)
-            self.ranks = dist.get_process_group_ranks(self.process_group)
-            if len(self.ranks) < world.size:
-                self.replicate_group = self.mesh.get_group(0)
-            world.channel.groups |= {world.group_for(device), *self.mesh.get_all_groups()}
-        self.index, self.size = self.ranks.index(world.rank), len(self.ranks)
+            grid = self.mesh.mesh.view(-1, self.mesh.mesh.shape[-1]).tolist()
+            backend = backend_of(self.mesh.get_group(self.mesh.ndim - 1), device)
+        super().__init__(world, device, _partition(grid), backend)
+        self.everyone = self._among([range(world.size)])
+        self.replicas = self._among(zip(*grid, strict=True)) if len(grid) > 1 else None
+
+    def _among(self, groups: Iterable[Iterable[int]]) -> RankGroup:
+        return RankGroup(self.world, self.device, _partition(groups), self.backend)
+
+    @cached_property
+    def hosts(self) -> Hosts | None:
+        """All ranks must ask for it together. It is `None` on all, or on none."""
+        channel, mine = self.world.channel, [[self.world.rank]]
+        within: list[list[int]] = []
+        across: list[list[int]] = []
+        for ranks in self.partition:
+            by_host: dict[str, list[int]] = {}
+            for rank in ranks:
+                by_host.setdefault(channel.hosts[rank] if channel else "", []).append(rank)
+            if len(set(map(len, by_host.values()))) > 1 or len(by_host) in (1, len(ranks)):
+                return None
+            columns = [sorted(column) for column in zip(*by_host.values(), strict=True)]
+            within += by_host.values()
+            across += columns
+            mine = columns if ranks == self.ranks else mine
+        place = {rank: index for index, rank in enumerate(self.ranks)}
+        order = torch.tensor([place[r] for column in mine for r in column], device=self.device)
+        return Hosts(self._among(within), self._among(across), order)
 
     @cached_property
     def on_host(self) -> "ShardGroup":
@@ -54,20 +78,6 @@ class ShardGroup:
         ]
         mesh = DeviceMesh.from_group(groups, "cpu", grid, mesh_dim_names=("replicate", "shard"))
         return ShardGroup(self.world, cpu, mesh)
-
-    @cached_property
-    def _everyone(self) -> "ShardGroup":
-        return ShardGroup(self.world, self.device)
-
-    @cached_property
-    def _on_nccl(self) -> bool:
-        backends = dist.get_backend_config(self.process_group)
-        return self.device.type == "cuda" and "cuda:nccl" in backends
-
-    @property
-    def _pairwise(self) -> bool:
-        """gloo's own collectives take up to three times as long as sends and receives."""
-        return self.device.type == "cpu"
 
     def layout(self, shapes: Mapping[str, torch.Size]) -> Layout:
         """A layout of leaves that are all scalars, or none of them."""
@@ -96,76 +106,6 @@ class ShardGroup:
                 return full_copy(leaf)[self.rows(len(leaf)) if leaf.ndim else ...]
         return leaf.to_local().detach()
 
-    def wait(self, *works: dist.Work) -> None:
-        """With NCCL this orders the stream and returns, where a time limit would block the host."""
-        if not works:
-            return
-        timeout = self.world.coordinator.timeout
-        with self.world.transferring():
-            for work in works:
-                work.wait() if self._on_nccl else work.wait(timedelta(seconds=timeout))
-        if self._on_nccl:
-            self.world.watchdog.expect(record_event(self.device), timeout)
-
-    def drain(self) -> None:
-        """Wait for the bucket in flight, if there is one."""
-        works, self.world.in_flight = self.world.in_flight, []
-        self.wait(*works)
-
-    def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
-        """Fill one row of `rows` with each rank's `mine`. They move as bytes, in any dtype."""
-        rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
-        if self._pairwise:
-            places = rows.unbind()
-            places[self.index].copy_(mine)
-            return self._start_pairwise(places, [mine] * self.size)
-        return [self._start(_all_gather, rows.view(-1), mine)]
-
-    def received_rows(self, space: Tensor, rows: Tensor) -> list[Tensor]:
-        """Where an all-to-all leaves each rank's row for this one: in `space`, or in `rows`."""
-        if self._pairwise:  # The last row of `space` is spared, so it takes no pages.
-            return [*space[: self.index], rows[self.index], *space[self.index : -1]]
-        return list(space)
-
-    def start_all_to_all(self, space: Tensor, rows: Tensor, received: list[Tensor]) -> None:
-        """Send row `i` of `rows` to rank `i`. After `drain`, the `received_rows` are there."""
-        if self._pairwise:
-            self.world.in_flight += self._start_pairwise(received, rows)
-        else:
-            space, rows = space[: rows.nbytes], rows.view(-1).view(torch.uint8)
-            self.world.in_flight.append(self._start(dist.all_to_all_single, space, rows))
-
-    def _start(self, collective: Callable[..., Any], *args: Any, group: Any = None) -> dist.Work:
-        work = collective(*args, group=group or self.process_group, async_op=True)
-        self.world.count_transfer()
-        return work
-
-    def _start_pairwise(self, out: Sequence[Tensor], rows: Any) -> list[dist.Work]:
-        others = [(self.index + gap) % self.size for gap in range(1, self.size)]
-        with self.world.transferring():
-            works = [self.process_group.recv([out[other]], other, _TAG) for other in others]
-            works += [self.process_group.send([rows[other]], other, _TAG) for other in others]
-        self.world.count_transfer()
-        return works
-
-    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send `sent[i]` elements of `flat` to rank `i`, and receive `received[i]` from it."""
-        out = flat.new_empty(sum(received))
-        self.wait(self._start(dist.all_to_all_single, out, flat, received, sent))
-        return out
-
-    def copy_from(self, index: int, tensor: Tensor) -> None:
-        self.wait(self._start(dist.broadcast, tensor, self.ranks[index]))
-
-    def sum_over_replicas(self, tensor: Tensor) -> None:
-        self.wait(self._start(dist.all_reduce, tensor, group=self.replicate_group))
-
-    def copy_from_first_replica(self, tensor: Tensor) -> None:
-        group = self.replicate_group
-        assert group is not None
-        flat = tensor.view(-1).view(torch.uint8)
-        self.wait(self._start(dist.broadcast, flat, dist.get_global_rank(group, 0), group=group))
-
     def gather_rows(self, shard: Tensor, shape: torch.Size) -> Tensor:
         """The full tensor, on the device of `shard`. All ranks must call this in lockstep."""
         width = -(-shape[0] // self.size) * shape[1:].numel()
@@ -177,25 +117,27 @@ class ShardGroup:
         return rows.view(-1)[: shape.numel()].view(shape).to(shard.device)
 
     def gather_scalars(self, row: Tensor) -> Tensor:
-        """Every rank's `row`, those of other replicas too."""
+        """Every rank's `row`, those of other replicas too. All ranks call this in lockstep."""
         if self.world.size == 1:
             return row[None]
         rows = row.new_empty(self.world.size, len(row))
-        with self.world.coordinator.lockstep():
-            self.wait(*self._everyone.start_all_gather(rows, row))
+        self.wait(*self.everyone.start_all_gather(rows, row))
         return rows
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> Tensor:
         """Rank `source`'s tensors of one dtype, flattened and joined. Elsewhere only their sizes
-        and dtype are read."""
+        and dtype are read. All ranks must call this in lockstep."""
         size = sum(tensor.numel() for tensor in tensors)
         flat = torch.empty(size, dtype=tensors[0].dtype, device=self.device)
         if self.world.rank == source:
             torch.cat([tensor.detach().to(self.device).reshape(-1) for tensor in tensors], out=flat)
         if self.world.size > 1 and size:
-            with self.world.coordinator.lockstep():
-                self._everyone.copy_from(source, flat.view(torch.uint8))
+            self.everyone.copy_from(source, flat.view(torch.uint8))
         return flat
+
+
+def _partition(groups: Iterable[Iterable[int]]) -> Partition:
+    return tuple(sorted(tuple(sorted(ranks)) for ranks in groups))
 
 
 def check_mesh(mesh: object, world: World, device: torch.device) -> None:
@@ -227,7 +169,7 @@ def full_copy(leaf: Any) -> Tensor:
     rows = shard.new_empty(group.size(), -(-len(leaf) // group.size()), *leaf.shape[1:])
     mine = rows[group.rank()].clone()
     mine[: len(shard)] = shard
-    _all_gather(rows.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
+    all_gather_single(rows.view(-1).view(torch.uint8), mine.view(-1).view(torch.uint8), group)
     connect().count_transfer()
     full = rows.flatten(0, 1)
     return full if len(full) == len(leaf) else full[: len(leaf)].clone()

@@ -1,201 +1,181 @@
 """Unsharding fully sharded leaves, just in time.
 
-Peer memory is simply read, a leaf at a time, with no help from its owner. Otherwise a rank asks
-all ranks to gather the leaf's unit, and with it the unit that it expects to need next.
+A rank asks all ranks to gather the leaf's unit, which also prefetches the next unit. Peer memory is
+simply read, a leaf at a time, with no help from its owner.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcshard.ops import foreach
-from funcshard.parallel.layout import Layout, is_large
+from funcshard.parallel.coordinator import NotBegun
 from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import Buffer
+from funcshard.parallel.units import Transfer, Units
 from funcshard.runtime.scratch import Scratch
 
 _CACHED_UNITS = 2  # The one in use, and the one that is prefetched or else the one before.
 
 
-class FlatShard:
-    """A shard buffer of weights in their compute dtype."""
-
-    def __init__(self, layout: Layout, shards: Buffer) -> None:
-        self.layout, self.shards = layout, shards
-        self._peer_shards: dict[str, list[Tensor]] = {}
-        self._bytes: dict[str, Tensor] = {}
-        self.templates = {
-            name: shards.mine.new_empty(leaf.shape, device="meta")
-            for name, leaf in layout.leaves.items()
-        }
-        """Each full leaf's shape and dtype."""
-
-    def peer_shards(self, name: str) -> list[Tensor]:
-        """Every rank's rows of a leaf, in peer memory."""
-        if name not in self._peer_shards:
-            layout, leaf, buffers = self.layout, self.layout.leaves[name], list(self.shards.peers)
-            buffers.insert(layout.index, self.shards.mine)
-            spans = (layout.span(leaf, index) for index in range(layout.ranks))
-            self._peer_shards[name] = [
-                buffer[leaf.shard_at :][: span.stop - span.start].view(-1, *leaf.shape[1:])
-                for buffer, span in zip(buffers, spans, strict=True)
-            ]
-        return self._peer_shards[name]
-
-    def own_bytes(self, name: str) -> Tensor:
-        """This rank's shard of a leaf, padded to the size that all ranks' have."""
-        if name not in self._bytes:
-            leaf = self.layout.leaves[name]
-            self._bytes[name] = self.shards.mine[leaf.shard_at :][: leaf.width].view(torch.uint8)
-        return self._bytes[name]
-
-
-class Units:
-    """Which leaves are gathered together, and the order in which this rank has used them."""
-
-    def __init__(self, unit_of: Mapping[str, int], flat_shards: Mapping[str, FlatShard]) -> None:
-        self.unit_of = unit_of
-        self.successors: dict[tuple[int, int], int] = {}
-        """What followed each pair of units. One alone could not tell forward from backward."""
-        self.transfers: dict[int, list[list[str]]] = {}
-        """For each unit, the leaves of each all-gather. The small ones share the first."""
-        for name, flat_shard in flat_shards.items():
-            transfers = self.transfers.setdefault(unit_of[name], [[]])
-            leaf = flat_shard.layout.leaves[name]
-            if is_large(leaf, flat_shard.shards.mine.device):
-                transfers.append([name])
-            elif leaf.width:
-                transfers[0].append(name)
-
-
 class _Gathered(NamedTuple):
-    transfers: list[tuple[Tensor, dict[str, Tensor]]]
-    """The bytes that each all-gather fills, in a row for each rank, and this rank's shards."""
+    transfers: list[tuple[Transfer, Tensor]]
+    """Each with the rows that it fills."""
     works: list[dist.Work]
     leaves: dict[str, Tensor]
     """Empty until the first of them is used."""
 
 
 class Unsharder:
-    """Serves one binding of the weights: it is opened once, and refuses to gather afterwards."""
+    """Serves one binding of the weights: it is opened once, and refuses to gather afterwards.
 
-    def __init__(
-        self,
-        shard_group: ShardGroup,
-        flat_shards: Mapping[str, FlatShard],
-        units: Units,
-        keep: bool,
-    ) -> None:
-        self._shard_group, self._flat_shards = shard_group, flat_shards
-        self._units, self._keep = units, keep
-        self._request: str | None = None
+    Every rank keeps the last units that were served, whether it needed them or not. So all know
+    which units they have, and which takes no transfer when it is asked for again.
+    """
+
+    def __init__(self, shard_group: ShardGroup, units: Units, keep: bool) -> None:
+        self._shard_group, self._units, self._keep = shard_group, units, keep
+        self.size = units.size
+        self._kind: str | None = None
         self._kept: dict[str, Tensor] = {}
         self._cache: OrderedDict[int, _Gathered] = OrderedDict()
-        self._awaited: dict[int, _Gathered] = {}
         self._recent = (-1, -1)
+        """The unit that this rank uses, after the one that it used before."""
+        self._current: _Gathered | None = None
+        """That unit, once it is on its way. Other ranks' needs may push it out of the cache."""
+        self._abandoned = False
         self._scratch = Scratch(shard_group.device)
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """`leaf` works inside. All ranks enter, and they serve each other until all have left."""
+        """`leaf` works inside. All ranks enter, and must meet before they leave."""
         coordinator = self._shard_group.world.coordinator
-        self._request = f"gather {coordinator.servers}"
+        self._kind = f"gather{len(coordinator.sizes)}"
         try:
-            with coordinator.serving(self._request, self._gather):
+            with coordinator.serving(self._kind, self):
                 yield
-                coordinator.exchange()
         finally:
-            self._request, self._flat_shards, self._kept, self._awaited = None, {}, {}, {}
-            del self._scratch  # A lazy weight that the user kept still holds `self`.
-            with suppress(RuntimeError):  # If a rank was lost, the next round says which.
-                self._evict(0)
+            self._kind = None
+            self.abandon()
+            del self._scratch, self._units  # A lazy weight that the user kept still holds `self`.
 
     def leaf(self, name: str) -> Tensor:
-        if self._request is None:
+        if self._kind is None:
             raise RuntimeError(
                 f"The sharded weight {name} was used after the step or `fs.bind` block that bound "
                 "it. Call .clone() on it there to keep its values."
             )
-        full = self._kept[name] if name in self._kept else self._unshard(name, self._request)
+        if self._current is not None and (full := self._current.leaves.get(name)) is not None:
+            return full
+        # What is made now may later be written to or saved for backward, outside inference mode.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            return self._unshard(name, self._kind)
+
+    def _unshard(self, name: str, kind: str) -> Tensor:
+        flat_shard, unit = self._units.flat_shards[name], self._units.unit_of[name]
+        leaf, (mine, peers, _) = flat_shard.layout.leaves[name], flat_shard.shards
+        if not leaf.width:
+            return mine.new_empty(leaf.shape)
+        if not peers:
+            self._need(unit, kind)
+            assert self._current is not None
+            self._copy_out(self._current)
+            return self._current.leaves[name]
+        if (full := self._kept.get(name)) is None:
+            out = self._scratch.empty(leaf.shape, mine.dtype)
+            full = torch.cat(flat_shard.peer_shards(name), out=out)
+            self._shard_group.count_to_each(leaf.width * mine.itemsize)  # The peers read as much.
         if self._keep:
             self._kept[name] = full
         return full
 
-    def _unshard(self, name: str, request: str) -> Tensor:
-        flat_shard = self._flat_shards[name]
-        leaf, mine = flat_shard.layout.leaves[name], flat_shard.shards.mine
-        if not leaf.width:
-            return mine.new_empty(leaf.shape)
-        if flat_shard.shards.peers:
-            out = self._scratch.empty(leaf.shape, mine.dtype)
-            return torch.cat(flat_shard.peer_shards(name), out=out)
-        unit = self._units.unit_of[name]
-        if unit != self._recent[1] or unit not in self._cache:
-            self._fetch([self._predict(unit), unit], request)
-        gathered = self._cache[unit]
-        if not gathered.leaves:
-            self._copy_out(gathered)
-        return gathered.leaves[name]
+    def _need(self, unit: int, kind: str) -> None:
+        if unit == self._recent[1] and self._current is not None:
+            return
+        coordinator, before = self._shard_group.world.coordinator, self._recent
+        self._recent, self._current = (before[1], unit), None
+        wanted = [unit]
+        if not coordinator.is_scheduled:  # Then it goes by what followed the last time.
+            self._units.successors[before] = unit
+            wanted.append(self._units.successors.get(self._recent, unit))
+        if unit in self._cache:
+            coordinator.pass_by((kind, unit))
+            self._current = self._current or self._cache[unit]
+        if missing := {(kind, each) for each in wanted if each not in self._cache}:
+            coordinator.request(missing)
 
-    def _predict(self, unit: int) -> int:
-        """Record that `unit` is in use, and guess which comes next."""
-        self._units.successors[self._recent] = unit
-        self._recent = (self._recent[1], unit)
-        return self._units.successors.get(self._recent, unit)
+    def serve(self, index: int, later: Iterator[int] | None) -> bool:
+        self._scratch.keep_blocks(True)
+        gathered, needed = self._hold(index), index == self._recent[1] and self._current is None
+        if later is not None and index not in self._units.small:
+            self._prefetch(later)
+        if needed:
+            self._current = gathered
+        return needed
 
-    def _fetch(self, units: list[int], request: str) -> None:
-        missing = [unit for unit in dict.fromkeys(units) if unit not in self._cache]
-        for unit in self._cache.keys() & units:
-            self._cache.move_to_end(unit)
-        self._evict(_CACHED_UNITS - len(missing))
-        # Memory that runs out here fails cleanly, since no rank has begun a transfer yet.
-        self._awaited = {unit: self._allocate(unit) for unit in missing}
-        if missing:
-            self._shard_group.world.coordinator.request([(request, unit) for unit in missing])
+    def _prefetch(self, later: Iterator[int]) -> None:
+        for unit in later:
+            self._hold(unit)
+            if unit not in self._units.small:
+                return
+        # Backward is about to end, with the gradients at their largest.
+        self._scratch.keep_blocks(False)
+        self._evict(keep=1)
+
+    def settle(self) -> None:
+        """A gather that has begun needs nothing more from any rank."""
+
+    def abandon(self) -> None:
+        self._abandoned, self._current, self._recent, self._kept = True, None, (-1, -1), {}
+        with suppress(RuntimeError):  # If a rank was lost, the next round says which.
+            for gathered in self._cache.values():
+                self._drop(gathered)
+
+    def _hold(self, unit: int) -> _Gathered:
+        cache = self._cache
+        if unit not in cache:
+            self._evict(keep=_CACHED_UNITS - (unit not in self._units.small))
+            try:
+                cache[unit] = gathered = self._allocate(unit)
+            except RuntimeError as error:  # Out of memory.
+                raise NotBegun(error) from error
+            self._gather(unit, gathered)
+            if self._abandoned:
+                self._drop(gathered)
+        cache.move_to_end(unit)
+        return cache[unit]
 
     def _evict(self, keep: int) -> None:
-        while len(self._cache) > keep:
-            self._shard_group.wait(*self._cache.popitem(last=False)[1].works)
+        large = [] if self._keep else [u for u in self._cache if u not in self._units.small]
+        for unit in large[: max(len(large) - keep, 0)]:
+            self._wait(self._cache.pop(unit))
+
+    def _drop(self, gathered: _Gathered) -> None:
+        self._wait(gathered)
+        gathered.transfers.clear()
+        gathered.leaves.clear()
+
+    def _wait(self, gathered: _Gathered) -> None:
+        if works := gathered.works.copy():
+            gathered.works.clear()  # With gloo, a second wait for a transfer never ends.
+            self._shard_group.wait(*works)
 
     def _allocate(self, unit: int) -> _Gathered:
-        gathered = _Gathered([], [], {})
-        for names in self._units.transfers[unit]:
-            flat_shards = ((name, self._flat_shards[name]) for name in names)
-            shards = {n: flat.own_bytes(n) for n, flat in flat_shards if not flat.shards.peers}
-            if shards:
-                shape = self._shard_group.size, sum(map(Tensor.numel, shards.values()))
-                gathered.transfers.append((self._scratch.empty(shape, torch.uint8), shards))
-        return gathered
+        transfers = self._units.transfers[unit]
+        return _Gathered(
+            [(t, self._scratch.empty(t.shape, torch.uint8)) for t in transfers], [], {}
+        )
 
-    def _gather(self, unit: int) -> None:
-        awaited = self._awaited.pop(unit, None)
-        gathered = awaited or self._allocate(unit)
-        for rows, shards in gathered.transfers:
-            mine, *more = shards.values()
-            mine = torch.cat([mine, *more], out=rows[self._shard_group.index]) if more else mine
-            gathered.works.extend(self._shard_group.start_all_gather(rows, mine))
-        if awaited:
-            self._cache[unit] = gathered
-        else:
-            self._shard_group.wait(*gathered.works)
+    def _gather(self, unit: int, gathered: _Gathered) -> None:
+        group = self._shard_group
+        pairs = [(rows, each.own_row(rows, group.index)) for each, rows in gathered.transfers]
+        gathered.works.extend(group.start_all_gathers(pairs))
 
     def _copy_out(self, gathered: _Gathered) -> None:
-        while gathered.works:  # With gloo, a second wait for the same transfer never ends.
-            self._shard_group.wait(gathered.works.pop())
-        leaves = {}
-        for rows, shards in gathered.transfers:
-            targets = [rows]
-            if len(shards) > 1:
-                shapes = ((len(rows), len(shard)) for shard in shards.values())
-                targets = [self._scratch.empty(shape, torch.uint8) for shape in shapes]
-                foreach.split_columns(rows, targets)
-            for name, target in zip(shards, targets, strict=True):
-                like = self._flat_shards[name].templates[name]
-                leaves[name] = target.view(like.dtype).as_strided(like.shape, like.stride())
-        gathered.leaves.update(leaves)
+        self._wait(gathered)
+        for transfer, rows in gathered.transfers:
+            gathered.leaves.update(transfer.leaves(rows, self._scratch))
         gathered.transfers.clear()

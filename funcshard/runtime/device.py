@@ -4,20 +4,78 @@ A GPU runs behind its host, so a transfer to or from it has only been queued whe
 On the CPU the same calls finish at once. Tests put a hostile stand-in in their place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+as_array = Tensor.numpy
+"""For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
+
 Event = torch.cuda.Event | torch.cpu.Event
 
 
-def record_event(device: torch.device) -> Event:
-    """Marks the end of the work that the current stream holds now."""
-    on_gpu = device.type == "cuda"
-    return torch.cuda.current_stream(device).record_event() if on_gpu else torch.cpu.Event()
+class Streams:
+    """A device's current stream, and a side stream for communication. The CPU has neither."""
+
+    are_concurrent = False
+
+    def beside(self) -> AbstractContextManager[object]:
+        """The block runs on the side stream, after the work that the current stream holds now."""
+        return nullcontext()
+
+    def current(self) -> object:
+        return None
+
+    def record(self) -> Event:
+        """Marks the end of the work that the current stream holds now."""
+        return torch.cpu.Event()
+
+    def wait(self, event: Event) -> None:
+        """The current stream waits, and the host does not."""
+
+    def join(self) -> None:
+        """The current stream waits for the side stream."""
+
+    def share(self, *tensors: Tensor) -> None:
+        """Once these are freed, their memory is not used again before the side stream is done."""
+
+
+class _CudaStreams(Streams):
+    are_concurrent = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # With a higher priority, its small kernels do not queue behind the model's large ones.
+        self._side = torch.cuda.Stream(device, priority=-1)
+
+    def beside(self) -> AbstractContextManager[object]:
+        self._side.wait_stream(self.current())
+        return torch.cuda.stream(self._side)
+
+    def current(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)
+
+    def record(self) -> Event:
+        return self.current().record_event()
+
+    def wait(self, event: Any) -> None:
+        self.current().wait_event(event)
+
+    def join(self) -> None:
+        self.current().wait_stream(self._side)
+
+    def share(self, *tensors: Tensor) -> None:
+        _record(self._side, *tensors)
+
+
+@cache
+def streams_of(device: torch.device) -> Streams:
+    return _CudaStreams(device) if device.type == "cuda" else Streams()
 
 
 def has_passed(event: Event) -> bool:
@@ -25,6 +83,29 @@ def has_passed(event: Event) -> bool:
     if isinstance(event, torch.cuda.Event):
         torch.cuda.set_device(event.device)
     return event.query()
+
+
+def timestamp(device: torch.device) -> torch.cuda.Event | None:
+    """When the current stream gets here. The CPU is never behind, and has none."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[list[int]]:
+    """Afterwards, what it yields has the most that the block allocated, if the allocator counts."""
+    found: list[int] = []
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+    yield found
+    if device.type == "cuda":
+        found.append(torch.cuda.max_memory_allocated(device) - before)
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -46,9 +127,9 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> tuple[np.ndarray, Event]:
     """Start a copy to the host. The array holds it once the event has passed."""
     host = host_empty(tensor.shape, tensor.dtype, tensor.device)
-    array = host.numpy()
+    array = as_array(host)
     host.copy_(tensor, non_blocking=True)
-    return array, record_event(tensor.device)
+    return array, streams_of(tensor.device).record()
 
 
 def on_this_stream(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """All process groups of this process, the user's among them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def count_collectives() -> Counts:
+def count_collectives(excluded: Collection[dist.ProcessGroup]) -> Counts:
     return {
         group.group_name: sum(
             backend._get_sequence_number_for_group()
@@ -22,6 +22,7 @@ def count_collectives() -> Counts:
             if backend.name() in ("gloo", "nccl")  # The others need not count.
         )
         for group in all_groups()
+        if group not in excluded
     }
 
 

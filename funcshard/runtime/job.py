@@ -100,7 +100,7 @@ def _leave(store: dist.Store, pid: int, get_channel: Callable[[], Channel | None
     if not crashed and (not _uses_nccl() or _all_are_leaving(store)):
         dist.destroy_process_group()
     elif channel:
-        channel._hang_up()
+        channel.hang_up()
     else:
         hang_up(all_groups())
 

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.runtime.device import as_array
+
 # Smaller holes do little harm, and glibc hands larger blocks straight back to the system.
 _REUSED_BYTES = range(128 << 10, (32 << 20) + 1)
 _PATIENCE = 16
@@ -23,9 +25,13 @@ class Scratch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._requests = 0
+        self._requests, self._keeps = 0, True
         self._free: list[tuple[np.ndarray, int]] = []
         """Each block, with the number of requests that there had been when it came back."""
+
+    def keep_blocks(self, keeps: bool) -> None:
+        """While it keeps none, the memory of a freed tensor goes back to the allocator."""
+        self._keeps, self._free = keeps, self._free if keeps else []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -37,10 +43,11 @@ class Scratch:
         block = free.pop(min(fitting, key=lambda i: free[i][0].size))[0] if fitting else None
         free[:] = [entry for entry in free if self._requests - entry[1] < _PATIENCE]
         if block is None:
-            block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # Aligned for SIMD.
+            block = as_array(torch.empty(size, dtype=torch.uint8, device="cpu"))  # Aligned.
         lease = block[:size]  # The new storage owns it, and so it outlives every view.
         weakref.finalize(lease, self._give_back, block)
         return torch.frombuffer(lease, dtype=dtype).view(shape)
 
     def _give_back(self, block: np.ndarray) -> None:
-        self._free.append((block, self._requests))
+        if self._keeps:
+            self._free.append((block, self._requests))

@@ -28,6 +28,8 @@ _PERIOD = 0.5
 _PATIENCE = 5.0
 """A rank may have done its part and left, so a transfer gets this many seconds in any case."""
 
+_OWN = "funcshard's transfers"
+
 _FAILED = (
     "The ranks cannot go on, and must restart from a checkpoint. While rank {rank} was in a "
     "collective of torch.distributed, {cause}"
@@ -77,11 +79,12 @@ class Watchdog:
         if channel.rounds != rounds or not (channel.call or _in_torch_distributed()):
             self._standstill = None
             return
-        counts = channel.collectives()
+        counts = _counts(channel)
         if self._standstill is None or self._standstill.counts != counts:
             self._standstill = _Standstill(channel, counts)
+            return
         self._standstill.report()
-        if not channel.waiting:  # That wait has a timeout.
+        if channel.waits_for != "round":  # That wait has a timeout, and the others look.
             self._standstill.look()
 
 
@@ -96,8 +99,11 @@ class _Standstill:
 
     def report(self) -> None:
         channel = self._channel
-        waits_in = channel.call.name if channel.waiting and channel.call else None
-        report = {"counts": self.counts, "waits in": waits_in, "failure": channel.failure}
+        waits_for, counts = channel.waits_for, dict(self.counts)
+        waits_in = channel.call.name if waits_for and channel.call else None
+        if waits_for != "round":  # Until then, a rank may well be behind with the schedule.
+            del counts[_OWN]
+        report = {"counts": counts, "waits in": waits_in, "failure": channel.failure}
         channel.detector.report(report | {"time": time.monotonic()})
 
     def look(self) -> None:
@@ -118,11 +124,15 @@ class _Standstill:
             return
         if waiting := {rank: report for rank, report in behind.items() if report["waits in"]}:
             logger.error("%s", channel.abandon(_deadlock(channel.rank, waiting)))
-        elif stalled:
+        elif stalled and not channel.waits_for:
             channel.give_up(stalled, stalled_for=timeout)
 
     def _is_over(self) -> bool:
-        return self._channel.waiting or self._channel.collectives() != self.counts
+        return self._channel.waits_for == "round" or _counts(self._channel) != self.counts
+
+
+def _counts(channel: Channel) -> Counts:
+    return channel.collectives() | {_OWN: channel.transfers}
 
 
 def _deadlock(rank: int, waiting: dict[int, Any]) -> str:

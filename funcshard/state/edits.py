@@ -98,8 +98,8 @@ def spread(group: ShardGroup, leaves: dict[Key, Tensor], found: list[dict[Key, i
             continue
         if len({edits.get(key, 0) for edits in found}) > 1:
             uneven.append(key)
-        if base.group.replicate_group is not None:
-            base.group.copy_from_first_replica(local)
+        if base.group.replicas is not None:
+            base.group.replicas.copy_from(0, local.view(-1).view(torch.uint8))
     for source, tensors in copies.items():
         for batch in foreach.batches(tensors):
             flat = group.broadcast(list(batch.values()), source)

@@ -10,7 +10,7 @@ from funcshard.functional.precision import LeafSpec
 from funcshard.functional.slots import Tree
 from funcshard.parallel.shard_group import is_distributed
 from funcshard.parallel.transport import Transport
-from funcshard.parallel.unshard import FlatShard
+from funcshard.parallel.units import FlatShard
 from funcshard.state.edits import Edits
 from funcshard.state.param_group import take_full, take_shard
 from funcshard.weights.files import Rows

@@ -27,7 +27,7 @@ from funcshard.optim.rule import (
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
-from funcshard.parallel.transport import GPU_BUCKET_SIZE, TRANSPORTS, choose_transport
+from funcshard.parallel.transport import TRANSPORTS, choose_transport, gpu_bucket_size
 from funcshard.parallel.world import TIMEOUT, connect, local_gpu, rank, world_size
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config, ModelSpec
@@ -35,7 +35,7 @@ from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
-from funcshard.state.warmup import compile_kernels
+from funcshard.state.warmup import compile_kernels, warm_collectives
 
 logger = logging.getLogger("funcshard")
 
@@ -107,8 +107,10 @@ def init(
         _check_ranks_agree(coordinator, place)
         shard_group = ShardGroup(world, device, mesh)
         transport, on_cpu = choose_transport(shard_group, transport), device.type == "cpu"
-        if bucket_size is None:
-            bucket_size = TRANSPORTS[transport].cpu_bucket_size if on_cpu else GPU_BUCKET_SIZE
+        if bucket_size is None and on_cpu:
+            bucket_size = TRANSPORTS[transport].cpu_bucket_size
+        elif bucket_size is None:
+            bucket_size = gpu_bucket_size(sum(leaves[name].numel() for name in names))
         config = Config(
             optimizer=optimizer,
             ema=ema,
@@ -131,6 +133,7 @@ def init(
         compile_kernels(storage)
         fill(storage, weights)
         _try_rules(storage)
+        warm_collectives(storage)
     return State(storage)
 
 

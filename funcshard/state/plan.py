@@ -19,7 +19,7 @@ from funcshard.optim import adamw
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import Optimizer
 from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import GPU_BUCKET_SIZE
+from funcshard.parallel.transport import gpu_bucket_size
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
@@ -74,6 +74,13 @@ def cost_of(storage: Storage, replicas: int, microbatches: int) -> Cost:
     return Cost(parts=parts, device=sum(parts.values()) - host, host=host, traffic=traffic)
 
 
+def bytes_between_steps(storage: Storage) -> int:
+    """What a state holds on its device, which is all but the gradients."""
+    cost = cost_of(storage, replicas=1, microbatches=1)
+    staged = _bytes(group.host_grad for group in storage.groups if group.host_grad is not None)
+    return cost.device - (cost.parts["gradients"] - staged)
+
+
 def _traffic(storage: Storage, replicas: int, microbatches: int) -> int:
     """Assumes that each microbatch reads every weight once in forward and once in backward."""
     config, ranks = storage.config, storage.shard_group.size
@@ -118,6 +125,13 @@ class Plan(Displayed):
         return Report("Plan", facts, [memory_table("shard", self.levels, traffic=True)], notes)
 
 
+class _Default(int):
+    """A number that the caller has not given."""
+
+
+_AS_ON_A_GPU = _Default(gpu_bucket_size(0))
+
+
 def plan(
     model: nn.Module,
     optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
@@ -130,7 +144,7 @@ def plan(
     replicas: int = 1,
     microbatches: int = 1,
     keep_gathered: bool = False,
-    bucket_size: int = GPU_BUCKET_SIZE,
+    bucket_size: int = _AS_ON_A_GPU,
 ) -> Plan:
     """Predict a rank's memory and traffic at each shard level, without allocating either.
 
@@ -139,7 +153,7 @@ def plan(
 
     Args:
         replicas: Plans for a mesh of shape `(replicas, world_size // replicas)`.
-        bucket_size: By default, that of a GPU.
+        bucket_size: By default, that of a GPU, which is larger for a large model.
 
     >>> with torch.device("meta"):
     ...     model = nn.Linear(1 << 16, 1 << 16, bias=False)
@@ -166,12 +180,15 @@ def plan(
     leaves = spec.slots.parameters()
     names = trainable_names(spec.slots, leaves, trainable)
 
+    trained = sum(leaves[name].numel() for name in names)
+    if isinstance(bucket_size, _Default):
+        config = replace(config, bucket_size=gpu_bucket_size(trained))
+
     def cost(shard: str) -> Cost:
         shard_group = _PlannedGroup(world_size // replicas)
         storage = Storage(replace(config, shard=shard), spec, shard_group, names, Progress())
         return cost_of(storage, replicas, microbatches)
 
-    trained = sum(leaves[name].numel() for name in names)
     return Plan(
         world_size=world_size,
         replicas=replicas,
@@ -187,4 +204,4 @@ class _PlannedGroup(ShardGroup):
     def __init__(self, size: int) -> None:
         self.index, self.size, self.device = 0, size, torch.device("meta")
         self.world = cast(Any, SimpleNamespace(coordinator=SimpleNamespace(serial=0)))
-        self.on_host = self
+        self.on_host, self.hosts = self, None

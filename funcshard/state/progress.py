@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from funcshard.functional.slots import Attributes
+from funcshard.parallel.schedule import Schedules
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Progress:
     """Calls so far, skipped ones included."""
     attributes: Attributes = field(default_factory=dict)
     """The modules' attributes that go with the buffers."""
+    schedules: Schedules = field(default_factory=dict)
+    """Where ranks take different paths, these decide the order in which gradients are summed."""
 
     # The rest depends on whether steps were skipped, which the device decides.
     updates: int = 0

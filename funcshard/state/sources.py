@@ -84,7 +84,8 @@ def _values(storage: Storage, weights: Match | None) -> Iterator[tuple[str, Rows
         yield from rest.items()
         return
     for batch in foreach.batches(rest):
-        flat = shard_group.broadcast(list(batch.values()), 0)
+        with storage.coordinator.lockstep():
+            flat = shard_group.broadcast(list(batch.values()), 0)
         parts = flat.split([tensor.numel() for tensor in batch.values()])
         yield from ((n, part.view(batch[n].shape)) for n, part in zip(batch, parts, strict=True))
 

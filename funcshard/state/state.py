@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import optree
@@ -234,6 +235,12 @@ def _check_valid(state: object) -> None:
 
 def storage_of(state: State) -> Storage:
     """The storage behind a valid `state`. All ranks must call this if the state was rebuilt."""
+    storage = _storage_of(state)
+    storage.full_weights.wait()
+    return storage
+
+
+def _storage_of(state: State) -> Storage:
     _check_valid(state)
     if isinstance(state._content, _Loose):
         with guarded():  # Or Ctrl-C could give it a storage on some ranks only.
@@ -243,10 +250,13 @@ def storage_of(state: State) -> Storage:
 
 
 @contextmanager
-def opened(state: State, call: str, *, take_up_edits: bool = True) -> Iterator[Storage]:
+def opened(
+    state: State, call: str, opening: Callable[[Storage], Any] | None = None
+) -> Iterator[Storage]:
     """The storage behind `state`, while all ranks make the same `call` on it.
 
-    A step spares itself a round by taking up the edits of its leaves in one that it has anyway.
+    A step has more to tell in its `opening`. It takes up the edits of its leaves itself, and waits
+    for each weight only when it needs it.
     """
     try:
         _check_valid(state)
@@ -255,10 +265,10 @@ def opened(state: State, call: str, *, take_up_edits: bool = True) -> Iterator[S
             raise
         with connect().collective_call(call):  # The state may be stale on this rank alone.
             raise
-    storage = storage_of(state)
-    with storage.collective_call(call) as coordinator:
-        if take_up_edits:
-            storage.take_up(coordinator.exchange(storage.edits()))
+    storage = storage_of(state) if opening is None else _storage_of(state)
+    with storage.collective_call(call, partial(opening or Storage.edits, storage)) as coordinator:
+        if opening is None:
+            storage.take_up(coordinator.openings)
         yield storage
 
 

@@ -17,10 +17,11 @@ from funcshard.optim.rule import LeafState
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import TRANSPORTS
-from funcshard.parallel.unshard import FlatShard, Units
+from funcshard.parallel.units import FlatShard, Units
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.edits import Edits, Key, PlainViews, describe, spread
 from funcshard.state.frozen import FrozenLeaves
+from funcshard.state.full_weights import FullWeights
 from funcshard.state.param_group import ParamGroup, group_leaves
 from funcshard.state.progress import Progress
 
@@ -90,6 +91,8 @@ class Storage:
             for name in bucket.pieces:
                 self.buckets_of[name].append(index)
 
+        self.full_weights = FullWeights(self.transport, self.groups, self.buckets_of)
+
         specs = {name: spec for name, spec in model.leaves.items() if name not in self.group_of}
         sharded = config.shard == "params" and shard_group.size > 1
         self.frozen = frozen or FrozenLeaves(specs, self.transport, sharded, config.timeout)
@@ -150,6 +153,9 @@ class Storage:
         self._outcome, self.buffers, self._pending = outcome, buffers, pending
         progress = outcome.progress
         self.seed, self.step, self.attributes = progress.seed, progress.step, progress.attributes
+        self.schedules = progress.schedules
+        self.learned: dict[str, str] = {}
+        """The schedules of the calls since then. The next update makes them the state's."""
         self.unapplied: list[dict[Storage, Tree]] = []
         """What the model wrote to weights in the first and the last `value_and_grad`."""
         self._buffer_edits: Edits | None = None
@@ -175,10 +181,12 @@ class Storage:
     def coordinator(self) -> Coordinator:
         return self.shard_group.world.coordinator
 
-    def collective_call(self, name: str) -> AbstractContextManager[Coordinator]:
+    def collective_call(
+        self, name: str, opening: Callable[[], Any] | None = None
+    ) -> AbstractContextManager[Coordinator]:
         """A call that all ranks make, which also checks that they passed the same state."""
         name = f"{name} on step {self.step} of state {self._serial}"
-        return self.shard_group.world.collective_call(name, self.config.timeout)
+        return self.shard_group.world.collective_call(name, self.config.timeout, opening)
 
     @contextmanager
     def binding(self) -> Iterator[None]:
@@ -226,6 +234,7 @@ class Storage:
 
     def _views(self, field: str, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
         if field not in self._trees:
+            self.full_weights.wait()
             buffers = ((name, buffer_of(self.group_of[name])) for name in self.names)
             self._trees[field] = {name: self._view((field, name), flat) for name, flat in buffers}
         return self._trees[field]
@@ -272,6 +281,7 @@ class Storage:
         """Make all ranks' copies and weights follow the leaves. `edits` has each rank's."""
         if not any(edits):
             return
+        self.full_weights.wait()
         found, alone = [self._found()], self.shard_group.mesh is None
         if len(set(edits)) > 1:
             everyone = self.coordinator.exchange(list(found[0].items()))
@@ -305,13 +315,13 @@ class Storage:
     def refresh(self) -> None:
         """Make every rank's weights follow the masters."""
         with self.coordinator.lockstep():
+            self.full_weights.wait()
             self.transport.fence()  # A peer's GPU may still be reading its weights.
             for group in self.groups:
                 group.write_weights()
             self.all_gather_weights()
+            self.full_weights.wait()
 
-    @cached_property
-    def all_gather_weights(self) -> Callable[[], None]:
-        """Completes the weights on all ranks, after each has written its shards."""
-        groups = (group for group in self.groups if group.is_full and group.is_split)
-        return self.transport.plan_all_gather([(g.layout, g.weights.mine) for g in groups])
+    def all_gather_weights(self, schedule: str = "") -> None:
+        """Start to complete the weights on all ranks, after each has written its shards."""
+        self.full_weights.gather(schedule, masters_may_be_edited="trainable" in self._trees)

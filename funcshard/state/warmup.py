@@ -1,12 +1,15 @@
-"""Compiling a state's kernels in `fs.init`, where a failure costs nothing.
+"""Doing in `fs.init`, where a failure costs nothing, what a step would do for the first time.
 
-A step launches the update after its commit point, so an error there would lose the state.
+A step launches the update after its commit point, so a failed compilation would lose the state.
+NCCL allocates outside torch's cache when a collective is first used, which in a step would be at
+backward's peak.
 """
 
 import logging
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from funcshard import ops
 from funcshard.ops import backend
@@ -60,3 +63,31 @@ def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
     fused = next(rule._fused for rule in group.rules.values() if rule._fused)
     settings, labels = {0: (fused, Step(0.0, 1))}, np.zeros(len(updated), dtype=np.int64)
     return ops.AdamW(exp_avg.view(dtype), exp_avg, exp_avg_sq, averages, scalars, settings, labels)
+
+
+def warm_collectives(storage: Storage) -> None:
+    """Call each on values that are thrown away. This also compiles the reduction."""
+    shard_group = storage.shard_group
+    if shard_group.world.size == 1 or not storage.buckets:
+        return
+    widths = sorted(storage.buckets, key=lambda pair: pair[1].width)
+    widest = {(group.key.master, group.key.compute): bucket.width for group, bucket in widths}
+    for (master, compute), width in widest.items():
+        shard = torch.zeros(width, dtype=master, device=shard_group.device)
+        rows = shard.new_empty(shard_group.size, width, dtype=compute)
+
+        def deliver(sources: list[Tensor], weights: list[Tensor], shard: Tensor = shard) -> None:
+            for accumulate in (False, True):
+                ops.reduce(shard, sources, weights, accumulate=accumulate)
+
+        with storage.coordinator.lockstep():
+            if shard_group.size > 1:
+                with shard_group.streams.beside():
+                    storage.transport.reduce_scatter(width, compute, Tensor.zero_, 0.0, deliver)
+                    storage.transport.finish()
+                shard_group.streams.join()
+                shard_group.wait(*shard_group.start_all_gather(rows, rows[shard_group.index]))
+            if shard_group.replicas is not None:
+                shard_group.replicas.all_reduce(shard)
+            shard_group.gather_scalars(shard[:1])
+            shard_group.broadcast([shard], 0)

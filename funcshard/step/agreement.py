@@ -1,15 +1,18 @@
 """Each rank updates its own shards, so ranks whose settings differ would tear every weight."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from funcshard.functional.messages import digest, listing
+from funcshard.functional.messages import listing
 from funcshard.parallel.coordinator import Coordinator
 
 
-def check_ranks_agree(coordinator: Coordinator, settings: dict[str, Any]) -> None:
-    """Raise on all ranks unless their `settings` are the same. That takes one round if they are."""
-    if len(set(coordinator.exchange(digest(settings)))) == 1:
+def check_ranks_agree(
+    coordinator: Coordinator, settings: dict[str, Any], digests: Sequence[str]
+) -> None:
+    """Raise on all ranks unless their `settings`, of which they have these, are the same."""
+    if len(set(digests)) == 1:
         return
     everyone = coordinator.exchange(settings)
     differences = []

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from funcshard import ops
 from funcshard.functional.attributes import Snapshot, bound
+from funcshard.functional.awaited import awaited
 from funcshard.functional.lazy import Lazy, addressed
 from funcshard.functional.modes import evaluating
 from funcshard.functional.slots import Tree, marks_of, with_hooks
 from funcshard.functional.watched import bound_class, unwatched, watchers
 from funcshard.functional.writes import WriteLog
 from funcshard.ops import foreach
-from funcshard.parallel.buckets import AllGather
+from funcshard.parallel.all_gather import AllGather
 from funcshard.parallel.transport import Buffer
-from funcshard.parallel.unshard import FlatShard, Unsharder
+from funcshard.parallel.units import FlatShard, Units
+from funcshard.parallel.unshard import Unsharder
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
@@ -152,6 +154,18 @@ class Weights:
             self.log.undo()
 
     @contextmanager
+    def arriving(self, one_by_one: bool) -> Iterator[None]:
+        """The last step's weights may still be on their way. The block sees none of them early."""
+        full_weights = self.storage.full_weights
+        if (arrivals := full_weights.arrivals) is None or not one_by_one or self.in_eval_mode:
+            full_weights.wait()
+            yield
+            return
+        with awaited(self._slots, arrivals.number_of, arrivals.wait):
+            yield
+        full_weights.wait()
+
+    @contextmanager
     def reading(self) -> Iterator[None]:
         """Bind the weights for code that may only read them. Nothing watches, so a write raises."""
         with bound(self._slots, self.storage.attributes, self.attributes):
@@ -192,8 +206,11 @@ class Weights:
 
 
 @contextmanager
-def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
-    """All ranks must do this together, unless the live weights are full on every rank."""
+def unsharded(storage: Storage, weights: str = "params", meet: bool = True) -> Iterator[Weights]:
+    """All ranks must do this together, unless the live weights are full on every rank.
+
+    They serve each other until all have left the block, or without `meet`, until its last round.
+    """
     shard_group, flat_shards = storage.shard_group, dict(storage.flat_shards)
     full: Tree = {}
     for group in storage.groups:
@@ -206,7 +223,8 @@ def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
             shards = Buffer(group.averages[weights].to(group.device, group.key.compute), [])
             flat_shards |= dict.fromkeys(group.rules, FlatShard(group.layout, shards))
 
-    unsharder = Unsharder(shard_group, flat_shards, storage.units, storage.config.keep_gathered)
+    units = storage.units if weights == "params" else Units(storage.model.unit_of, flat_shards)
+    unsharder = Unsharder(shard_group, units, storage.config.keep_gathered)
     fetch = on_this_stream(shard_group.device, unsharder.leaf)
     lazy: Tree = {
         name: Lazy.of(name, flat_shard.templates[name], shard_group.device, partial(fetch, name))
@@ -219,6 +237,8 @@ def unsharded(storage: Storage, weights: str = "params") -> Iterator[Weights]:
             yield Weights(storage, trainable, {name: leaves[name] for name in storage.frozen.tree})
         finally:
             addressed.clear()
+        if flat_shards and meet:
+            storage.coordinator.exchange()
     if flat_shards:
         storage.transport.fence()  # A peer may still be reading shards that the user may edit.
 
@@ -234,5 +254,5 @@ def full_leaves(storage: Storage, group: ParamGroup, shards: Tensor) -> Tree:
         width = layout.ranks * max(bucket.width for bucket in group.buckets)
         all_gather = AllGather(storage.shard_group, [(layout, buffer)], buffer.new_empty(2, width))
         with storage.coordinator.lockstep():
-            all_gather()
+            all_gather().wait()
     return {name: layout.full(leaf, buffer) for name, leaf in layout.leaves.items()}

@@ -1,5 +1,8 @@
 """The buffers that a step leaves: the first rank's that had data, unless the step is skipped."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from funcshard.functional.slots import Attributes, Tree
@@ -10,19 +13,25 @@ from funcshard.step.totals import Totals
 Buffers = tuple[Tree, Attributes]
 
 
-def next_buffers(storage: Storage, totals: Totals, own: Buffers, any_late: bool = False) -> Buffers:
-    """`any_late` says that some rank has a buffer that the state has not."""
-    buffers, attributes = own
-    old, source, shard_group = storage.buffers, totals.first_rank_with_data, storage.shard_group
-    if source is None or not (old or any_late):
-        return old, storage.attributes
+def announce_buffers(storage: Storage, own: Buffers) -> list[Any]:
+    """How this rank's buffers differ in form from the state's, and its attributes."""
+    (buffers, attributes), old = own, storage.buffers
     changed = {
         name: [list(new.shape), str(new.dtype).removeprefix("torch.")]
         for name, new in buffers.items()
         if name not in old or (new.shape, new.dtype) != (old[name].shape, old[name].dtype)
     }
-    mine = [changed, [name for name in old if name not in buffers], attributes]
-    changed, emptied, attributes = storage.coordinator.exchange(mine)[source]
+    return [changed, [name for name in old if name not in buffers], attributes]
+
+
+def next_buffers(
+    storage: Storage, totals: Totals, buffers: Tree, announced: Sequence[list[Any]]
+) -> Buffers:
+    """All ranks call this in lockstep, with their own `buffers`."""
+    old, source, shard_group = storage.buffers, totals.first_rank_with_data, storage.shard_group
+    if source is None or not (old or any(changed for changed, _, _ in announced)):
+        return old, storage.attributes
+    changed, emptied, attributes = announced[source]
     # The device can choose between two values, but not between two shapes or Python numbers.
     differ = any(values != storage.attributes.get(path, {}) for path, values in attributes.items())
     host_chooses = changed or emptied or differ

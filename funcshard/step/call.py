@@ -1,19 +1,16 @@
 """One call of a loss function: the user's modules with the tensors of their states bound in."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
 from funcshard.data.batch import to_device
 from funcshard.functional.attributes import bound
-from funcshard.functional.changes import ADVICE
 from funcshard.functional.compiler import RegionalCompiler
 from funcshard.functional.lazy import Lazy
 from funcshard.functional.messages import listing
@@ -22,55 +19,12 @@ from funcshard.functional.precision import autocast
 from funcshard.functional.randomness import seeded
 from funcshard.functional.remat import ending_checkpoints, recomputing
 from funcshard.functional.slots import Attributes, Tree
-from funcshard.functional.watched import watchers
-from funcshard.parallel.world import rank
+from funcshard.runtime import stages
 from funcshard.runtime.interrupts import interruptible
-from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
+from funcshard.step.inputs import Arguments, LossFn
 from funcshard.step.loss import LossOutput, as_output, unpack
-
-logger = logging.getLogger("funcshard")
-
-LossFn = Callable[..., Any]
-
-
-class Arguments(NamedTuple):
-    """A step's further arguments, with each `State` among them turned into its module."""
-
-    args: list[Any]
-    kwargs: dict[str, Any]
-    storages: list[Storage]
-    """That of the step's own state, and then those of the others."""
-
-
-def resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:
-    others: list[Storage] = []
-
-    def is_state(node: Any) -> bool:
-        return isinstance(node, State)
-
-    def module_of(leaf: Any) -> Any:
-        if not is_state(leaf):
-            return leaf
-        if (other := storage_of(leaf)) not in others:
-            others.append(other)
-        return other.model.slots.model
-
-    def resolve(argument: Any) -> Any:
-        if type(argument) is Tensor:
-            return to_device(argument, storage.shard_group.device)
-        # Other arguments arrive as the very objects that were passed, such as a list to log into.
-        if not any(map(is_state, optree.tree_leaves(argument, is_state))):
-            return argument
-        return optree.tree_map(module_of, argument, is_leaf=is_state)
-
-    resolved = list(map(resolve, args)), {key: resolve(arg) for key, arg in kwargs.items()}
-    for each in (storage, *others):
-        check_unchanged(each)
-    _check_apart([storage, *others])
-    refresh_edited([storage, *others])
-    return Arguments(*resolved, [storage, *others])
 
 
 @dataclass(frozen=True)
@@ -95,6 +49,7 @@ class Call:
 
         `salt` sets the random draws of an evaluation apart from those of the step.
         """
+        stages.begin("forward")
         storage, (own, *others) = self.storage, self.weights
         key = storage.seed, storage.step, storage.shard_group.world.rank, number, salt
         with ExitStack() as stack:
@@ -107,6 +62,7 @@ class Call:
                 stack.enter_context(recomputing(each.model.recomputed))
                 if each.model.fused_attention and not own.in_eval_mode:
                     stack.enter_context(with_fused_attention(each.model.fused_attention))
+            stack.enter_context(own.arriving(one_by_one=self.compiler is None))
             for other in others:
                 slots = other.storage.model.slots
                 stack.enter_context(bound(slots, other.storage.attributes, other.attributes))
@@ -167,43 +123,11 @@ def calling(
     weights: str = "params",
     compiler: RegionalCompiler | None = None,
 ) -> Iterator[Call]:
-    """The other states always give their live weights."""
+    """The other states always give their live weights. The block must end with a meeting."""
     storage, *others = arguments.storages
     with ExitStack() as stack:
-        theirs = [stack.enter_context(unsharded(other)) for other in others]
-        own = stack.enter_context(unsharded(storage, weights))
+        theirs = [stack.enter_context(unsharded(other, meet=False)) for other in others]
+        own = stack.enter_context(unsharded(storage, weights, meet=False))
         for each in (own, *theirs):
             stack.enter_context(each.watching())
         yield Call(loss_fn, arguments, [own, *theirs], compiler)
-
-
-def check_unchanged(storage: Storage) -> None:
-    """While some call has weights bound, the module cannot be compared with what it was."""
-    if not watchers and (changes := storage.model.changes.check()) and rank() == 0:
-        logger.warning("Since fs.init, %s. %s", "; ".join(changes), ADVICE)
-
-
-def refresh_edited(storages: list[Storage]) -> None:
-    """Take up the user's in-place edits of leaves, on whichever rank."""
-    edits = storages[0].coordinator.exchange([storage.edits() for storage in storages])
-    if any(len(flags) != len(storages) for flags in edits):
-        raise ValueError("Every rank must pass the same States as extra arguments.")
-    for storage, *flags in zip(storages, *edits, strict=True):
-        storage.take_up(flags)
-
-
-def _check_apart(storages: list[Storage]) -> None:
-    """A module holds one tensor at a time, so states may share only what is frozen in both."""
-    if len(storages) == 1:
-        return
-    trains: dict[tuple[int, str], bool] = {}
-    for storage in storages:
-        slots = storage.model.slots
-        names = {(id(h), key): n for n in slots.parameter_names for h, key in slots.places[n]}
-        for place, name in names.items():
-            if place in trains and (trains[place] or name in storage.group_of):
-                raise ValueError(
-                    f"Two States in this call were made from the same module, and {name} cannot "
-                    "hold the weights of both. Make one of them from copy.deepcopy(model)."
-                )
-            trains[place] = name in storage.group_of

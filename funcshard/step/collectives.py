@@ -45,7 +45,16 @@ def refusing_collectives(is_ours: Callable[[], bool]) -> Iterator[None]:
             raise Refused(_REASON)
 
     _check_functional_collectives()
-    _checks.append(check)
+    with watching_collectives(check):
+        yield
+    if refused:  # The user's code swallowed it.
+        raise Refused(_REASON)
+
+
+@contextmanager
+def watching_collectives(check: Callable[[], None]) -> Iterator[None]:
+    """In the block, `check` is called before each collective, send or receive."""
+    _checks.insert(0, check)  # A call that an inner block refuses is not seen by an outer one.
     try:
         for name, method in _CHECKED.items():
             setattr(ProcessGroup, name, method)
@@ -54,8 +63,6 @@ def refusing_collectives(is_ours: Callable[[], bool]) -> Iterator[None]:
         _checks.remove(check)
         for name, method in () if _checks else _METHODS.items():
             setattr(ProcessGroup, name, method)
-    if refused:  # The user's code swallowed it.
-        raise Refused(_REASON)
 
 
 def _checked(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from funcshard.functional.messages import digest, listing
-from funcshard.functional.slots import Hooks, Tree
+from funcshard.functional.slots import Hooks
 from funcshard.step.call import Call
 from funcshard.step.hooks import hooks_to_run
 from funcshard.step.writes import Writes, agree_on_writes
@@ -16,19 +16,17 @@ from funcshard.step.writes import Writes, agree_on_writes
 class Effects(NamedTuple):
     writes: Writes
     hooks: dict[str, Hooks]
-    any_late: bool
-    """Whether some rank has filled a buffer that the state does not have yet."""
 
 
-def announce(call: Call, buffers: Tree) -> list[Any]:
+def announce_effects(call: Call) -> list[Any]:
     wrote = any(weights.log.written() for weights in call.weights)
     hooks = _hook_counts(hooks_to_run(call.storage))
-    return [wrote, not buffers.keys() <= call.storage.buffers.keys(), hooks and digest(hooks)]
+    return [wrote, hooks and digest(hooks)]
 
 
 def agree_on_effects(call: Call, announcements: Sequence[list[Any]]) -> Effects:
     """Call this once `call` has ended, with what each rank had to `announce`."""
-    wrote, late, digests = zip(*announcements, strict=True)
+    wrote, digests = zip(*announcements, strict=True)
     hooks = hooks_to_run(call.storage) if any(digests) else {}
     if any(each != digests[0] for each in digests):
         counts = call.storage.coordinator.exchange(_hook_counts(hooks))
@@ -38,7 +36,7 @@ def agree_on_effects(call: Call, announcements: Sequence[list[Any]]) -> Effects:
             f"The ranks have different gradient hooks on {listing(odd)}. Each rank runs them on "
             "the whole gradient, so register them on every rank, even one that only logs."
         )
-    return Effects(agree_on_writes(call.weights) if any(wrote) else {}, hooks, any(late))
+    return Effects(agree_on_writes(call.weights) if any(wrote) else {}, hooks)
 
 
 def _hook_counts(hooks: dict[str, Hooks]) -> dict[str, list[int]]:

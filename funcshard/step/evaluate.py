@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 import optree
@@ -19,8 +20,10 @@ from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
-from funcshard.step.call import LossFn, calling, check_unchanged, refresh_edited, resolve_arguments
+from funcshard.step.call import calling
+from funcshard.step.inputs import LossFn, Opener, check_unchanged
 from funcshard.step.metrics import Metrics, deferred_metrics
+from funcshard.step.microbatches import Loop
 from funcshard.step.patience import for_an_evaluation
 from funcshard.step.totals import Outputs, sum_over_ranks
 from funcshard.step.writes import agree_on_writes, changed_values, refuse
@@ -61,8 +64,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     check_weights(storage, weights)
     with guarded(), ExitStack() as stack:
         if weights == "ema" or storage.flat_shards or storage.edited():
-            stack.enter_context(storage.collective_call(f"bind of {weights}"))
-            refresh_edited([storage])
+            stack.enter_context(opened(state, f"bind of {weights}"))
         check_unchanged(storage)
         leaves = stack.enter_context(unsharded(storage, weights))
         if not storage.flat_shards:
@@ -88,23 +90,30 @@ def eval_step(
     and without gradients. To cover a whole loader, pass `fs.Microbatches(loader)` as the batch.
     Each call since the last step draws new random numbers, the same for either `weights`.
     """
-    split = Splitter(microbatches)
+    splitter = Splitter(microbatches)
     check_choice("weights", weights, WEIGHTS)
     if loss_fn is None:
         return partial(eval_step, microbatches=microbatches, weights=weights)
 
+    open_call = Opener(loss_fn, splitter, lambda storages: check_weights(storages[0], weights))
+
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
-        with opened(state, f"an evaluation of {weights}", take_up_edits=False) as storage:
-            check_weights(storage, weights)
-            arguments = resolve_arguments(storage, args, kwargs)
-            salt, outputs = storage.count_evaluation(weights), Outputs()
-            with calling(loss_fn, arguments, weights) as call, ExitStack() as stack:
-                stack.enter_context(for_an_evaluation(storage))
-                for each in call.weights:
-                    stack.enter_context(each.evaluating())
-                for number, (part, examples) in enumerate(split(batch).parts):
-                    with call.microbatch(number, storage.attributes, salt):
-                        outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
+        def run(part: Any, examples: int) -> None:
+            with call.microbatch(next(numbers), storage.attributes, salt):
+                outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
+
+        with open_call(state, f"an evaluation of {weights}", batch, args, kwargs) as inputs:
+            storage, coordinator = storage_of(state), inputs.storage.coordinator
+            salt, outputs, numbers = storage.count_evaluation(weights), Outputs(), count()
+            with calling(loss_fn, inputs.arguments, weights) as call:
+                # It sums no gradient, so its schedule need not wait for an update.
+                known = {**storage.schedules, **storage.learned}
+                loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
+                with loop.following(), for_an_evaluation(storage), ExitStack() as stack:
+                    for each in call.weights:
+                        stack.enter_context(each.evaluating())
+                    loop.run(run, lambda: None)
+                coordinator.exchange()  # A module's `train` may have needed its weights.
             # What forward writes to the average, or to the frozen leaves with it, is dropped.
             _keep_writes(storage, call.weights[weights != "params" :])
             return deferred_metrics(sum_over_ranks(storage, outputs))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from funcshard.data.batch import Splitter
-from funcshard.functional.messages import listing
+from funcshard.functional.messages import digest, listing
 from funcshard.functional.slots import Tree, alias
 from funcshard.parallel.views import Base, base_of
 from funcshard.runtime.device import upload
@@ -16,16 +16,17 @@ from funcshard.runtime.tracebacks import filtered
 from funcshard.state.edits import sharded
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
+from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.attributes import attributes_of, hand_out
-from funcshard.step.buffers import next_buffers
-from funcshard.step.call import LossFn
+from funcshard.step.buffers import announce_buffers, next_buffers
 from funcshard.step.gradients import Differentiator, check_can_step
 from funcshard.step.hooks import run_hooks
+from funcshard.step.inputs import LossFn, Opener
 from funcshard.step.loss import LossOutput
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduce import Reducer
-from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
+from funcshard.step.totals import announce_columns, check_reaches_leaves, sum_over_ranks
 from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
 from funcshard.step.writes import Writes, refuse
 
@@ -46,21 +47,21 @@ def value_and_grad(
         return partial(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
-    split = Splitter(microbatches)
-    differentiate = Differentiator(loss_fn, autodiff, compile)
+    splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
+    open_call = Opener(loss_fn, splitter, differentiate.check)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
-        with opened(state, "value_and_grad", take_up_edits=False) as storage:
-            backward = differentiate(storage, split(batch), args, kwargs)
-            gradients, (writes, hooks, any_late) = backward.reducer.finish(), backward.effects
-            totals = sum_over_ranks(storage, backward.outputs, gradients)
+        with open_call(state, "value_and_grad", batch, args, kwargs) as inputs:
+            storage, backward = inputs.storage, differentiate(inputs)
+            gradients, (writes, hooks) = backward.reducer.finish(), backward.effects
+            totals = sum_over_ranks(storage, backward.outputs, gradients, backward.columns)
             if hooks:
                 gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
             check_reaches_leaves(storage, totals)
-            buffers, attributes = next_buffers(storage, totals, backward.buffers, any_late)
-            buffers = hand_out(storage, buffers, attributes)
+            new = next_buffers(storage, totals, backward.buffers[0], backward.all_buffers)
+            buffers = hand_out(storage, *new)
             if writes:
                 storage.unapplied = [*storage.unapplied[:1], writes]
             shards = {}
@@ -89,7 +90,7 @@ def apply_gradients(
     A `DTensor` gradient is taken as reduced. A plain one is this rank's own, and is averaged over
     all ranks, with zero from those that lack it. A leaf that all ranks lack is untouched.
     """
-    with opened(state, "apply_gradients", take_up_edits=False) as storage:
+    with opened(state, "apply_gradients") as storage:
         check_can_step(storage)
         check_clip_norm(clip_norm)
         given, shard_group = _checked(storage, grads, buffers), storage.shard_group
@@ -102,25 +103,29 @@ def apply_gradients(
                 if name in given and name not in shards:
                     grad = upload(given[name].detach(), shard_group.device)
                     reducer.add(name, grad.to(group.key.master))
-            reducer.flush()
-            writes = sum(base.writes for base in map(base_of, given.values()) if base)
-            edits, counts = zip(
-                *storage.coordinator.exchange([storage.edits(), writes]), strict=True
-            )
-        gradients = reducer.finish(shards)
-        storage.take_up(edits)
-        if len(set(counts)) > 1:
+            reducer.end()
+            rates, unapplied = wait_for_rates(storage), _unapplied(storage)
+            settings = rates.settings(clip_norm)
+            settings |= {f"the gradient of {name}": "sharded" for name in sorted(shards)}
+            attributes = storage.attributes if buffers is None else attributes_of(storage, buffers)
+            buffers = buffers or storage.buffers
+            mine = [
+                sum(base.writes for base in map(base_of, given.values()) if base),
+                announce_columns(storage, [output], has_data=bool(given)),
+                announce_buffers(storage, (buffers, attributes)),
+                digest(settings),
+            ]
+            edits, columns, forms, digests = zip(*storage.coordinator.exchange(mine), strict=True)
+        if len(set(edits)) > 1:
             raise ValueError(
                 "Some ranks edited the gradients in place, and others did not, or less often. An "
                 "edit changes only its rank's rows, so make the same edits on every rank."
             )
-        totals = clip(sum_over_ranks(storage, [output], gradients, bool(given)), clip_norm)
-        attributes = storage.attributes if buffers is None else attributes_of(storage, buffers)
-        new = next_buffers(storage, totals, (buffers or storage.buffers, attributes), bool(buffers))
-        rates = wait_for_rates(storage)
-        update_and_average(
-            storage, GroupOptimizer(), gradients, totals, rates, new, _unapplied(storage)
-        )
+        check_ranks_agree(storage.coordinator, settings, digests)
+        gradients = reducer.finish(shards)
+        totals = clip(sum_over_ranks(storage, [output], gradients, columns), clip_norm)
+        new = next_buffers(storage, totals, buffers, forms)
+        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, new, unapplied)
         return State(storage), deferred_metrics(totals, rates)
 
 

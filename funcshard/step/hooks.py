@@ -52,8 +52,8 @@ def run_hooks(
                 leaf = group.layout.leaves[name]
                 group.layout.shard(leaf, shard).copy_(grad[group.layout.rows(leaf)])
 
-    replicas = storage.shard_group.replicate_group
-    counted = shards if replicas is None or replicas.rank() == 0 else {}
+    replicas = storage.shard_group.replicas
+    counted = shards if replicas is None or replicas.index == 0 else {}
     parts = [ops.reduce(shard) for group, shard in counted.items() if is_counted(group.layout)]
     squares = torch.stack([torch.zeros_like(totals.grad_norm), *parts]).sum()
     if storage.loss_scale is not None:  # A hook that clamps must not hide an overflow.

@@ -21,7 +21,7 @@ def for_an_evaluation(storage: Storage) -> AbstractContextManager[None]:
         return hurried(unless=lambda: False)
 
     def foreign_collectives() -> int:
-        return sum(channel.collectives().values()) - channel.transfers
+        return sum(channel.collectives().values())
 
     before = foreign_collectives()
     return hurried(unless=lambda: foreign_collectives() > before)

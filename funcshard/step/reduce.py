@@ -1,8 +1,9 @@
 """Summing weighted gradients over microbatches and ranks, into a shard buffer for each group."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,14 @@ from funcshard.functional.slots import Tree
 from funcshard.ops import foreach
 from funcshard.parallel.buckets import copy_in
 from funcshard.parallel.layout import Layout
-from funcshard.parallel.transport import HEADER, Fill, Receive
+from funcshard.parallel.transport import HEADER, Fill
+from funcshard.runtime.device import Event
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 from funcshard.step.loss import Scalar
+
+_BACKLOG = 4
+"""How many buckets backward may be ahead of the side stream, or a block's share if that is more."""
 
 _Contribution = tuple[Fill, Scalar]
 """What fills a bucket's rows, and their weight."""
@@ -29,16 +34,14 @@ class Gradients(NamedTuple):
     factor: Scalar
     squares: Scalar
     """This rank's part of the squared norm of the shards."""
-    reduced: tuple[str, ...] = ()
-    """The leaves whose shards were given, and not summed here."""
 
 
 class Reducer:
     """Takes gradients a leaf at a time, and does all its work on them a bucket at a time.
 
-    While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`, and then `end`
-    if their number was `None`. When all ranks are done, call `finish`. Gradients are in the compute
-    dtype, unless `in_master_dtype`.
+    While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`, and then `end`.
+    Once the ranks have met after that, call `finish`. Gradients are in the compute dtype, unless
+    `in_master_dtype`.
     """
 
     def __init__(
@@ -53,8 +56,11 @@ class Reducer:
         self._ranks, self._device = storage.shard_group.size, storage.shard_group.device
         self.single = microbatches == storage.shard_group.world.size == 1
         """Then there is nothing to sum, and the gradient keeps its dtype."""
+        self.size = len(storage.buckets) if self._ranks > 1 else 0
+        self._streams = storage.shard_group.streams
         self._limit = 2 * storage.config.bucket_size // self._ranks
-        self.overlaps = sum(group.layout.shard_size for group in storage.groups) > 2 * self._limit
+        shard_size = sum(group.layout.shard_size for group in storage.groups)
+        self.overlaps = shard_size > 2 * self._limit and not in_master_dtype
         """If not, the gradient takes no more memory than the buckets in transit would. It then
         waits until backward ends, and goes in one round."""
 
@@ -66,15 +72,21 @@ class Reducer:
         """How many elements of each rank's row are waiting, by bucket."""
         self._local_sums: dict[int, Tensor] = {}
         """At `shard="optimizer"`, the rows of each bucket over the microbatches so far."""
-        self._requested: dict[int, _Contribution] = {}
-        """The buckets that this rank has asked for. To any other it contributes nothing."""
-        self._in_flight: tuple[int, Receive] | None = None
+        self._copying: deque[tuple[Event, _Contribution]] = deque()
+        """Gradients that the side stream may not have read yet, each with the end of that."""
         self._shards: dict[ParamGroup, Tensor] = {}
         self._written: set[int] = set()
         self._shortage: RuntimeError | None = None
 
-    def serving(self) -> AbstractContextManager[None]:
-        return self._storage.coordinator.serving("reduce", self._reduce_scatter)
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        try:
+            with self._storage.coordinator.serving("reduce", self):
+                yield
+        finally:
+            if self._ranks > 1:
+                self._streams.join()
+            self._copying.clear()
 
     def begin(self, weight: Scalar) -> None:
         self._weights.append(weight)
@@ -101,11 +113,10 @@ class Reducer:
             self._dispatch(due)
 
     def flush(self) -> None:
-        self._dispatch(list(self._waiting))
-        if self._is_last():
-            for index in list(self._local_sums):  # The last microbatch did not reach these.
-                self._dispatch([index])
-        self._storage.coordinator.flush()
+        self._dispatch(list(self._waiting | (self._local_sums if self._is_last() else {})))
+        self._release(keep=0)
+        if self._shortage:
+            raise self._shortage
 
     def retract(self) -> bool:
         """Forget the microbatch that was begun last, unless it is too late for that."""
@@ -115,15 +126,15 @@ class Reducer:
         return not self._dispatched
 
     def end(self) -> None:
-        """The microbatch that was flushed last has turned out to be the last."""
-        if self._microbatches is None:
-            self._microbatches = len(self._weights)
-            self.flush()
+        """This rank has no more microbatches. From here on, it needs no more memory."""
+        self._microbatches = len(self._weights)
+        for group in self._storage.groups:
+            self._shard(group)
+        self.flush()
 
     def finish(self, reduced: Tree | None = None) -> Gradients:
         """Also adds shards that are `reduced` already."""
         storage, shard_group = self._storage, self._storage.shard_group
-        self._receive()
         if self._shortage:
             raise self._shortage
         shards = {group: self._shard(group) for group in storage.groups}
@@ -131,11 +142,9 @@ class Reducer:
         for index, (group, bucket) in enumerate(storage.buckets):
             if index not in self._written:
                 shards[group][bucket.span].zero_()
-        replicas = shard_group.replicate_group
-        if replicas is not None:
-            with storage.coordinator.lockstep():
-                for shard in shards.values():
-                    shard_group.sum_over_replicas(shard)
+        if (replicas := shard_group.replicas) is not None:
+            for shard in shards.values():
+                replicas.all_reduce(shard)
         groups = ((storage.group_of[name], name, shard) for name, shard in (reduced or {}).items())
         foreach.add_((g.shard(name, shards[g]), part.to(self._device)) for g, name, part in groups)
 
@@ -143,21 +152,25 @@ class Reducer:
         factor = factor if self._loss_scale is None else factor / self._loss_scale
         if not (self.single or replicas is not None or reduced):
             return Gradients(shards, factor, self._squares.sum())
-        counted = shards if replicas is None or replicas.rank() == 0 else {}
+        counted = shards if replicas is None or replicas.index == 0 else {}
         squares = [ops.reduce(s) for group, s in counted.items() if is_counted(group.layout)]
         total = torch.stack(squares).sum() if squares else 0.0
-        return Gradients(shards, factor, total, tuple(sorted(reduced or ())))
+        return Gradients(shards, factor, total)
 
     def _is_last(self) -> bool:
         return len(self._weights) == self._microbatches
 
+    def _is_deferred(self) -> bool:
+        return self._storage.config.shard == "optimizer" and not self._is_last()
+
     def _dispatch(self, indices: list[int]) -> None:
         """Deal with buckets that have all the gradients that they will get for now."""
-        storage, requested, self._dispatched = self._storage, {}, True
-        defer = storage.config.shard == "optimizer" and not self._is_last()
+        self._dispatched = True
+        if self._ranks > 1 and not self._is_deferred():
+            self._storage.coordinator.request([("reduce", index) for index in indices])
+            return
         for index in indices:
-            (group, bucket), grads = storage.buckets[index], self._waiting.pop(index, {})
-            self._widths.pop(index, None)
+            (group, bucket), grads = self._storage.buckets[index], self._take(index)
             if self.single and index not in self._written:
                 copy_in(group.layout, bucket, grads)(self._shard(group)[None, bucket.span])
                 self._written.add(index)
@@ -165,18 +178,12 @@ class Reducer:
                 self._shard(group)[bucket.span] += self._rows(index, grads)
             elif self._ranks == 1:
                 self._accumulate(index, [self._rows(index, grads)], [self._weight()])
-            elif defer or index in self._local_sums:
-                if grads:
-                    self._accumulate_locally(index, grads)
-                if not defer:
-                    requested[index] = self._local_mean(index)
             else:
-                header = HEADER // self._dtype(group).itemsize
-                requested[index] = copy_in(group.layout, bucket, grads, header), self._weights[-1]
-        if requested:
-            storage.coordinator.flush()
-            self._requested = requested
-            storage.coordinator.post([("reduce", index) for index in requested])
+                self._accumulate_locally(index, grads)
+
+    def _take(self, index: int) -> Tree:
+        self._widths.pop(index, None)
+        return self._waiting.pop(index, {})
 
     def _rows(self, index: int, grads: Tree) -> Tensor:
         """A bucket in memory of its own, flat."""
@@ -208,23 +215,52 @@ class Reducer:
             self._weights[-1] = weight
         return weight
 
-    def _reduce_scatter(self, index: int) -> None:
-        """Start to reduce a bucket. It is received at the next call, so backward overlaps it."""
-        self._receive()
-        group, bucket = self._storage.buckets[index]
-        fill, weight = self._requested.pop(index, (lambda rows: None, 0.0))
-        transport, dtype = self._storage.transport, self._dtype(group)
-        self._in_flight = index, transport.reduce_scatter(bucket.width, dtype, fill, weight)
+    def serve(self, index: int, later: Iterator[int] | None) -> bool:
+        """Start to reduce a bucket, with whatever this rank has for it by now."""
+        (group, bucket), mine = self._storage.buckets[index], None
+        needed = not self._is_deferred() and (index in self._waiting or index in self._local_sums)
+        try:  # On the model's stream, whose memory this is.
+            mine = self._contribution(index) if needed else None
+            if not self._shortage:
+                self._shard(group), self._squares
+        except RuntimeError as error:  # Out of memory. The other ranks' transfers must go on.
+            self._shortage = self._shortage or error
+        fill, weight = mine or (lambda rows: None, 0.0)
+        with self._streams.beside():
+            transport, deliver = self._storage.transport, partial(self._deliver, index)
+            transport.reduce_scatter(bucket.width, self._dtype(group), fill, weight, deliver)
+            if mine and self._streams.are_concurrent:
+                self._copying.append((self._streams.record(), mine))
+        self._release(keep=max(_BACKLOG, self.size // 24))
+        return needed
 
-    def _receive(self) -> None:
-        if self._in_flight is not None:
-            (index, receive), self._in_flight = self._in_flight, None
-            sources, weights = receive()
-            try:
-                self._shard(self._storage.buckets[index][0])
-            except RuntimeError as error:  # Out of memory. The other ranks' transfers must end.
-                self._shortage = error
-                return
+    def settle(self) -> None:
+        if self._ranks > 1:
+            with self._streams.beside():
+                self._storage.transport.finish()
+
+    def abandon(self) -> None:
+        self._waiting, self._widths, self._local_sums = {}, {}, {}
+        self._shortage = self._shortage or RuntimeError("This step has failed.")
+
+    def _contribution(self, index: int) -> _Contribution:
+        (group, bucket), grads = self._storage.buckets[index], self._take(index)
+        self._dispatched = True
+        if index not in self._local_sums:
+            header = HEADER // self._dtype(group).itemsize
+            return copy_in(group.layout, bucket, grads, header), self._weights[-1]
+        if grads:
+            self._accumulate_locally(index, grads)
+        return self._local_mean(index)
+
+    def _release(self, keep: int) -> None:
+        """The model's stream may use a gradient's memory again once it has waited for its copy."""
+        while len(self._copying) > keep:
+            self._streams.wait(self._copying[0][0])
+            self._copying.popleft()
+
+    def _deliver(self, index: int, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        if not self._shortage:
             self._accumulate(index, sources, weights)
 
     def _accumulate(self, index: int, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from funcshard.functional.messages import listing
 from funcshard.ops import StepScalars
 from funcshard.runtime import device as devices
+from funcshard.runtime import stages
 from funcshard.state.storage import Storage
 from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
 from funcshard.step.reduce import Gradients
@@ -83,7 +84,6 @@ class Totals:
     """A row for each set of leaves that some microbatch used, and a column for each leaf."""
     first_rank_with_data: int | None
     download: Download
-    clip_norm: float | None = None
 
 
 class Outputs(list[LossOutput]):
@@ -115,17 +115,20 @@ def sum_over_ranks(
     storage: Storage,
     outputs: Sequence[LossOutput],
     gradients: Gradients | None = None,
-    has_data: bool = True,
+    announced: Sequence[list[Any]] | None = None,
 ) -> Totals:
-    """Every rank adds the same numbers in the same order, so all get the same bits."""
+    """Every rank adds the same numbers in the same order, so all get the same bits.
+
+    It takes a round, unless the ranks have just `announced` their columns in another.
+    """
+    stages.begin("totals")
     device, leaves = storage.shard_group.device, len(storage.names) if gradients else 0
-    rows: list[_Row] = []
-    for output in outputs:
-        if not output.weightless:
-            unused = storage.number_of.keys() - output.used if gradients else ()
-            mask = sum(1 << storage.number_of[name] for name in unused)
-            rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
-    paths, masks, first = _agree_on_columns(storage, rows, has_data and bool(rows))
+    rows = _rows(storage, outputs, bool(gradients))
+    if announced is None:
+        announced = storage.coordinator.exchange(
+            announce_columns(storage, outputs, bool(gradients))
+        )
+    paths, masks, first = _agree_on_columns(announced)
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
     usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
@@ -147,7 +150,8 @@ def sum_over_ranks(
     head = torch.stack([applied.double(), norm, bad_weight])
     values = torch.cat([head, sums[:count], weights[:count], used.double()])
     download = Download(storage, values, paths)
-    if download.ready():  # Then a mistake can be refused before anything has changed.
+    # A mistake is refused before anything has changed, if all ranks are sure to see it by now.
+    if (device.type == "cpu" or storage.shard_group.world.size == 1) and download.ready():
         check_weight(download.result().bad_weight)
     return Totals(StepScalars(applied, used & applied, factor), norm, usage, first, download)
 
@@ -164,13 +168,26 @@ def check_reaches_leaves(storage: Storage, totals: Totals) -> None:
             )
 
 
-def _agree_on_columns(
-    storage: Storage, rows: list[_Row], has_data: bool
-) -> tuple[list[Path], list[int], int | None]:
-    """All ranks' paths and masks, and the first rank whose data may have weight."""
+def announce_columns(
+    storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool = True, has_data: bool = True
+) -> list[Any]:
+    rows = _rows(storage, outputs, with_leaves)
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
-    mine = [f"{key:x}" if isinstance(key, int) else key for key in keys]
-    everyone = storage.coordinator.exchange([has_data, mine])
+    return [has_data and bool(rows), [f"{key:x}" if isinstance(key, int) else key for key in keys]]
+
+
+def _rows(storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool) -> list[_Row]:
+    rows: list[_Row] = []
+    for output in outputs:
+        if not output.weightless:
+            unused = storage.number_of.keys() - output.used if with_leaves else ()
+            mask = sum(1 << storage.number_of[name] for name in unused)
+            rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
+    return rows
+
+
+def _agree_on_columns(everyone: Sequence[list[Any]]) -> tuple[list[Path], list[int], int | None]:
+    """All ranks' paths and masks, and the first rank whose data may have weight."""
     found = [key for _, keys in everyone for key in keys]
     paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
     masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))

@@ -1,16 +1,16 @@
 """`fs.train_step`."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
 from funcshard.data.batch import Splitter
 from funcshard.runtime.tracebacks import filtered
-from funcshard.state.state import State, opened, storage_of
+from funcshard.state.state import State, opened
 from funcshard.step.buffers import next_buffers
-from funcshard.step.call import LossFn
 from funcshard.step.gradients import Differentiator
 from funcshard.step.hooks import run_hooks
+from funcshard.step.inputs import LossFn, Opener
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
@@ -72,33 +72,36 @@ def train_step(
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
         return partial(train_step, clip_norm=clip_norm, donate=donate, **options)
-    split = Splitter(microbatches)
-    differentiate, optimizer = Differentiator(loss_fn, autodiff, compile), GroupOptimizer(compile)
+    splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
+    open_call, optimizer = Opener(loss_fn, splitter, differentiate.check), GroupOptimizer(compile)
 
     @wraps(loss_fn, updated=())
     def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
-        with opened(state, "a training step", take_up_edits=False) as storage:
-            if not donate:
-                storage = storage_of(state.clone())
+        if not donate:
+            with opened(state, "a training step"):
+                state = state.clone()
+        with open_call(state, "a training step", batch, args, kwargs) as inputs:
+            # Schedules count updates, so the host has to learn whether the step before was skipped.
+            # It waits for that only once backward is queued.
+            storage, rates = inputs.storage, cache(partial(wait_for_rates, inputs.storage))
 
             # Forward and backward. Each bucket is reduced as soon as it has its gradients.
-            backward = differentiate(storage, split(batch), args, kwargs)
-            gradients, (writes, hooks, any_late) = backward.reducer.finish(), backward.effects
+            backward = differentiate(inputs, lambda: rates().settings(clip_norm))
+            gradients, (writes, hooks) = backward.reducer.finish(), backward.effects
 
             # The norm, the clip factor and whether to skip are worked out on the device.
-            totals = sum_over_ranks(storage, backward.outputs, gradients)
+            totals = sum_over_ranks(storage, backward.outputs, gradients, backward.columns)
             if hooks:
                 gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
             totals = clip(totals, clip_norm)
             check_reaches_leaves(storage, totals)
-            buffers = next_buffers(storage, totals, backward.buffers, any_late)
-
-            # Schedules count updates, so the host learns here whether the step before was skipped.
-            rates = wait_for_rates(storage)
+            buffers = next_buffers(storage, totals, backward.buffers[0], backward.all_buffers)
 
             # The commit point. From here on, `state` is stale.
-            update_and_average(storage, optimizer, gradients, totals, rates, buffers, writes)
-            return State(storage), deferred_metrics(totals, rates, backward.engine)
+            update_and_average(
+                storage, optimizer, gradients, totals, rates(), buffers, writes, backward.schedule
+            )
+            return State(storage), deferred_metrics(totals, rates(), backward.engine)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
     return filtered(step)

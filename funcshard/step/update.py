@@ -15,11 +15,12 @@ from funcshard.functional.messages import listing
 from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step, all_rules
 from funcshard.optim.schedules import value_at
+from funcshard.parallel.schedule import with_latest
 from funcshard.parallel.world import rank
+from funcshard.runtime import stages
 from funcshard.runtime.interrupts import guard_new_handlers, held
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage
-from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.buffers import Buffers
 from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
@@ -33,11 +34,20 @@ MAX_FAILURES = 20
 
 
 class Rates(NamedTuple):
-    """The learning rates and the loss scale of the step in hand."""
+    """The numbers that each rank works out for the step in hand."""
 
     lrs: dict[Rule, float]
     """For the rules that have leaves, in the order in which the user wrote them."""
     loss_scale: float
+    decays: dict[str, float]
+    updates: int
+
+    def settings(self, clip_norm: float | None) -> dict[str, Any]:
+        """What must be the same on all ranks. `fs.init` has compared the fixed numbers."""
+        lrs = {f"the lr of rule {n} ({r.name})": lr for n, (r, lr) in enumerate(self.lrs.items())}
+        averages = {f"the decay of {name!r}": decay for name, decay in self.decays.items()}
+        counts = {"the number of updates": self.updates, "the loss scale": self.loss_scale}
+        return counts | lrs | averages | {"clip_norm": clip_norm}
 
 
 def wait_for_rates(storage: Storage) -> Rates:
@@ -47,7 +57,8 @@ def wait_for_rates(storage: Storage) -> Rates:
     active = {rule for group in storage.groups for rule in group.rules.values()}
     rules = (rule for rule in all_rules(config.optimizer) if rule in active)
     lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
-    return Rates(lrs, progress.loss_scale or 1.0)
+    decays = {"ema": decay_at(config.ema.decay, progress.updates)} if config.ema else {}
+    return Rates(lrs, progress.loss_scale or 1.0, decays, progress.updates)
 
 
 def check_clip_norm(clip_norm: float | None) -> None:
@@ -60,7 +71,7 @@ def clip(totals: Totals, clip_norm: float | None) -> Totals:
     if clip_norm is None:
         return totals
     factor = totals.scalars.factor * (clip_norm / (totals.grad_norm + 1e-6)).clamp(max=1)
-    return replace(totals, scalars=totals.scalars._replace(factor=factor), clip_norm=clip_norm)
+    return replace(totals, scalars=totals.scalars._replace(factor=factor))
 
 
 def update_and_average(
@@ -71,14 +82,18 @@ def update_and_average(
     rates: Rates,
     buffers: Buffers,
     writes: Writes,
+    schedule: str = "",
 ) -> None:
-    """Commit the step, and queue its update, which the device may skip. Frees the gradients."""
+    """Commit the step, and queue its update, which the device may skip. Frees the gradients.
+
+    All ranks call this in lockstep. The new weights are gathered in the order of the `schedule`.
+    """
+    stages.begin("update")
     _check_not_stuck(storage, gradients, totals)
     tensors, attributes = buffers
     progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
+    progress = replace(progress, schedules=with_latest(storage.schedules, storage.learned))
     pending = _pending(storage, progress, totals)
-    ema = storage.config.ema
-    decays = {"ema": decay_at(ema.decay, progress.updates)} if ema else {}
     steps, labels, reached = _label_leaves(storage, totals.usage, rates)
     scalars = totals.scalars
     if storage.config.offload:  # The host runs this update, so it has to wait.
@@ -86,12 +101,11 @@ def update_and_average(
 
     errors: list[Exception] = []
     no_autocast = torch.autocast(storage.shard_group.device.type, enabled=False)
-    settings = _settings(storage, progress, rates, decays) | {"clip_norm": totals.clip_norm}
-    given = {f"the gradient of {name}": "sharded" for name in gradients.reduced}
     guard_new_handlers()
-    # This is also the meeting after which the ranks are in lockstep.
-    check_ranks_agree(storage.coordinator, settings | given)
     with held(), torch.no_grad(), no_autocast:
+        # If one rank has failed since the last round, the counts show that it missed the update.
+        storage.shard_group.world.count_transfer()
+        storage.full_weights.wait()
         storage.advance(progress, tensors, pending)
         for written, values in writes.items():
             written.write(values)
@@ -102,13 +116,13 @@ def update_and_average(
             update = Update(
                 grad,
                 scalars._replace(updated=scalars.updated[leaves]),
-                [ops.Average(group.averages[name], d) for name, d in decays.items()],
+                [ops.Average(group.averages[name], d) for name, d in rates.decays.items()],
                 steps,
                 labels[leaves],
                 reached[leaves],
             )
             errors += optimizer(group, update)
-        storage.all_gather_weights()
+        storage.all_gather_weights(schedule)
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
         storage.resolve()
     if errors and totals.download.result().applied:
@@ -116,16 +130,6 @@ def update_and_average(
             f"An update rule raised {errors[0]!r}. Where it did, the weights were left as they "
             "were. The rest of the step was applied, and `state.latest()` has the result."
         ) from errors[0]
-
-
-def _settings(
-    storage: Storage, progress: Progress, rates: Rates, decays: dict[str, float]
-) -> dict[str, Any]:
-    """The numbers that each rank works out for itself. `fs.init` has compared the fixed ones."""
-    lrs = {f"the lr of rule {n} ({r.name})": lr for n, (r, lr) in enumerate(rates.lrs.items())}
-    averages = {f"the decay of {name!r}": decay for name, decay in decays.items()}
-    counts = {"the number of updates": progress.updates, "the loss scale": progress.loss_scale}
-    return counts | lrs | averages
 
 
 def _label_leaves(

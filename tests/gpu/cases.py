@@ -35,6 +35,8 @@ class Group(NamedTuple):
     environment: dict
     cases: list
     skip: str | None = None
+    prepare: Callable | None = None
+    """What each new rank runs first."""
 
 
 def groups(device):
@@ -43,6 +45,7 @@ def groups(device):
         return [
             Group("one process", 1, INTERPRET, _one_process(no_cuda)),
             Group("one GPU", 2, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
+            Group("two hosts", 4, INTERPRET, _two_hosts()),
             Group("all GPUs", 3, INTERPRET, _several_ranks("gloo", no_cuda=no_cuda)),
         ]
     gpus = range(torch.cuda.device_count())
@@ -52,9 +55,12 @@ def groups(device):
         "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     }
     nccl = _several_ranks("nccl", None if linked else "the GPUs have no peer access")
+    apart = _several_ranks("nccl", "NCCL takes these ranks for those of different hosts")
     return [
         Group("one process", 1, {}, _one_process()),
         Group("one GPU", 2, one_gpu, _several_ranks("gloo")),
+        Group("NCCL on one GPU", 2, one_gpu, apart, prepare=checks.join_as_hosts),
+        Group("two hosts", 4, one_gpu, _two_hosts(), prepare=checks.join_as_hosts),
         Group("all GPUs", len(gpus), {}, nccl, None if len(gpus) > 1 else "there is one GPU"),
     ]
 
@@ -102,6 +108,10 @@ def _several_ranks(backend, no_peer=None, no_cuda=None):
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
     return [*cases, Case(checks.compiled, ("auto", {"shard": "params"}), no_cuda)]
+
+
+def _two_hosts():
+    return [Case(checks.two_levels, (d, {"shard": s})) for d, s in product(PRECISIONS, LEVELS)]
 
 
 def _large_models(options, skip=None, no_cuda=None):

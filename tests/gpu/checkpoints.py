@@ -16,7 +16,7 @@ from tests.saving import alone, assert_same, build, everything, train
 
 def checkpoint(device, options):
     with connect().collective_call("choosing a folder") as coordinator:
-        folder = Path(coordinator.share(tempfile.mkdtemp() if fs.rank() == 0 else None)[0])
+        folder = Path(coordinator.exchange(tempfile.mkdtemp() if fs.rank() == 0 else None)[0])
     state = train(build(device=device, **options), 2)
     saved = everything(state)
     fs.save(state, folder / "now")

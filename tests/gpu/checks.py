@@ -1,6 +1,7 @@
 """What the CUDA cases assert. Each function runs on every rank, and takes the device type first."""
 
 import gc
+import os
 import tempfile
 import unittest
 
@@ -12,7 +13,8 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.ops.backend import BLOCK
-from tests.kernel_checks import Leaf, check_casts, check_reduce, check_update
+from tests.hosts import on_hosts
+from tests.kernel_checks import Leaf, check_casts, check_reduce, check_rows, check_update
 from tests.kernel_training import batch_for, masked_loss, network, train
 from tests.models import mlp, mse, regression
 from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair, snapshot
@@ -23,6 +25,8 @@ def reduce_kernel(device, dtype):
     for size in (3 * BLOCK + 16, BLOCK + 7):
         for weights, accumulate in [([], True), ([0.3, 0.0], True), ([0.3, 0.0, 7.0] * 3, False)]:
             check_reduce(dtype, size, weights, accumulate, device)
+        for rows in (3, 24):
+            check_rows(dtype, size, [0.3, 0.0, 7.0] * (rows // 3), device)
 
 
 def update_kernel(device, dtype):
@@ -73,6 +77,17 @@ def compiled(device, autodiff, options):
 
 def weighted(device, dtype, autodiff, options):
     return _on_host(train(dtype, autodiff, {**options, "device": device, "bucket_size": 1024}))
+
+
+def join_as_hosts():
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+    os.environ.update(NCCL_HOSTID=f"host{fs.rank()}", NCCL_IB_DISABLE="1")
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl")
+
+
+def two_levels(device, dtype, options):
+    with on_hosts(*"aabb"):
+        return weighted(device, dtype, "auto", options)
 
 
 def late_stream(device, options):

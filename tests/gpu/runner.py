@@ -51,7 +51,10 @@ def run_groups(groups, device, only, case_limit, total_limit):
 
 def _start(group):
     with mock.patch.dict(os.environ, group.environment):
-        return Ranks(group.ranks)
+        ranks = Ranks(group.ranks)
+    if group.prepare:
+        ranks.run(group.prepare)
+    return ranks
 
 
 class Overdue(Exception):

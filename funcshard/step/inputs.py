@@ -1,0 +1,134 @@
+"""The start of a call that runs a loss function: its inputs, and the round that opens it.
+
+All that can go wrong with the inputs does so before that round. After it, a rank that fails must
+be able to issue the schedule.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import optree
+from torch import Tensor
+
+from funcshard.data.batch import Split, Splitter, to_device
+from funcshard.functional.changes import ADVICE
+from funcshard.functional.messages import digest
+from funcshard.functional.watched import watchers
+from funcshard.parallel.world import rank
+from funcshard.runtime import stages
+from funcshard.state.state import State, opened, storage_of
+from funcshard.state.storage import Storage
+
+logger = logging.getLogger("funcshard")
+
+LossFn = Callable[..., Any]
+
+
+class Arguments(NamedTuple):
+    """A step's further arguments, with each `State` among them turned into its module."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    storages: list[Storage]
+    """That of the step's own state, and then those of the others."""
+
+
+class Inputs(NamedTuple):
+    storage: Storage
+    arguments: Arguments
+    split: Split
+    name: str | None
+    """What all ranks know this call's schedule by, unless their schedules differ."""
+    most_examples: int
+    """In the first microbatch of any rank, where that is known, and at least 1."""
+
+
+class Opener:
+    """Opens the calls of one loss function. `check` may refuse their states."""
+
+    def __init__(
+        self, loss_fn: LossFn, splitter: Splitter, check: Callable[[list[Storage]], object]
+    ) -> None:
+        self._splitter, self._check = splitter, check
+        # A resumed run finds its schedule again by this name. A clash costs only time.
+        function = getattr(loss_fn, "func", loss_fn)
+        self._name = getattr(function, "__name__", type(function).__name__)[:40]
+
+    @contextmanager
+    def __call__(
+        self, state: State, call: str, batch: Any, args: tuple, kwargs: dict
+    ) -> Iterator[Inputs]:
+        stages.begin("start")
+        prepared: list[tuple[Arguments, Split]] = []
+
+        def opening(storage: Storage) -> list[Any]:
+            arguments = _resolve_arguments(storage, args, kwargs)
+            self._check(arguments.storages)
+            split = self._splitter(batch)
+            prepared[:] = [(arguments, split)]
+            examples = split.parts[0][1] if isinstance(split.parts, list) and split.parts else 1
+            edits = [each.edits() for each in arguments.storages]
+            return [edits, self._name, digest((storage.schedules, storage.learned)), int(examples)]
+
+        with opened(state, call, opening) as storage:
+            [(arguments, split)] = prepared
+            edits, names, digests, examples = zip(*storage.coordinator.openings, strict=True)
+            if len(set(map(len, edits))) > 1:
+                raise ValueError("Every rank must pass the same States as extra arguments.")
+            for each, *flags in zip(arguments.storages, *edits, strict=True):
+                each.take_up(flags)
+            name = names[0] if len(set(digests)) == 1 else None
+            yield Inputs(storage, arguments, split, name, max(examples))
+
+
+def _resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:
+    others: list[Storage] = []
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, State)
+
+    def module_of(leaf: Any) -> Any:
+        if not is_state(leaf):
+            return leaf
+        if (other := storage_of(leaf)) not in others:
+            others.append(other)
+        return other.model.slots.model
+
+    def resolve(argument: Any) -> Any:
+        if type(argument) is Tensor:
+            return to_device(argument, storage.shard_group.device)
+        # Other arguments arrive as the very objects that were passed, such as a list to log into.
+        if not any(map(is_state, optree.tree_leaves(argument, is_state))):
+            return argument
+        return optree.tree_map(module_of, argument, is_leaf=is_state)
+
+    resolved = list(map(resolve, args)), {key: resolve(arg) for key, arg in kwargs.items()}
+    for each in (storage, *others):
+        check_unchanged(each)
+    _check_apart([storage, *others])
+    return Arguments(*resolved, [storage, *others])
+
+
+def check_unchanged(storage: Storage) -> None:
+    """While some call has weights bound, the module cannot be compared with what it was."""
+    if not watchers and (changes := storage.model.changes.check()) and rank() == 0:
+        logger.warning("Since fs.init, %s. %s", "; ".join(changes), ADVICE)
+
+
+def _check_apart(storages: list[Storage]) -> None:
+    """A module holds one tensor at a time, so states may share only what is frozen in both."""
+    if len(storages) == 1:
+        return
+    trains: dict[tuple[int, str], bool] = {}
+    for storage in storages:
+        slots = storage.model.slots
+        names = {(id(h), key): n for n in slots.parameter_names for h, key in slots.places[n]}
+        for place, name in names.items():
+            if place in trains and (trains[place] or name in storage.group_of):
+                raise ValueError(
+                    f"Two States in this call were made from the same module, and {name} cannot "
+                    "hold the weights of both. Make one of them from copy.deepcopy(model)."
+                )
+            trains[place] = name in storage.group_of

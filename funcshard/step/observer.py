@@ -1,0 +1,126 @@
+"""Watching a step's operators, for what it allocates and where its host would wait for a GPU."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import optree
+import torch
+from torch import Tag, Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from funcshard.functional.watched import is_plain
+from funcshard.runtime import device as devices
+
+aten = torch.ops.aten
+
+
+class Observer(TorchDispatchMode):
+    """On a CPU, every tensor is taken to be on the GPU that the step would have."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.host_reads = self.peak = 0
+        """The peak is that of the bytes that were allocated while it watched."""
+        self._device, self._live = device, 0
+        self._last_read: Callable[[], Tensor | None] = lambda: None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or compiled code would run eagerly.
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            download = devices.download
+            stack.enter_context(mock.patch.object(devices, "download", self._late(download)))
+            # On a CPU these call no operator.
+            for name in ("cpu", "tolist", "numpy") if self._device.type == "cpu" else ():
+                stack.enter_context(mock.patch.object(Tensor, name, self._counted(name)))
+            with self:
+                yield
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if (handled := pass_on(op, types, args, kwargs := kwargs or {})) is not None:
+            return handled[0]
+        result = op(*args, **kwargs)
+        inputs, outputs = self._on_device((args, kwargs)), self._on_device(result)
+        if inputs and _waits(op, args, kwargs, result):
+            self._note_read(inputs[0])
+        for storage in _storages(outputs) - _storages(inputs):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _on_device(self, tree: Any) -> list[Tensor]:
+        tensors = (leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Tensor))
+        return [tensor for tensor in tensors if tensor.device == self._device]
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self.peak = max(self.peak, self._live)
+
+    def _note_read(self, tensor: Tensor) -> None:
+        self.host_reads += self._last_read() is not tensor
+        self._last_read = lambda: None
+
+    def _counted(self, name: str) -> Callable[..., Any]:
+        method = getattr(Tensor, name)
+
+        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._note_read(tensor)
+            if name == "cpu":  # What is then done with the copy is no further wait.
+                self._last_read = weakref.ref(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return read
+
+    def _late(self, download: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        def start(tensor: Tensor) -> tuple[np.ndarray, "_Unfinished"]:
+            array, event = download(tensor)
+            return array, _Unfinished(event, self)
+
+        return start
+
+
+class _Unfinished:
+    """The event of a download that a GPU would still have ahead of it."""
+
+    def __init__(self, event: devices.Event, observer: Observer) -> None:
+        self._event, self._observer = event, observer
+
+    def query(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        self._observer.host_reads += 1
+        self._event.synchronize()
+
+
+def pass_on(op: Any, types: Any, args: tuple, kwargs: dict) -> tuple[Any] | None:
+    """What a dispatch mode returns for an operator that runs no kernel, or else `None`."""
+    if any(hasattr(each, "_mode_key") for each in types):  # Fake tensors, as in compiling.
+        return (op(*args, **kwargs),)
+    # Any other subclass goes on to call operators on plain tensors, which the mode then sees.
+    return None if all(map(is_plain, types)) else (NotImplemented,)
+
+
+def _storages(tensors: list[Tensor]) -> set[torch.UntypedStorage]:
+    dense = (t for t in tensors if t.layout is torch.strided and is_plain(type(t)))
+    return {tensor.untyped_storage() for tensor in dense}
+
+
+def _waits(op: Any, args: tuple, kwargs: dict, result: Any) -> bool:
+    if op in (aten._to_copy.default, aten.copy_.default):
+        source = args[op is aten.copy_.default]
+        blocks = not (kwargs.get("non_blocking") or any(args[2:]))
+        return blocks and result.is_cpu and isinstance(source, Tensor) and not source.is_cpu
+    if op is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    shaped_by_values = Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+    return shaped_by_values or Tag.data_dependent_output in op.tags
