@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -21,6 +21,7 @@ from funcshard.parallel import schedule
 from funcshard.parallel.schedule import Schedule
 from funcshard.parallel.world import connect
 from funcshard.state.state import storage_of
+from funcshard.step import bind
 from tests.hosts import on_hosts
 from tests.models import mlp, mse, regression
 from tests.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
@@ -78,6 +79,10 @@ def test_so_it_does_across_hosts_and_on_a_mesh(shard):
         for mesh in (None, init_device_mesh("cpu", (2, 2))):
             state, step = routed(shard=shard, mesh=mesh), fs.train_step(loss)
             assert cost(step, step(state, BATCH)[0], BATCH)[1] == 3
+        many = fs.Microbatches([BATCH] * 17)  # Only the last has much to tell.
+        assert cost(step, step(state.latest(), many)[0], many)[1] == (
+            3 if shard == "optimizer" else 19
+        )
 
 
 @pytest.mark.ranks(3)
@@ -161,6 +166,22 @@ def test_a_rank_that_fails_in_a_warm_step_is_the_cause_and_nothing_is_lost(shard
     for _ in range(2):
         plain.step(mse(plain.model, regression()))
     plain.check(state)
+
+
+@pytest.mark.ranks(2)
+def test_so_is_one_that_has_no_memory_for_the_average_in_a_warm_evaluation():
+    state, evaluate = (
+        routed(shard="params", ema=fs.EMA(0.9)),
+        fs.eval_step(routed_loss, weights="ema"),
+    )
+    expected = evaluate(state, BATCH, range(6)).loss
+    full = mock.patch.object(bind, "FlatShard", side_effect=torch.OutOfMemoryError)
+    with (
+        full if fs.rank() else nullcontext(),
+        pytest.raises(torch.OutOfMemoryError, match="rank 1"),
+    ):
+        evaluate(state, BATCH, range(6))
+    assert evaluate(state, BATCH, range(6)).loss == expected
 
 
 @pytest.mark.ranks(2)

@@ -45,7 +45,7 @@ class _Route(NamedTuple):
     rows: Tensor
     header: Tensor
     travel: Callable[[Deliver], _Journey]
-    turns: Collection[int] = range(_TURNS)
+    turns: Collection[int]
     """The turns whose buffers it must have to itself."""
 
 
@@ -166,8 +166,7 @@ def _in_one_level(
 
     def travel(deliver: Deliver) -> _Journey:
         works = start()
-        yield True
-        yield True  # The next bucket sets out before this one is waited for.
+        yield from (True, True)  # It sits out a stage, so that the next bucket sets out first.
         group.wait(*works)
         deliver(*sources)
 
@@ -244,7 +243,8 @@ class Peer(Transport):
             memory.wait()
             deliver(*sources)
 
-        return _Route(rows.view(dtype), _weights(rows), travel)
+        # It holds every turn, since the others take its barrier to mean that it has read the last.
+        return _Route(rows.view(dtype), _weights(rows), travel, range(_TURNS))
 
 
 def _sources(received: list[Tensor], dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:

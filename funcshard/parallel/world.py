@@ -198,7 +198,9 @@ class World:
         if len(partition) == 1 and backend == "gloo":
             return self.channel.group
         if (partition, backend) not in self._groups:
-            wait = timedelta(seconds=self.timeout + _NCCL_MARGIN)
+            # Each state has its own timeout, which the watchdog applies to NCCL.
+            longest = max(self.timeout, self.coordinator.timeout)
+            wait = timedelta(seconds=_LONGEST_WAIT if backend == "nccl" else longest)
             group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), wait, backend)
             self._groups[partition, backend] = group
             self.channel.groups.add(group)

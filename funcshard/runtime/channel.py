@@ -57,8 +57,8 @@ class Channel:
         self.detector = FailureDetector(group)
         self._counted: Counts = {}
         self._giving_up = threading.Lock()
-        self._lengths = deque([0], maxlen=16)
-        """The longest message of each recent round."""
+        self._lengths = deque([0], maxlen=8)
+        """The longest message of each recent call."""
         self._meetings = 0
         self._left: Any = None
         """The message of a meeting that this rank has left."""
@@ -98,6 +98,7 @@ class Channel:
         else:
             messages = self.exchange(message, timeout)
         self._counted = count_collectives(self.groups)
+        self._lengths.append(0)
         return messages
 
     def barrier_pipes(self, partition: Partition, exchange: Exchange) -> Pipes:
@@ -165,7 +166,7 @@ class Channel:
             if longest > len(frame) - 4:
                 frames = self._through_gloo(self._frame(text, longest + 4), timeout)
                 self.rounds += 1
-        self._lengths.append(longest)
+        self._lengths[-1] = max(self._lengths[-1], longest)
         # Most ranks say the same, so hundreds of them cost no more to parse than a few.
         parsed = {each: json.loads(each[4 : 4 + longest]) for each in set(frames)}
         return [parsed[each] for each in frames]

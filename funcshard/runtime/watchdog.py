@@ -38,7 +38,8 @@ _SKIPPED = (
     "The ranks cannot go on, and must restart from a checkpoint. Rank {rank} is in a collective of "
     "torch.distributed that rank {other} has not called, and rank {other} waits for it in {call}. "
     "All ranks of a group must call its collectives, in the same order and between the same "
-    "funcshard calls."
+    "funcshard calls. If they are in backward, or at shard='params', the ranks must also take the "
+    "same path through the model."
 )
 
 

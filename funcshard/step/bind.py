@@ -157,7 +157,7 @@ class Weights:
     def arriving(self, one_by_one: bool) -> Iterator[None]:
         """The last step's weights may still be on their way. The block sees none of them early."""
         full_weights = self.storage.full_weights
-        if (arrivals := full_weights.arrivals) is None or not one_by_one or self.in_eval_mode:
+        if (arrivals := full_weights.arrivals) is None or not one_by_one:
             full_weights.wait()
             yield
             return

@@ -106,6 +106,8 @@ def eval_step(
             storage, coordinator = storage_of(state), inputs.storage.coordinator
             salt, outputs, numbers = storage.count_evaluation(weights), Outputs(), count()
             with calling(loss_fn, inputs.arguments, weights) as call:
+                if weights != "params":  # A rank may have had no memory for the average's cast.
+                    coordinator.exchange()
                 # It sums no gradient, so its schedule need not wait for an update.
                 known = {**storage.schedules, **storage.learned}
                 loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
