@@ -24,8 +24,7 @@ from tests.lazy_parity import MODES, compare
 
 DTYPES = torch.float32, torch.complex64, torch.int64
 KNOWN = {
-    ("*batch_norm", "argument"): "running statistics are written, and the schema does not say so",
-    ("*instance_norm", "argument"): "the same",
+    ("*prod", "second gradient"): "that of one element is zero, and a subclass gets none",
     ("linalg.pinv*", "torch.float32 != torch.bfloat16"): "autocast reaches into the plain kernel",
     ("*.bilinear", "result 0: Tensor-likes are not close"): "the same, on the CPU",
     ("tensor_split", "not allocated"): "torch reads the indices before it dispatches",
