@@ -95,8 +95,12 @@ def main(root, count):
     fs.save(fresh(), root / "one", metadata={"step": 0})
     fs.RunFolder(root / "run").save(fresh(), metadata={"step": 0})
     rng = random.Random(0)
-    outcomes = ("unfinished" if kill_once(root, n, rng) else "clean" for n in range(count))
-    print(json.dumps(Counter(outcomes)))
+    outcomes = Counter()
+    for number in range(3 * count):  # How many kills land inside a save depends on the disk.
+        outcomes["unfinished" if kill_once(root, number, rng) else "clean"] += 1
+        if number + 1 >= count and outcomes["unfinished"] >= count // 10:
+            break
+    print(json.dumps(outcomes))
 
 
 if __name__ == "__main__":

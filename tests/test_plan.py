@@ -1,6 +1,7 @@
 """`fs.plan` against the bytes that real states hold and send."""
 
 import gc
+import time
 from unittest import mock
 
 import pytest
@@ -51,6 +52,7 @@ def held(**options):
         state = fs.init(model, transport="collective", bucket_size=4096, **options)
         with mock.patch("funcshard.step.train.update_and_average", measured):
             state, _ = fs.train_step(mse)(state, regression(rows=2))
+        time.sleep(0.02)  # A thread of gloo's lets go of the last transfer's tensors.
         return live_bytes(), *found
     finally:
         gc.unfreeze()
