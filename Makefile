@@ -21,6 +21,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.speed --nprocs 1 --workloads small --rounds 100 --contenders plain funcshard-autograd funcshard
 	$(BIN)/python -m benchmarks.host
+	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.clusters
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.memory

@@ -193,13 +193,16 @@ def funcshard(
     *,
     autodiff: str = "auto",
     compile: bool = False,
+    capture: bool = False,
     **options: Any,
 ) -> Trainer:
     model = workload.build()
     options |= {"precision": "bf16" if workload.bf16 else "fp32", "device": device}
     state = fs.init(model, fs.optim.adamw(workload.lr), ema=fs.EMA(DECAY), **options)
     model.to("meta")
-    train = fs.train_step(workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile)
+    train = fs.train_step(
+        workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile, capture=capture
+    )
 
     def step(batch: Batch) -> ReadLoss:
         nonlocal state

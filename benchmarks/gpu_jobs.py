@@ -1,4 +1,4 @@
-"""Three jobs that fill one GPU, and tiny ones of the same architectures. Weights are random."""
+"""Jobs that fill one GPU or that the host bounds, and tiny ones like them. Weights are random."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,6 +70,14 @@ def _unet(**config: Any) -> nn.Module:
     return UNet2DConditionModel(**config)
 
 
+def _unet_lora(**config: Any) -> nn.Module:
+    from peft import LoraConfig
+
+    model = _unet(**config).requires_grad_(False)
+    model.add_adapter(LoraConfig(r=8, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    return model
+
+
 def _language_job(
     build: Callable[..., nn.Module], config: dict[str, Any], shape: tuple[int, int]
 ) -> Workload:
@@ -78,20 +86,27 @@ def _language_job(
     return Workload(partial(build, **config), batch, next_token_loss, blocks, bf16=True)
 
 
-def _diffusion_job(config: dict[str, Any], rows: int, side: int, tokens: int) -> Workload:
+def _diffusion_job(
+    build: Callable[..., nn.Module], config: dict[str, Any], rows: int, side: int, tokens: int
+) -> Workload:
     batch = partial(latents, rows=rows, side=side, prompt=(tokens, config["cross_attention_dim"]))
     blocks = ("ResnetBlock2D", "Transformer2DModel")
-    return Workload(partial(_unet, **config), batch, denoising_loss, blocks, bf16=True)
+    return Workload(partial(build, **config), batch, denoising_loss, blocks, bf16=True)
 
 
 JOBS = {
     "llama-1b": _language_job(llama, LLAMA_1B, (4, 1024)),
     "lora-8b": _language_job(_lora_on_bf16, LLAMA_8B, (2, 1024)),
-    "sd-unet": _diffusion_job(UNET, rows=8, side=64, tokens=77),
+    "sd-unet": _diffusion_job(_unet, UNET, rows=8, side=64, tokens=77),
+    "lora-8b-short": _language_job(_lora_on_bf16, LLAMA_8B, (1, 512)),
+    "sd-lora": _diffusion_job(_unet_lora, UNET, rows=1, side=64, tokens=77),
 }
 TINY_JOBS = {
     "llama-1b": _language_job(llama, LLAMA_1B | TINY_LLAMA, (2, 8)),
     # At the usual rate, these few adapters would move the loss by less than bf16's rounding does.
     "lora-8b": replace(_language_job(_lora_on_bf16, LLAMA_8B | TINY_LLAMA, (2, 8)), lr=1e-2),
-    "sd-unet": _diffusion_job(TINY_UNET, rows=2, side=4, tokens=4),
+    "sd-unet": _diffusion_job(_unet, TINY_UNET, rows=2, side=4, tokens=4),
+    "sd-lora": replace(_diffusion_job(_unet_lora, TINY_UNET, 1, 4, 4), lr=1e-2),
 }
+TINY_JOBS["lora-8b-short"] = TINY_JOBS["lora-8b"]
+HOST_BOUND = "lora-8b-short", "sd-lora"

@@ -37,11 +37,11 @@ def operations(device: torch.device, size: int) -> None:
     weights = torch.empty(size, dtype=torch.bfloat16, device=device)
     layout = Layout({str(i): torch.Size([size // LEAVES]) for i in range(LEAVES)}, 0, 1)
     segments = layout.segments(full_master=False, full_target=False)
-    settings = {0: (FusedAdamW(0.9, 0.999, 1e-8, 0.01, maximize=False), Step(1e-4, 1))}
+    steps = [(FusedAdamW(0.9, 0.999, 1e-8, 0.01, maximize=False), Step(1e-4, 1))]
     updated, half = grad.new_ones(LEAVES, dtype=torch.bool), grad.new_full((), 0.5).double()
     scalars, halves = ops.StepScalars(updated[0], updated, half), [half] * 2
-    averages, labels = [ops.Average(ema, 0.999)], np.zeros(LEAVES, dtype=int)
-    adamw = ops.AdamW(grad, mean, square, averages, scalars, settings, labels)
+    table = ops.settings_table(steps, np.zeros(LEAVES, dtype=int), [0.999])
+    adamw = ops.AdamW(grad, mean, square, [ema], scalars, ops.Settings.of(table, device))
 
     def update() -> None:
         ops.update(segments, master, [weights], adamw)

@@ -1,4 +1,4 @@
-"""Three bf16 jobs on one GPU, beside plain PyTorch and FSDP2: `python -m benchmarks.one_gpu`."""
+"""Five bf16 jobs on one GPU, beside plain PyTorch and FSDP2: `python -m benchmarks.one_gpu`."""
 
 import argparse
 import gc
@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks import contenders, resident
 from benchmarks.agreement import outliers
 from benchmarks.bandwidth import copy_bandwidth, kernel_bandwidths
-from benchmarks.gpu_jobs import JOBS, TINY_JOBS
+from benchmarks.gpu_jobs import HOST_BOUND, JOBS, TINY_JOBS
 from benchmarks.kernel_time import busy_seconds, record
 from benchmarks.workloads import Workload
 
@@ -25,6 +25,7 @@ CONTENDERS: dict[str, contenders.Contender] = {
     "fsdp2": contenders.CONTENDERS["fsdp2"],
     "funcshard-autograd": partial(contenders.funcshard, autodiff="autograd"),
     "funcshard-func": partial(contenders.funcshard, autodiff="func"),
+    "funcshard-captured": partial(contenders.funcshard, autodiff="autograd", capture=True),
 }
 BANDWIDTH_TARGET = 0.9
 LOSS_MARGIN = 0.05
@@ -62,13 +63,15 @@ def measure(
 
     first_loss = train(options.warm_up)[0]()
     if on_gpu:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     else:
         resident.reset_peak()
     started = time.perf_counter()
     unread = train(options.steps)
     step_seconds = (time.perf_counter() - started) / options.steps
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resident.peak()
+    # A graph's memory counts as reserved, and not as allocated.
+    peak = torch.cuda.max_memory_reserved() if on_gpu else resident.peak()
     last_loss = unread[-1]()
 
     # The profiler slows the host, so it gets steps of its own.
@@ -125,6 +128,22 @@ def targets(results: dict[str, Result], copy: float) -> Iterator[str]:
             yield f"{name}, {kernel} at {BANDWIDTH_TARGET:.0%} of copy bandwidth: {verdict}"
 
 
+def capture_targets(results: dict[str, Result], is_host_bound: bool) -> Iterator[str]:
+    if (captured := results.get("funcshard-captured")) is None:
+        return
+    absent = Result(math.nan, math.nan, math.nan, math.nan, math.nan, {})
+    speed = results.get("fsdp2", absent).step_seconds / captured.step_seconds
+    idle = captured.step_seconds / captured.kernel_seconds
+    memory = captured.peak_bytes / results.get("funcshard-autograd", absent).peak_bytes
+    lines = {
+        "1.5 times FSDP2's speed": (speed, speed >= 1.5),
+        "within 5% of its kernel time": (idle, idle <= 1.05),
+        "within 10% of the eager step's memory": (memory, memory <= 1.1),
+    }
+    for target, (ratio, met) in list(lines.items())[not is_host_bound :]:
+        yield f"funcshard-captured, {target}: {_verdict(ratio, met, f'{ratio:.3f} times')}"
+
+
 def _verdict(figure: float, met: bool, text: str) -> str:
     return "not measured" if math.isnan(figure) else f"{'met' if met else 'missed'}, {text}"
 
@@ -162,7 +181,10 @@ def run(options: argparse.Namespace) -> dict[str, dict[str, Result]]:
         for job in options.jobs:
             print(f"\n{job}")
             results[job] = run_job((TINY_JOBS if options.tiny else JOBS)[job], options)
-            for line in targets(results[job], copy):
+            for line in (
+                *targets(results[job], copy),
+                *capture_targets(results[job], job in HOST_BOUND),
+            ):
                 print(line, flush=True)
     return results
 

@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from funcshard import ops
+from funcshard.graphs.operators import pass_on
 from funcshard.runtime import device
-from funcshard.step.observer import pass_on
 
 FLOPS, MEMORY = 400e12, 3e12
 LATENCY, WITHIN_HOST, BETWEEN_HOSTS, RANKS_PER_HOST = 20e-6, 350e9, 40e9, 8

@@ -102,18 +102,16 @@ def check_rows(dtype, size, weights, device="cpu"):
 
 def adamw_step(leaves, grad, exp_avg, exp_avg_sq, ema, decay, applied=True):
     kinds = list(dict.fromkeys(leaf[2:] for leaf in leaves))
-    settings = {
-        label: (FusedAdamW(*options), Step(lr, max(count, 1)))
-        for label, (count, lr, *options) in enumerate(kinds)
-    }
+    steps = [(FusedAdamW(*options), Step(lr, max(count, 1))) for count, lr, *options in kinds]
     scalars = ops.StepScalars(
         torch.tensor(applied, device=grad.device),
         torch.tensor([applied and leaf.count > 0 for leaf in leaves], device=grad.device),
         torch.tensor(FACTOR, dtype=torch.float64, device=grad.device),
     )
-    averages = [] if decay is None else [ops.Average(ema, decay)]
+    averages, decays = ([], []) if decay is None else ([ema], [decay])
     labels = np.array([kinds.index(leaf[2:]) for leaf in leaves])
-    return ops.AdamW(grad, exp_avg, exp_avg_sq, averages, scalars, settings, labels)
+    settings = ops.Settings.of(ops.settings_table(steps, labels, decays), grad.device)
+    return ops.AdamW(grad, exp_avg, exp_avg_sq, averages, scalars, settings)
 
 
 def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):

@@ -92,8 +92,9 @@ def test_host_time_is_measured_with_a_bucket_for_each_block(job, elements):
 
 
 def test_the_gpu_jobs_train_alike_when_tiny():
-    jobs = one_gpu.run(one_gpu.parse(["--tiny", "--steps", "3"]))
-    assert list(jobs) == list(JOBS)
+    names = [name for name in JOBS if name != "lora-8b-short"]  # When tiny, it is "lora-8b".
+    jobs = one_gpu.run(one_gpu.parse(["--tiny", "--steps", "3", "--jobs", *names]))
+    assert list(jobs) == names
     for results in jobs.values():
         assert list(results) == list(one_gpu.CONTENDERS)
         assert one_gpu.disagreements(results) == []
@@ -155,6 +156,14 @@ def test_a_slower_step_a_slower_kernel_and_another_loss_are_all_named():
         "missed, 1.010 times its step time",
     ]
     assert [line.split()[0] for line in one_gpu.disagreements(results)] == ["funcshard-func"]
+
+
+def test_the_targets_of_capture():
+    eager = one_gpu.Result(0.15, 0.1, 100, first_loss=12, last_loss=2, bandwidths={})
+    captured = eager._replace(step_seconds=0.104, peak_bytes=111)
+    results = {"fsdp2": eager, "funcshard-autograd": eager, "funcshard-captured": captured}
+    verdicts = [line.split(": ")[1] for line in one_gpu.capture_targets(results, True)]
+    assert verdicts == ["missed, 1.442 times", "met, 1.040 times", "missed, 1.110 times"]
 
 
 def gpu_spans():

@@ -108,8 +108,8 @@ def test_a_planted_read_is_caught():
     def clip(totals, clip_norm):
         return real(totals, clip_norm) if totals.grad_norm.item() > clip_norm else totals
 
-    real = train.clip
-    with mock.patch.object(train, "clip", clip), late_device():
+    real = reduced.clip
+    with mock.patch.object(reduced, "clip", clip), late_device():
         busy_run("adamw", 1, nullcontext())
         with pytest.raises(HostRead, match="item"):
             busy_run("adamw", 1, no_host_reads())

@@ -16,7 +16,7 @@ LAYERS = [
     {"state", "data"},
     {"weights", "display"},
     {"parallel"},
-    {"ops"},
+    {"ops", "graphs"},
     {"optim"},
     {"functional"},
     {"runtime"},

@@ -13,6 +13,7 @@ from torch import Tensor
 from funcshard.functional.messages import listing
 from funcshard.functional.overlaps import views_in_attributes
 from funcshard.functional.slots import Slots, span_of
+from funcshard.runtime import capturing
 
 logger = logging.getLogger("funcshard")
 
@@ -28,12 +29,14 @@ class BufferAliases:
 
     def check(self) -> None:
         """Warn once of each buffer that differs from its aliases. Call this while it is bound."""
-        if not self._own:
+        if not self._own or capturing.is_recording():
             return
         self._checks += 1
         may_wait = self._checks <= _FIRST or self._checks % _PERIOD == 0
         bound = {name: torch.func.debug_unwrap(self._slots.given(name)) for name in self._own}
-        stale = [n for n, b in bound.items() if (may_wait or b.is_cpu) and _differ(self._own[n], b)]
+        compared = {name: b for name, b in bound.items() if may_wait or b.is_cpu}
+        with capturing.reading():
+            stale = [name for name, b in compared.items() if _differ(self._own[name], b)]
         if stale:
             logger.warning(
                 "The model keeps an alias or view of %s in an attribute, which does not follow the "

@@ -132,8 +132,9 @@ class Lazy(Tensor):
                 source, fetch = first._source, first._as_it_is()
                 cast = _Source(source.name, lambda: op(fetch(), **kwargs), source)
                 return _wrap(like, first.device, cast, ())
-        if _written_arguments(op):
-            _prepare_writes(op, args, kwargs)
+        for tensor in written_arguments(op, args, kwargs):
+            if isinstance(tensor, Lazy):
+                tensor._source.prepare_write()
         return _run(op, [*map(_fetched, args)], {key: _fetched(v) for key, v in kwargs.items()})
 
     def _view(self, view: Callable[[Tensor], Any]) -> Any:
@@ -295,7 +296,7 @@ def _fetched(value: Any) -> Any:
 
 
 @cache
-def _written_arguments(op: Any) -> list[str]:
+def _written_names(op: Any) -> list[str]:
     formals = op._schema.arguments
     names = [f.name for f in formals if f.alias_info is not None and f.alias_info.is_write]
     # Batch norm's older operators update their statistics, though their schemas do not say so.
@@ -305,13 +306,12 @@ def _written_arguments(op: Any) -> list[str]:
     return names
 
 
-def _prepare_writes(op: Any, args: tuple, kwargs: dict) -> None:
-    actual = (
-        dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
-    )
+def written_arguments(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that this call of an operator may write to."""
+    if not (names := _written_names(op)):
+        return []
+    formals = (formal.name for formal in op._schema.arguments)
+    actual = dict(zip(formals, args, strict=False)) | kwargs
     updates_statistics = actual.get("training", actual.get("use_input_stats", True))
-    for name in _written_arguments(op):
-        if updates_statistics or name not in _STATISTICS:
-            for tensor in optree.tree_leaves(actual.get(name, ())):
-                if isinstance(tensor, Lazy):
-                    tensor._source.prepare_write()
+    values = [actual.get(name) for name in names if updates_statistics or name not in _STATISTICS]
+    return [leaf for leaf in optree.tree_leaves(values) if isinstance(leaf, Tensor)]  # type: ignore[arg-type, var-annotated]

@@ -114,7 +114,7 @@ class Rewind:
         self._containers = [value for value in reached if isinstance(value, dict | list | deque)]
         # `checkpoint` replays torch's default generators, and no others.
         generators = [random, np.random, *(v for v in reached if isinstance(v, _GENERATORS))]
-        self._generators = [_accessors(generator) for generator in generators]
+        self._generators = [accessors(generator) for generator in generators]
         self._before, self._draws_before = self._contents(), self._draws()
 
     def check_tensors(self) -> None:
@@ -160,7 +160,8 @@ class Rewind:
                 container.extend(items)
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """What gets and what sets the state of a generator of Python, NumPy or torch."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return partial(getattr, bits, "state"), partial(setattr, bits, "state")

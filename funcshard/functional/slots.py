@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -76,6 +76,11 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 def member_dicts(modules: Sequence[nn.Module]) -> list[Any]:
     """The dicts of the modules' children and parameters."""
     return [members for module in modules for members in (module._modules, module._parameters)]
+
+
+def count_module_hooks(modules: Sequence[nn.Module]) -> int:
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return sum(map(len, chain.from_iterable(map(attrgetter(*kinds), modules))))
 
 
 def hold_parameters_in(module: nn.Module, holder: MutableMapping[str, Any]) -> None:

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.optim.ema import ema_update
-from funcshard.optim.rule import FusedAdamW, Step
+from funcshard.ops.settings import Settings
 from funcshard.runtime.device import upload
 
 ALIGN = 16
@@ -27,26 +26,15 @@ class StepScalars(NamedTuple):
     """What multiplies the gradient, in float64: averaging, unscaling and clipping in one."""
 
 
-class Average(NamedTuple):
-    buffer: Tensor
-    decay: float
-
-    def advance(self, span: slice, weights: Tensor, applied: Tensor) -> None:
-        decay = applied.new_ones((), dtype=torch.float64).masked_fill_(applied, self.decay)
-        self.buffer[span] = ema_update(self.buffer[span], weights, decay)
-
-
 class AdamW(NamedTuple):
     """One step of AdamW on flat buffers, and of the averages that follow it."""
 
     grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    averages: Sequence[Average]
+    averages: Sequence[Tensor]
     scalars: StepScalars
-    settings: dict[int, tuple[FusedAdamW, Step]]
-    labels: np.ndarray
-    """Each leaf's key in `settings`. Leaves with one label are equal in `scalars.updated` too."""
+    settings: Settings
 
 
 class Chunk(NamedTuple):

@@ -15,8 +15,6 @@ from torch import Tensor
 
 from funcshard.ops.arguments import AdamW, Segments
 from funcshard.ops.backend import BLOCK
-from funcshard.optim.rule import FusedAdamW, Step
-from funcshard.runtime.device import upload
 
 # Sources are arguments, since pointers read from a table lose vectorised loads. More than this
 # many take several launches.
@@ -165,14 +163,6 @@ def launch_average(out: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return total_weight
 
 
-def coefficients(rule: FusedAdamW, step: Step) -> list[float]:
-    """What `adamw_block` reads from the start of a leaf's row, worked out in double."""
-    sign = -1 if rule.maximize else 1
-    correction = (1 - rule.beta2**step.count) ** -0.5
-    shrink, rate = 1 - step.lr * rule.weight_decay, step.lr / (1 - rule.beta1**step.count)
-    return [sign, 1 - rule.beta1, rule.beta2, 1 - rule.beta2, correction, rule.eps, shrink, rate]
-
-
 @triton.jit
 def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """As `torch.lerp`, which is exact at both ends: EMA with decay 0 copies the weights."""
@@ -263,12 +253,9 @@ def launch_update(
     blocks = segments.blocks(BLOCK, master.device)
     # `master` stands in for the arguments that are absent, which the kernel does not touch.
     rows = applied = updated = master
-    state, averages = (master,) * 4, [average.buffer for average in adamw.averages] if adamw else []
+    state, averages = (master,) * 4, adamw.averages if adamw else []
     if adamw:
-        ema_weights = [1 - average.decay for average in adamw.averages]
-        table = {key: coefficients(*value) + ema_weights for key, value in adamw.settings.items()}
-        numbers = [table[label] for label in adamw.labels.tolist()]
-        rows = upload(torch.tensor(numbers, dtype=master.dtype, device="cpu"), master.device)
+        rows = adamw.settings.for_kernel(master.dtype)
         applied, updated = (flag.view(torch.uint8) for flag in adamw.scalars[:2])
         state = adamw.grad, adamw.exp_avg, adamw.exp_avg_sq, adamw.scalars.factor
     update_kernel[(len(blocks),)](

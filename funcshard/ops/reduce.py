@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from funcshard.ops.backend import chunk_size, uses_triton
+from funcshard.runtime.capturing import kernel
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@kernel
 def reduce(
     out: Tensor,
     sources: Sequence[Tensor] = (),
@@ -33,6 +35,7 @@ def reduce(
     return twin(out, sources, weights, accumulate)
 
 
+@kernel
 def average(out: Tensor, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """Store the weighted mean of the sources in `out`, rounded once. Returns the total weight."""
     if uses_triton(out) and len(sources) == 1:

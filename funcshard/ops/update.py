@@ -9,8 +9,11 @@ from torch import Tensor
 from funcshard.ops import foreach
 from funcshard.ops.arguments import AdamW, Chunk, Segments
 from funcshard.ops.backend import chunk_size, uses_triton
+from funcshard.optim.ema import ema_update
+from funcshard.runtime.capturing import kernel
 
 
+@kernel
 def update(
     segments: Segments, master: Tensor, destinations: Sequence[Tensor], adamw: AdamW | None = None
 ) -> None:
@@ -27,7 +30,7 @@ def update(
 def twin(
     segments: Segments, master: Tensor, destinations: Sequence[Tensor], adamw: AdamW | None
 ) -> None:
-    labels = adamw.labels if adamw else np.zeros(len(segments.table))
+    labels = adamw.settings.labels if adamw else np.zeros(len(segments.table))
     for chunk in segments.chunks(labels, chunk_size(master)):
         masters = [master[span] for span in chunk.masters]
         weights = masters[0] if len(masters) == 1 else torch.cat(masters)
@@ -41,7 +44,8 @@ def twin(
 
 
 def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
-    (rule, step), scalars = adamw.settings[adamw.labels[chunk.leaf]], adamw.scalars
+    settings, scalars = adamw.settings, adamw.scalars
+    rule, step = settings.adamw(chunk.leaf), settings.step(chunk.leaf)
     # The private operator behind `torch.optim.AdamW(fused=True)`. The public entry regroups its
     # arguments on every call, which costs as much as a chunk does.
     torch._fused_adamw_(
@@ -56,5 +60,6 @@ def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
         found_inf=(~scalars.updated[chunk.leaf]).float(),
         **rule._asdict(),
     )
-    for average in adamw.averages:
-        average.advance(chunk.state, weights, scalars.applied)
+    decays = settings.decays(scalars.applied) if adamw.averages else ()
+    for average, decay in zip(adamw.averages, decays, strict=True):
+        average[chunk.state] = ema_update(average[chunk.state], weights, decay)

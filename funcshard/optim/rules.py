@@ -134,7 +134,7 @@ def muon(
         else:
             gain = math.sqrt(max(1, rows / columns))
         decayed = param * (1 - step.lr * weight_decay)
-        return decayed.add(direction, alpha=-step.lr * gain), {"momentum_buffer": velocity}
+        return decayed - direction.to(param.dtype) * (step.lr * gain), {"momentum_buffer": velocity}
 
     rule, matches_rms = Rule(init, update, lr=lr, name="muon"), adjust_lr_fn == "match_rms_adamw"
     numbers = weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, matches_rms

@@ -67,6 +67,7 @@ class AllGather:
                 else:
                     small[name] = full
             self._transfers += self._plan(small, *staging.view(buffer.dtype))
+        self._planned = self._transfers
         shard_group.streams.share(staging, *(buffer for _, buffer in buffers))
 
     def _plan(self, leaves: dict[str, Tensor], space: Tensor, spare: Tensor) -> Iterator[_Transfer]:
@@ -80,7 +81,11 @@ class AllGather:
 
     def reorder(self, first_use: Mapping[str, Any]) -> None:
         """From now on, gather in this order. It must be the same on all ranks."""
-        self._transfers.sort(key=lambda transfer: min(map(first_use.__getitem__, transfer.names)))
+
+        def place(transfer: _Transfer) -> Any:
+            return min(map(first_use.__getitem__, transfer.names))
+
+        self._transfers = sorted(self._planned, key=place)  # Ties go by no earlier order.
 
     def __call__(self) -> Arrivals:
         """Queue it all on the side stream. All ranks must call this in lockstep."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from funcshard.parallel.world import World
 from funcshard.runtime import device as devices
+from funcshard.runtime.capturing import is_recording, transfer
 from funcshard.runtime.channel import Partition
 
 _TAG = 0x5F5  # Keeps these transfers apart from the rounds on the same group.
@@ -60,13 +61,14 @@ class RankGroup:
         """gloo's own collectives take up to three times as long as sends and receives."""
         return self.device.type == "cpu" and self.backend == "gloo"
 
+    @transfer
     def wait(self, *works: dist.Work) -> None:
         """With NCCL this orders the stream and returns, where a time limit would block the host."""
         timeout = self.world.coordinator.timeout
         limit = (timedelta(seconds=timeout),) if self.backend == "gloo" else ()
         for work in works:
             self.world.transfer(work.wait, *limit)
-        if works and self.backend == "nccl":
+        if works and self.backend == "nccl" and not is_recording():
             self.world.watchdog.expect(self.streams.record(), timeout)
 
     def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
@@ -120,17 +122,19 @@ class RankGroup:
         self.count_to_each(rows.nbytes // self.size)
         return [self._start(dist.all_to_all_single, space, rows)]
 
+    @transfer
     def _start(self, collective: Callable[..., Any], *args: Any) -> dist.Work:
         work = collective(*args, group=self.process_group, async_op=True)
         self.world.count_transfer()
         return work
 
+    @transfer
     def _start_pairwise(self, out: Sequence[Tensor], rows: Sequence[Tensor]) -> list[dist.Work]:
         self.count_to_each(rows[0].nbytes)
         others = [(self.index + gap) % self.size for gap in range(1, self.size)]
-        group, transfer = self.process_group, self.world.transfer
-        works = [transfer(group.recv, [out[other]], other, _TAG) for other in others]
-        works += [transfer(group.send, [rows[other]], other, _TAG) for other in others]
+        group, start = self.process_group, self.world.transfer
+        works = [start(group.recv, [out[other]], other, _TAG) for other in others]
+        works += [start(group.send, [rows[other]], other, _TAG) for other in others]
         self.world.count_transfer()
         return works
 

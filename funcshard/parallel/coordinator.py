@@ -95,6 +95,7 @@ class Coordinator:
         self._owed: deque[Request] = deque()
         """What the last round has asked for, and this rank has not served yet."""
         self._verdict: BaseException | None = None
+        self._transcript: list[object] | None = None
 
     @property
     def intact(self) -> bool:
@@ -125,6 +126,7 @@ class Coordinator:
     def following(self, schedule: Schedule) -> Iterator[None]:
         """All ranks begin this together, before any may need something. End it with `end_pass`."""
         outer, self._schedule = self._schedule, schedule
+        self.note(schedule.text)
         try:
             with self._paying_debts(*list(self._servers.values())[self._inherited :]):
                 yield
@@ -144,6 +146,20 @@ class Coordinator:
         finally:
             self._names.pop()
             self._inherited = outer
+
+    @contextmanager
+    def transcribing(self) -> Iterator[list[object]]:
+        """Yields all that the ranks learn from each other in the block. It is the same on all."""
+        self._transcript = transcript = list[object]()
+        try:
+            yield transcript
+        finally:
+            self._transcript = None
+
+    def note(self, agreed: object) -> None:
+        """For what the ranks have agreed on earlier, and act on now."""
+        if self._transcript is not None:
+            self._transcript.append(agreed)
 
     def request(self, needs: Collection[Request]) -> None:
         """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
@@ -308,6 +324,8 @@ class Coordinator:
                 first = min(needs, default=None)
                 served = {need for need in needs if first and need[0] == first[0]}
                 self._owed.extend(sorted(served))
+                if self._transcript is not None:
+                    self.note([message.get("need", message.get("value")) for message in messages])
                 self._intact = intact
                 self._issue(0)
                 return _Round(messages, served)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.runtime import descriptors
+from funcshard.runtime.capturing import transfer
 from funcshard.runtime.interrupts import held
 
 _MAY_SHARE_A_GPU = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
@@ -61,10 +62,12 @@ def _memfd(shard_group: ShardGroup, size: int) -> PeerMemory:
     finally:
         os.close(descriptor)
 
+    @transfer
     def arrive() -> None:
         pipes.send(b".")  # That goes through the kernel, which orders memory on any architecture.
         world.count_transfer()
 
+    @transfer
     def wait() -> None:
         with held(), channel.waiting("transfer"):
             if not pipes.wait(world.coordinator.timeout, leaving=lambda: channel.lost):

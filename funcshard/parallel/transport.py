@@ -85,6 +85,11 @@ class Transport(ABC):
         self._step_all()
         self._turn = (self._turn + 1) % _TURNS
 
+    def restart(self) -> None:
+        """Begin at the first turn, as graphs that were recorded at different times all must."""
+        self.fence()
+        self._turn = 0
+
     def finish(self) -> None:
         while self._in_flight:
             self._step_all()

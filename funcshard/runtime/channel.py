@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from funcshard.runtime import descriptors, environment
+from funcshard.runtime import capturing, descriptors, environment
 from funcshard.runtime.failures import FailureDetector, hang_up
 from funcshard.runtime.groups import Counts, all_groups, count_collectives
 from funcshard.runtime.pipes import Decisions, Exchange, Pipes, Unanswered
@@ -184,6 +184,7 @@ class Channel:
         others = self._pipes.read(len(frame))
         return [others.get(rank, frame) for rank in range(self.size)]
 
+    @capturing.host_only
     def _through_gloo(self, frame: bytes, timeout: float) -> list[bytes]:
         """Bruck's all-gather: one hop for 8 ranks, three for 512, where gloo's ring takes 511.
 

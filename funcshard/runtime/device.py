@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.runtime import capturing
+
 as_array = Tensor.numpy
 """For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
 
@@ -118,6 +120,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided
     if not (plain and tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device, non_blocking=device.type == "cuda")
+    if capturing.watcher and capturing.watcher.records:
+        return capturing.watcher.constant(tensor)
     # A copy from pageable memory may wait for the stream, and pinned memory that the caller owns
     # could change before the copy runs. torch's allocator keeps this block until it has run.
     staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
@@ -128,7 +132,8 @@ def download(tensor: Tensor) -> tuple[np.ndarray, Event]:
     """Start a copy to the host. The array holds it once the event has passed."""
     host = host_empty(tensor.shape, tensor.dtype, tensor.device)
     array = as_array(host)
-    host.copy_(tensor, non_blocking=True)
+    with capturing.reading():
+        host.copy_(tensor, non_blocking=True)
     return array, streams_of(tensor.device).record()
 
 

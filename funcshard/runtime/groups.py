@@ -1,6 +1,6 @@
 """All process groups of this process, the user's among them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -29,6 +29,20 @@ def count_collectives(excluded: Collection[dist.ProcessGroup]) -> Counts:
 def is_ahead(counts: Counts, others: Counts) -> bool:
     """Whether one rank has begun a collective that needs another, which has not."""
     return any(count > others.get(name, count) for name, count in counts.items())
+
+
+def before_closing(release: Callable[[], None]) -> None:
+    """From now on, call `release` before any group is shut down or aborted, whoever does that."""
+
+    def preceded(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            release()
+            return method(*args)
+
+        return call
+
+    for name in ("shutdown", "abort"):
+        setattr(dist.ProcessGroup, name, preceded(getattr(dist.ProcessGroup, name)))
 
 
 def abort(groups: Iterable[dist.ProcessGroup]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.runtime.capturing import is_recording
 from funcshard.runtime.device import as_array
 
 # Smaller holes do little harm, and glibc hands larger blocks straight back to the system.
@@ -35,7 +36,7 @@ class Scratch:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if self._device.type != "cpu" or size not in _REUSED_BYTES:
+        if self._device.type != "cpu" or size not in _REUSED_BYTES or is_recording():
             return torch.empty(shape, dtype=dtype, device=self._device)
         self._requests += 1
         free = self._free

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ContextDecorator
 from functools import partial, wraps
 from types import FrameType, TracebackType
@@ -102,6 +102,23 @@ def filtered_traceback(error: BaseException) -> TracebackType | None:
 def format_error(error: BaseException) -> str:
     """What Python would print for `error`, with its traceback filtered."""
     return "".join(traceback.format_exception(type(error), error, filtered_traceback(error)))
+
+
+def users_lines(stack: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """Where the user's loss function is, and where the innermost code that it called is.
+
+    `stack` begins with the innermost frame.
+    """
+    found: list[tuple[str, int]] = []
+    for frame, line in stack:
+        if frame.f_code.co_name == "interruptible" and _is_ours(frame):
+            ends = found[-1:] + found[:1]
+            break
+        if _is_ours(frame) is False:
+            found.append((frame.f_code.co_filename, line))
+    else:  # In backward, or in a hook.
+        ends = found[:1]
+    return [f"{f}:{n}: {linecache.getline(f, n).strip()}" for f, n in dict.fromkeys(ends)]
 
 
 def _filter_for_caller(error: BaseException) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from funcshard.functional.slots import Tree, alias, writes_to
+from funcshard.functional.slots import Tree, alias, writes_to, writes_to_each
 from funcshard.ops import foreach
 from funcshard.parallel.shard_group import ShardGroup, is_distributed
 from funcshard.parallel.views import Base, View, base_of
@@ -67,12 +67,12 @@ class Edits:
         """A copy that can `watch` other tensors under `keys`."""
         result = copy.copy(self)
         result._watched = {key: t for key, t in self._watched.items() if key not in keys}
-        result._versions = list(map(writes_to, result._watched.values()))
+        result._versions = list(writes_to_each(result._watched.values()))
         return result
 
     def found(self) -> dict[Key, int]:
         """The leaves that were changed, and how often by operators on a sharded tensor."""
-        versions = list(map(writes_to, self._watched.values()))
+        versions = list(writes_to_each(self._watched.values()))
         if versions == self._versions:
             return dict(self._writes)
         changes = zip(self._watched, versions, self._versions, strict=True)
@@ -80,7 +80,7 @@ class Edits:
 
     def clear(self) -> None:
         self._writes.clear()
-        self._versions = list(map(writes_to, self._watched.values()))
+        self._versions = list(writes_to_each(self._watched.values()))
 
 
 def spread(group: ShardGroup, leaves: dict[Key, Tensor], found: list[dict[Key, int]]) -> list[Key]:

@@ -34,13 +34,16 @@ class FullWeights:
             shards = (g.layout.shard_size * g.key.compute.itemsize for g in self._groups)
             self._transport.shard_group.count_to_each(sum(shards))
             return
-        if schedule and schedule != self._ordered_by:
-            self._all_gather.reorder(self._first_use(schedule))
-            self._ordered_by = schedule
+        self.order_by(schedule)
         arrivals = self._all_gather()
         self.arrivals = arrivals if self._transport.shard_group.streams.are_concurrent else None
         if masters_may_be_edited:  # The gather writes over them, which would undo an edit.
             arrivals.wait(max((arrivals.number_of.get(n, -1) for n in self._masters), default=-1))
+
+    def order_by(self, schedule: str) -> None:
+        if self._all_gather is not None and schedule and schedule != self._ordered_by:
+            self._all_gather.reorder(self._first_use(schedule))
+            self._ordered_by = schedule
 
     def wait(self) -> None:
         """The current stream waits, and the host does not."""

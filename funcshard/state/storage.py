@@ -13,7 +13,8 @@ from torch import Tensor
 
 from funcshard.functional.messages import digest, listing
 from funcshard.functional.slots import Tree, alias
-from funcshard.optim.rule import LeafState
+from funcshard.ops import foreach
+from funcshard.optim.rule import LeafState, all_rules
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import TRANSPORTS
@@ -24,6 +25,7 @@ from funcshard.state.frozen import FrozenLeaves
 from funcshard.state.full_weights import FullWeights
 from funcshard.state.param_group import ParamGroup, group_leaves
 from funcshard.state.progress import Progress
+from funcshard.state.static import Static
 
 
 class Outcome(NamedTuple):
@@ -73,6 +75,7 @@ class Storage:
         self._altered = set(altered)
         self._edits, self._plain_views = Edits(config.timeout, self._serial), PlainViews()
         self._trees: dict[str, Any] = {}
+        self._static: Static | None = None
         self._evaluations: dict[str, tuple[int, int]] = {}
         self._set(Outcome(progress, np.zeros(len(names), dtype=np.int64), ()), {}, None)
 
@@ -83,6 +86,12 @@ class Storage:
         self.group_of = {name: group for group in self.groups for name in group.rules}
         self.number_of = {name: number for number, name in enumerate(self.group_of)}
         """A leaf's place in the arrays that have an item for each, such as the counts."""
+        rules = [rule for group in self.groups for rule in group.rules.values()]
+        active = filter(set(rules).__contains__, dict.fromkeys(all_rules(config.optimizer)))
+        numbers = {rule: number for number, rule in enumerate(active)}
+        self.rules = list(numbers)
+        """Those that have leaves, in the order in which the user wrote them."""
+        self.rule_numbers = np.array([numbers[rule] for rule in rules], dtype=np.int64)
         bounds = pairwise(accumulate((len(group.rules) for group in self.groups), initial=0))
         self.numbers_of = {g: slice(*span) for g, span in zip(self.groups, bounds, strict=True)}
         self.buckets = [(group, bucket) for group in self.groups for bucket in group.buckets]
@@ -197,6 +206,30 @@ class Storage:
         finally:
             self.in_bind = outer
 
+    def static_memory(self) -> Static:
+        if self._static is None or not self._static.fits(self.buffers, self.frozen):
+            self._static = Static(self.buffers, self.loss_scale, self.frozen)
+        return self._static
+
+    def fill_static_memory(self) -> Static:
+        """Call this before a replay."""
+        self.full_weights.wait()
+        (static := self.static_memory()).fill(self.buffers, self.loss_scale)
+        if self._buffer_edits is None:  # Nobody holds the buffers, so the next call need not copy.
+            self.buffers = static.buffers
+        return static
+
+    @contextmanager
+    def on_static_memory(self) -> Iterator[None]:
+        """For the block that records a graph."""
+        static = self.fill_static_memory()
+        own = self.buffers, self.loss_scale
+        self.buffers, self.loss_scale = static.buffers, static.loss_scale
+        try:
+            yield
+        finally:
+            self.buffers, self.loss_scale = own
+
     def count_evaluation(self, weights: str) -> int:
         """How many evaluations of `weights` there have been since the last step, with this one."""
         step, count = self._evaluations.get(weights, (0, 0))
@@ -228,6 +261,8 @@ class Storage:
         return self.frozen.tree
 
     def hand_out_buffers(self) -> Tree:
+        if self._static and self.buffers is self._static.buffers:  # A replay writes over those.
+            self.buffers = foreach.clone(self.buffers)
         edits = self._buffer_edits = self._buffer_edits or Edits(self.config.timeout)
         edits.watch({("buffers", name): buffer for name, buffer in self.buffers.items()})
         return self.buffers

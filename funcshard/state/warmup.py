@@ -59,10 +59,12 @@ def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
     updated = exp_avg.new_zeros(len(group.rules), dtype=torch.bool)
     factor = exp_avg.new_ones((), dtype=torch.float64)
     scalars = ops.StepScalars(updated.new_zeros(()), updated, factor)
-    averages = [ops.Average(buffer, 1.0) for buffer in group.averages.values()]
+    averages = list(group.averages.values())
     fused = next(rule._fused for rule in group.rules.values() if rule._fused)
-    settings, labels = {0: (fused, Step(0.0, 1))}, np.zeros(len(updated), dtype=np.int64)
-    return ops.AdamW(exp_avg.view(dtype), exp_avg, exp_avg_sq, averages, scalars, settings, labels)
+    labels = np.zeros(len(updated), dtype=np.int64)
+    table = ops.settings_table([(fused, Step(0.0, 1))], labels, [1.0] * len(averages))
+    settings = ops.Settings.of(table, exp_avg.device)
+    return ops.AdamW(exp_avg.view(dtype), exp_avg, exp_avg_sq, averages, scalars, settings)
 
 
 def warm_collectives(storage: Storage) -> None:

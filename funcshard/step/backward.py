@@ -13,7 +13,7 @@ from funcshard.functional.kept import release_cached_tensors
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
 from funcshard.functional.stale import stale_error
-from funcshard.runtime import stages
+from funcshard.runtime import capturing, stages
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.storage import Storage
 from funcshard.step.call import Call
@@ -97,6 +97,7 @@ class Backward:
                 return loss, not output.weightless
             # Gradient that crosses to another rank must take this rank's weight with it. Divided
             # by the usual weight, it stays within the range of fp16.
+            call.storage.coordinator.note(self._usual_weight)
             self._begin(output, float(self._usual_weight))
             return loss * (output.weight / self._usual_weight), True
 
@@ -121,7 +122,9 @@ class Backward:
 def _check_same_loss(second: LossOutput, first: LossOutput, refusal: str) -> None:
     """Some leaves have the gradient of the first try, and the rest get that of the second."""
     pairs = (first.loss, second.loss), (first.weight, second.weight)
-    if not all(np.isclose(float(a), float(b), rtol=1e-3, equal_nan=True) for a, b in pairs):
+    with capturing.reading():
+        same = all(np.isclose(float(a), float(b), rtol=1e-3, equal_nan=True) for a, b in pairs)
+    if not same:
         raise RuntimeError(
             "torch.func refused this step half-way through backward, and the loss function gave "
             f'another loss when it was repeated. Pass autodiff="autograd". The refusal: {refusal}'

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from funcshard.functional.messages import listing
 from funcshard.functional.slots import Attributes, Tree
+from funcshard.graphs.guard import refuse
 from funcshard.ops import foreach
+from funcshard.runtime.capturing import is_recording
 from funcshard.state.storage import Storage
 from funcshard.step.totals import Totals
 
@@ -35,6 +38,9 @@ def next_buffers(
     # The device can choose between two values, but not between two shapes or Python numbers.
     differ = any(values != storage.attributes.get(path, {}) for path, values in attributes.items())
     host_chooses = changed or emptied or differ
+    if host_chooses and is_recording():
+        names = listing([*changed, *emptied] or attributes, 3)
+        refuse(f"changes the shape, dtype or attributes of {names} in each step. Keep them fixed")
     if host_chooses and not totals.download.result().applied:
         return old, storage.attributes
 

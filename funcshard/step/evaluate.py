@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import optree
 from torch import Tensor
 
-from funcshard.data.batch import Splitter
-from funcshard.functional.messages import check_choice, digest
+from funcshard.data.batch import Microbatches, Split, Splitter
+from funcshard.functional.messages import check_choice, check_flag, digest
 from funcshard.functional.precision import autocast
 from funcshard.parallel.shard_group import full_copy, is_distributed
 from funcshard.parallel.views import identity_of
@@ -21,11 +21,13 @@ from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.call import calling
-from funcshard.step.inputs import LossFn, Opener, check_unchanged
+from funcshard.step.capture import Capturer, Program
+from funcshard.step.inputs import Inputs, LossFn, Opener, check_unchanged
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.microbatches import Loop
 from funcshard.step.patience import for_an_evaluation
-from funcshard.step.totals import Outputs, sum_over_ranks
+from funcshard.step.replay import Replay
+from funcshard.step.totals import Outputs, Totals, sum_over_ranks
 from funcshard.step.writes import agree_on_writes, changed_values, refuse
 
 T = TypeVar("T")
@@ -82,45 +84,110 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
 
 
 def eval_step(
-    loss_fn: LossFn | None = None, *, microbatches: int = 1, weights: str = "params"
+    loss_fn: LossFn | None = None,
+    *,
+    microbatches: int = 1,
+    weights: str = "params",
+    capture: bool = False,
 ) -> Callable[..., Any]:
     """Turn `loss_fn` into `evaluate(state, batch, ...) -> metrics`, which consumes nothing.
 
     The loss and `aux` are weighted over microbatches and ranks as in `train_step`, in eval mode
     and without gradients. To cover a whole loader, pass `fs.Microbatches(loader)` as the batch.
     Each call since the last step draws new random numbers, the same for either `weights`.
+    With `capture`, a batch is replayed as in `train_step`, and so is each item of a loader.
     """
     splitter = Splitter(microbatches)
     check_choice("weights", weights, WEIGHTS)
+    check_flag("capture", capture)
     if loss_fn is None:
-        return partial(eval_step, microbatches=microbatches, weights=weights)
+        return partial(eval_step, microbatches=microbatches, weights=weights, capture=capture)
 
-    open_call = Opener(loss_fn, splitter, lambda storages: check_weights(storages[0], weights))
+    def check(storages: list[Storage]) -> None:
+        check_weights(storages[0], weights)
+        if capture and weights != "params" and storages[0].config.offload:
+            raise ValueError("capture=True cannot read an average that offload keeps on the host.")
+
+    open_call, name = Opener(loss_fn, check), f"an evaluation of {weights}"
+    capturer = Capturer(open_call)
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
-        def run(part: Any, examples: int) -> None:
-            with call.microbatch(next(numbers), storage.attributes, salt):
-                outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
-
-        with open_call(state, f"an evaluation of {weights}", batch, args, kwargs) as inputs:
-            storage, coordinator = storage_of(state), inputs.storage.coordinator
-            salt, outputs, numbers = storage.count_evaluation(weights), Outputs(), count()
-            with calling(loss_fn, inputs.arguments, weights) as call:
-                if weights != "params":  # A rank may have had no memory for the average's cast.
-                    coordinator.exchange()
-                # It sums no gradient, so its schedule need not wait for an update.
-                known = {**storage.schedules, **storage.learned}
-                loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
-                with loop.following(), for_an_evaluation(storage), ExitStack() as stack:
-                    for each in call.weights:
-                        stack.enter_context(each.evaluating())
-                    loop.run(run, lambda: None)
-                coordinator.exchange()  # A module's `train` may have needed its weights.
-            # What forward writes to the average, or to the frozen leaves with it, is dropped.
-            _keep_writes(storage, call.weights[weights != "params" :])
-            return deferred_metrics(sum_over_ranks(storage, outputs))
+        evaluation = _Evaluation(loss_fn, weights)
+        if not capture:
+            with open_call(state, name, partial(splitter, batch), args, kwargs) as inputs:
+                return deferred_metrics(evaluation.run(inputs))
+        program = Program(evaluation.run, evaluation.record, evaluation.replay, consumes=False)
+        if not isinstance(batch, Microbatches):
+            return deferred_metrics(
+                capturer(program, state, name, partial(splitter, batch), args, kwargs)
+            )
+        items, totals = iter(splitter(batch).parts), None
+        while totals is None or evaluation.has_data:
+            earlier = totals
+            totals = capturer(
+                program, state, name, lambda: Split(islice(items, 1), 1), args, kwargs
+            )
+            # This waits for the item before, so the host stays one ahead and holds no more.
+            totals.download.earlier = earlier and earlier.download.result()
+            evaluation.first += 1
+        return deferred_metrics(totals)
 
     return filtered(evaluate)
+
+
+class _Evaluation:
+    """One call of an `eval_step`. With `capture`, each item of a loader is a run of its own."""
+
+    def __init__(self, loss_fn: LossFn, weights: str) -> None:
+        self._loss_fn, self._weights = loss_fn, weights
+        self.first = 0
+        """The number of the run's first microbatch."""
+        self.has_data = False
+        """Whether any rank had some in the last run."""
+        self._salt = 0
+
+    def _begin(self, inputs: Inputs) -> None:
+        self._salt = self._salt or inputs.storage.count_evaluation(self._weights)
+        self.has_data = inputs.has_data
+
+    def run(self, inputs: Inputs) -> Totals:
+        self._begin(inputs)
+        storage, coordinator, weights = inputs.storage, inputs.storage.coordinator, self._weights
+        outputs, numbers = Outputs(), count(self.first)
+        storage.full_weights.wait()
+
+        def run(part: Any, examples: int) -> None:
+            with call.microbatch(next(numbers), storage.attributes, self._salt):
+                outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
+
+        with calling(self._loss_fn, inputs.arguments, weights) as call:
+            if weights != "params":  # A rank may have had no memory for the average's cast.
+                coordinator.exchange()
+            # It sums no gradient, so its schedule need not wait for an update.
+            known = {**storage.schedules, **storage.learned}
+            loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
+            with loop.following(), for_an_evaluation(storage), ExitStack() as stack:
+                for each in call.weights:
+                    stack.enter_context(each.evaluating())
+                loop.run(run, lambda: None)
+            coordinator.exchange()  # A module's `train` may have needed its weights.
+        # What forward writes to the average, or to the frozen leaves with it, is dropped.
+        _keep_writes(storage, call.weights[weights != "params" :])
+        return sum_over_ranks(storage, outputs)
+
+    def record(self, inputs: Inputs) -> Replay:
+        return Replay(inputs, partial(self.run, inputs))
+
+    def replay(self, inputs: Inputs, graph: Replay) -> Totals:
+        self._begin(inputs)
+        storage, keys = inputs.storage, graph.graph.keys
+
+        def rekey(key: tuple[int, ...]) -> tuple[int, ...]:
+            return storage.seed, storage.step, key[2], self.first + keys.index(key), self._salt
+
+        graph.run(storage, rekey)
+        storage.coordinator.exchange()  # On a CPU, a rank may have failed in it.
+        return graph.totals(storage)
 
 
 def _keep_writes(storage: Storage, bound: list[Weights]) -> None:

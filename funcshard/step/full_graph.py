@@ -9,6 +9,7 @@ from funcshard.functional.autodiff import leaves_behind
 from funcshard.functional.compiler import Compiler
 from funcshard.functional.precision import autocast
 from funcshard.functional.slots import Tree
+from funcshard.runtime import capturing
 from funcshard.runtime.interrupts import interruptible
 from funcshard.step.call import Call
 from funcshard.step.loss import LossOutput, as_output, unpack
@@ -31,7 +32,9 @@ class FullGraph:
         grads, used, scalars, buffers, replaced = results
         slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
         slots.assign({name: buffers[name] for name in replaced})
-        grads = {name: grads[name] for name, flag in zip(grads, used.tolist(), strict=True) if flag}
+        with capturing.reading():
+            flags = used.tolist()
+        grads = {name: grads[name] for name, flag in zip(grads, flags, strict=True) if flag}
         return as_output(scalars, examples, device), grads
 
 

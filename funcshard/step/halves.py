@@ -20,13 +20,13 @@ from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.attributes import attributes_of, hand_out
 from funcshard.step.buffers import announce_buffers, next_buffers
 from funcshard.step.gradients import Differentiator, check_can_step
-from funcshard.step.hooks import run_hooks
 from funcshard.step.inputs import LossFn, Opener
 from funcshard.step.loss import LossOutput
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduce import Reducer
-from funcshard.step.totals import announce_columns, check_reaches_leaves, sum_over_ranks
+from funcshard.step.reduced import differentiate_and_reduce
+from funcshard.step.totals import announce_columns, sum_over_ranks
 from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
 from funcshard.step.writes import Writes, refuse
 
@@ -48,19 +48,16 @@ def value_and_grad(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
     splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
-    open_call = Opener(loss_fn, splitter, differentiate.check)
+    open_call = Opener(loss_fn, differentiate.check)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
-        with open_call(state, "value_and_grad", batch, args, kwargs) as inputs:
-            storage, backward = inputs.storage, differentiate(inputs)
-            gradients, (writes, hooks) = backward.reducer.finish(), backward.effects
-            totals = sum_over_ranks(storage, backward.outputs, gradients, backward.columns)
-            if hooks:
-                gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
-            check_reaches_leaves(storage, totals)
-            new = next_buffers(storage, totals, backward.buffers[0], backward.all_buffers)
+        with open_call(state, "value_and_grad", partial(splitter, batch), args, kwargs) as inputs:
+            storage = inputs.storage
+            gradients, totals, new, writes, _, engine = differentiate_and_reduce(
+                differentiate, None, inputs
+            )
             buffers = hand_out(storage, *new)
             if writes:
                 storage.unapplied = [*storage.unapplied[:1], writes]
@@ -68,7 +65,7 @@ def value_and_grad(
             for group in storage.groups:
                 shard = gradients.shards.pop(group).to(group.key.master)
                 shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
-            metrics = deferred_metrics(totals, wait_for_rates(storage), backward.engine)
+            metrics = deferred_metrics(totals, wait_for_rates(storage), engine)
             unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
             grads = {name: _gradient(storage, name, shards[g]) for name, g in groups.items()}

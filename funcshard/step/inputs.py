@@ -5,14 +5,14 @@ be able to issue the schedule.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import optree
 from torch import Tensor
 
-from funcshard.data.batch import Split, Splitter, to_device
+from funcshard.data.batch import Split, to_device
 from funcshard.functional.changes import ADVICE
 from funcshard.functional.messages import digest
 from funcshard.functional.watched import watchers
@@ -43,22 +43,32 @@ class Inputs(NamedTuple):
     """What all ranks know this call's schedule by, unless their schedules differ."""
     most_examples: int
     """In the first microbatch of any rank, where that is known, and at least 1."""
+    has_data: bool
+    """False if no rank has a microbatch, where that is known."""
+    offers: Sequence[Any]
+    """What each rank's `offer` returned."""
+    guard: Callable[[], AbstractContextManager[None]] = nullcontext
+    """What the user's code runs in."""
 
 
 class Opener:
     """Opens the calls of one loss function. `check` may refuse their states."""
 
-    def __init__(
-        self, loss_fn: LossFn, splitter: Splitter, check: Callable[[list[Storage]], object]
-    ) -> None:
-        self._splitter, self._check = splitter, check
+    def __init__(self, loss_fn: LossFn, check: Callable[[list[Storage]], object]) -> None:
+        self._check = check
         # A resumed run finds its schedule again by this name. A clash costs only time.
         function = getattr(loss_fn, "func", loss_fn)
         self._name = getattr(function, "__name__", type(function).__name__)[:40]
 
     @contextmanager
     def __call__(
-        self, state: State, call: str, batch: Any, args: tuple, kwargs: dict
+        self,
+        state: State,
+        call: str,
+        split_batch: Callable[[], Split],
+        args: tuple,
+        kwargs: dict,
+        offer: Callable[[Arguments, Split], Any] = lambda *_: None,
     ) -> Iterator[Inputs]:
         stages.begin("start")
         prepared: list[tuple[Arguments, Split]] = []
@@ -66,21 +76,23 @@ class Opener:
         def opening(storage: Storage) -> list[Any]:
             arguments = _resolve_arguments(storage, args, kwargs)
             self._check(arguments.storages)
-            split = self._splitter(batch)
+            split = split_batch()
             prepared[:] = [(arguments, split)]
-            examples = split.parts[0][1] if isinstance(split.parts, list) and split.parts else 1
+            parts = split.parts if isinstance(split.parts, list) else [(None, 1)]
+            examples = int(parts[0][1]) if parts else 0
             edits = [each.edits() for each in arguments.storages]
-            return [edits, self._name, digest((storage.schedules, storage.learned)), int(examples)]
+            schedules = digest((storage.schedules, storage.learned))
+            return [edits, self._name, schedules, examples, offer(arguments, split)]
 
         with opened(state, call, opening) as storage:
             [(arguments, split)] = prepared
-            edits, names, digests, examples = zip(*storage.coordinator.openings, strict=True)
+            edits, names, digests, sizes, offers = zip(*storage.coordinator.openings, strict=True)
             if len(set(map(len, edits))) > 1:
                 raise ValueError("Every rank must pass the same States as extra arguments.")
             for each, *flags in zip(arguments.storages, *edits, strict=True):
                 each.take_up(flags)
             name = names[0] if len(set(digests)) == 1 else None
-            yield Inputs(storage, arguments, split, name, max(examples))
+            yield Inputs(storage, arguments, split, name, max(*sizes, 1), any(sizes), offers)
 
 
 def _resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:

@@ -38,7 +38,8 @@ class Loop:
         part, done = next(parts, None), None
         while True:
             if part is not None:
-                each(*part)
+                with self._inputs.guard():
+                    each(*part)
                 if self._meet_after_each:  # Before the loader is asked, which may be slow.
                     self._coordinator.settle()
                 stages.begin("load")

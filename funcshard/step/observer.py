@@ -9,13 +9,11 @@ from unittest import mock
 import numpy as np
 import optree
 import torch
-from torch import Tag, Tensor
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.functional.watched import is_plain
+from funcshard.graphs.operators import COPIES, aten, pass_on, storages_in, values_read
 from funcshard.runtime import device as devices
-
-aten = torch.ops.aten
 
 
 class Observer(TorchDispatchMode):
@@ -52,7 +50,7 @@ class Observer(TorchDispatchMode):
         inputs, outputs = self._on_device((args, kwargs)), self._on_device(result)
         if inputs and _waits(op, args, kwargs, result):
             self._note_read(inputs[0])
-        for storage in _storages(outputs) - _storages(inputs):
+        for storage in storages_in(outputs) - storages_in(inputs):
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
         return result
@@ -102,25 +100,9 @@ class _Unfinished:
         self._event.synchronize()
 
 
-def pass_on(op: Any, types: Any, args: tuple, kwargs: dict) -> tuple[Any] | None:
-    """What a dispatch mode returns for an operator that runs no kernel, or else `None`."""
-    if any(hasattr(each, "_mode_key") for each in types):  # Fake tensors, as in compiling.
-        return (op(*args, **kwargs),)
-    # Any other subclass goes on to call operators on plain tensors, which the mode then sees.
-    return None if all(map(is_plain, types)) else (NotImplemented,)
-
-
-def _storages(tensors: list[Tensor]) -> set[torch.UntypedStorage]:
-    dense = (t for t in tensors if t.layout is torch.strided and is_plain(type(t)))
-    return {tensor.untyped_storage() for tensor in dense}
-
-
 def _waits(op: Any, args: tuple, kwargs: dict, result: Any) -> bool:
-    if op in (aten._to_copy.default, aten.copy_.default):
+    if op in COPIES:
         source = args[op is aten.copy_.default]
         blocks = not (kwargs.get("non_blocking") or any(args[2:]))
         return blocks and result.is_cpu and isinstance(source, Tensor) and not source.is_cpu
-    if op is aten.index.Tensor:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    shaped_by_values = Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-    return shaped_by_values or Tag.data_dependent_output in op.tags
+    return bool(values_read(op, args, kwargs))

@@ -17,8 +17,10 @@ from torch import Tensor
 from funcshard import ops
 from funcshard.functional.compiler import Compiler
 from funcshard.ops.backend import chunk_size
+from funcshard.optim.ema import ema_update
 from funcshard.optim.rule import LeafState, Rule, Step, checked_update
 from funcshard.parallel.full_leaves import spread_over_ranks
+from funcshard.runtime.capturing import is_recording
 from funcshard.state.param_group import ParamGroup
 
 logger = logging.getLogger("funcshard")
@@ -32,10 +34,7 @@ class Update(NamedTuple):
 
     grad: Tensor
     scalars: ops.StepScalars
-    averages: list[ops.Average]
-    steps: list[tuple[Rule, Step]]
-    labels: np.ndarray
-    """Each leaf's place in `steps`."""
+    settings: ops.Settings
     reached: np.ndarray
     """Whether any microbatch used each leaf. The device knows if that microbatch counts."""
 
@@ -55,39 +54,39 @@ class GroupOptimizer:
         def step(number: int, leaf: _Leaf) -> None:
             arguments = update.scalars.updated[number], update.scalars.factor, leaf
             try:
-                self._apply(rule, update.steps[update.labels[number]][1], *arguments)
+                self._apply(rule, update.settings, number, *arguments)
             except Exception as error:
                 errors.append(error)
 
         (_elementwise if rule.elementwise else _by_leaf)(group, update, step)
-        size = chunk_size(group.master)
-        for average in update.averages:
-            for span in (slice(at, at + size) for at in range(0, len(average.buffer), size)):
-                average.advance(span, group.master[span], update.scalars.applied)
+        size, decays = chunk_size(group.master), update.settings.decays(update.scalars.applied)
+        for average, decay in zip(group.averages.values(), decays, strict=True):
+            for span in (slice(at, at + size) for at in range(0, len(average), size)):
+                average[span] = ema_update(average[span], group.master[span], decay)
         group.write_weights()
         return errors
 
-    def _apply(self, rule: Rule, step: Step, *arguments: Any) -> None:
+    def _apply(self, rule: Rule, settings: ops.Settings, number: int, *arguments: Any) -> None:
         if self._compile and rule.elementwise and rule not in self._compiled:
             self._compiled[rule] = Compiler().compile(_apply, fullgraph=True)
         if compiled := self._compiled.get(rule):
             updated, factor, leaf = arguments
             # As tensors, a new rate or count compiles nothing. Nor does a detached view.
-            numbers: Any = (factor.new_full((), number) for number in (step.lr, step.count))
             leaf = optree.tree_map(Tensor.detach, leaf)
             try:
-                return compiled(rule, Step(*numbers), updated.clone(), factor, leaf)
+                return compiled(
+                    rule, settings.step_on_device(number), updated.clone(), factor, leaf
+                )
             except Exception as error:  # If the rule is at fault, the eager update says so.
                 logger.warning("The %s rule is not compiled: %.300s", rule.name, error)
                 self._compiled[rule] = None
-        _apply(rule, step, *arguments)
+        step_of = settings.step_on_device if is_recording() else settings.step
+        _apply(rule, step_of(number), *arguments)
 
 
 def _fused(group: ParamGroup, update: Update) -> ops.AdamW:
-    grad, scalars, averages, steps, labels, _ = update
-    settings = {i: (rule._fused, step) for i, (rule, step) in enumerate(steps) if rule._fused}
-    moments = group.moments["exp_avg"], group.moments["exp_avg_sq"]
-    return ops.AdamW(grad, *moments, averages, scalars, settings, labels)
+    moments, averages = (group.moments["exp_avg"], group.moments["exp_avg_sq"]), group.averages
+    return ops.AdamW(update.grad, *moments, [*averages.values()], update.scalars, update.settings)
 
 
 def _apply(rule: Rule, step: Step, updated: Tensor, factor: Tensor, leaf: _Leaf) -> None:
@@ -104,7 +103,7 @@ def _elementwise(group: ParamGroup, update: Update, step: Callable[..., None]) -
     """Neighbours with one label go as one slice, padding and all."""
     size = chunk_size(group.master)
     starts = [leaf.shard_at for leaf in group.layout.leaves.values()]
-    firsts = np.flatnonzero(np.diff(update.labels, prepend=-1)).tolist()
+    firsts = np.flatnonzero(np.diff(update.settings.labels, prepend=-1)).tolist()
     stops = [*(starts[leaf] for leaf in firsts[1:]), group.layout.shard_size]
     for leaf, stop in zip(firsts, stops, strict=True):
         for at in range(starts[leaf], stop, size) if update.reached[leaf] else ():

@@ -6,7 +6,7 @@ leaves that some microbatch used. One small all-gather then carries their weight
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from funcshard.functional.messages import listing
 from funcshard.ops import StepScalars
 from funcshard.runtime import device as devices
 from funcshard.runtime import stages
+from funcshard.runtime.capturing import is_recording
 from funcshard.state.storage import Storage
 from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
 from funcshard.step.reduce import Gradients
@@ -32,15 +33,27 @@ _MERGE_AT = 64
 class Result(NamedTuple):
     """The totals on the host. They are the same on all ranks."""
 
-    weight: float
-    loss: float
-    aux: Any
+    columns: dict[Path | None, tuple[float, float]]
+    """The weighted sum and the weight of each path of `aux`, and of the loss."""
     grad_norm: float
     applied: bool
     used: np.ndarray
     unused: tuple[str, ...]
     bad_weight: float
     """0, unless a weight on the device was negative or not finite."""
+
+    @property
+    def weight(self) -> float:
+        return self.columns[None][1]
+
+    @property
+    def loss(self) -> float:
+        return self.columns[None][0] / self.weight if self.weight else math.nan
+
+    @property
+    def aux(self) -> Any:
+        columns = ((path, *pair) for path, pair in self.columns.items() if path is not None)
+        return unflatten({path: total / weight for path, total, weight in columns if weight})
 
 
 class Download:
@@ -51,9 +64,15 @@ class Download:
         self._paths, self._names, self._numbers = paths, storage.names, storage.number_of
         self._channel = storage.shard_group.world.channel
         self._result: Result | None = None
+        self.earlier: Result | None = None
+        """Of the part of an evaluation that came before, which the result includes."""
 
     def ready(self) -> bool:
         return self._result is not None or self._event.query()
+
+    def bad_weight(self) -> float:
+        """Call this once it is `ready`, and before its `result`."""
+        return float(self._values[2])
 
     def result(self) -> Result:
         """Waits for the device."""
@@ -68,11 +87,13 @@ class Download:
         size = 1 + len(self._paths)
         head, sums, weights, flags = np.split(self._values, [3, 3 + size, 3 + 2 * size])
         (applied, norm, bad_weight), used = head.tolist(), flags > 0
-        columns = zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True)
-        means: dict[Any, float] = {key: total / weight for key, total, weight in columns if weight}
-        weight, loss = float(weights[0]), means.pop(None, math.nan)
+        columns = dict(self.earlier.columns) if self.earlier else {}
+        for key, *pair in zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True):
+            total, weight = columns.get(key, (0.0, 0.0))
+            columns[key] = total + pair[0], weight + pair[1]
+        bad_weight += self.earlier.bad_weight if self.earlier else 0
         unused = () if used.all() else tuple(n for n in self._names if not used[self._numbers[n]])
-        return Result(weight, loss, unflatten(means), norm, bool(applied), used, unused, bad_weight)
+        return Result(columns, norm, bool(applied), used, unused, bad_weight)
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,21 @@ class Totals:
     usage: np.ndarray
     """A row for each set of leaves that some microbatch used, and a column for each leaf."""
     first_rank_with_data: int | None
-    download: Download
+    values: Tensor
+    paths: list[Path]
+    _download: Download | None = None
+
+    @property
+    def download(self) -> Download:
+        assert self._download is not None, "a graph's totals are downloaded after each replay"
+        return self._download
+
+    def downloaded(self, storage: Storage) -> "Totals":
+        download = Download(storage, self.values, self.paths)
+        # A mistake is refused before anything has changed, if all ranks are sure to see it by now.
+        if (self.values.is_cpu or storage.shard_group.world.size == 1) and download.ready():
+            check_weight(download.bad_weight())
+        return replace(self, _download=download)
 
 
 class Outputs(list[LossOutput]):
@@ -149,16 +184,13 @@ def sum_over_ranks(
     applied = has_gradient & norm.isfinite()
     head = torch.stack([applied.double(), norm, bad_weight])
     values = torch.cat([head, sums[:count], weights[:count], used.double()])
-    download = Download(storage, values, paths)
-    # A mistake is refused before anything has changed, if all ranks are sure to see it by now.
-    if (device.type == "cpu" or storage.shard_group.world.size == 1) and download.ready():
-        check_weight(download.result().bad_weight)
-    return Totals(StepScalars(applied, used & applied, factor), norm, usage, first, download)
+    totals = Totals(StepScalars(applied, used & applied, factor), norm, usage, first, values, paths)
+    return totals if is_recording() else totals.downloaded(storage)
 
 
 def check_reaches_leaves(storage: Storage, totals: Totals) -> None:
     """The host waits for the device only if some microbatch reached no leaf at all."""
-    if not totals.usage.any(axis=1).all():
+    if not (totals.usage.any(axis=1).all() or is_recording()):
         result = totals.download.result()
         if result.weight and not result.used.any():
             raise ValueError(

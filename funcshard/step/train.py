@@ -5,16 +5,17 @@ from functools import cache, partial, wraps
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
 from funcshard.data.batch import Splitter
+from funcshard.functional.messages import check_flag
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
-from funcshard.step.buffers import next_buffers
+from funcshard.step.capture import Capturer, Program
 from funcshard.step.gradients import Differentiator
-from funcshard.step.hooks import run_hooks
-from funcshard.step.inputs import LossFn, Opener
+from funcshard.step.inputs import Inputs, LossFn, Opener
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
-from funcshard.step.totals import check_reaches_leaves, sum_over_ranks
-from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
+from funcshard.step.reduced import differentiate_and_reduce
+from funcshard.step.replay import TrainReplay
+from funcshard.step.update import check_clip_norm, update_and_average, wait_for_rates
 
 
 class TrainStep(Protocol):
@@ -29,6 +30,7 @@ class _Options(TypedDict, total=False):
     donate: bool
     autodiff: str
     compile: bool
+    capture: bool
 
 
 @overload
@@ -43,6 +45,7 @@ def train_step(
     donate: bool = True,
     autodiff: str = "auto",
     compile: bool = False,
+    capture: bool = False,
 ) -> Any:
     """Turn `loss_fn(model, batch, ...)` into `step(state, batch, ...) -> (state, metrics)`.
 
@@ -58,6 +61,8 @@ def train_step(
             first, and if that refuses, repeats the microbatch with the second and stays with it.
         compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
             engine, block by block. An element-wise rule becomes one loop.
+        capture: Replay the step as CUDA graphs. As under `jax.jit`, the Python of `loss_fn` then
+            runs only for a new kind of input. A CPU replays its operators, which is no faster.
 
     >>> import torch, funcshard as fs
     >>> state = fs.init(torch.nn.Linear(2, 1), fs.optim.sgd(0.1))
@@ -69,39 +74,48 @@ def train_step(
     (1, False)
     """
     check_clip_norm(clip_norm)
+    check_flag("capture", capture)
+    if capture and not donate:
+        raise ValueError(
+            "capture=True needs donate=True, since a graph updates the memory that it was recorded "
+            "on. To keep a state, take `state.clone()` before the step."
+        )
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
-        return partial(train_step, clip_norm=clip_norm, donate=donate, **options)
+        return partial(train_step, clip_norm=clip_norm, donate=donate, capture=capture, **options)
     splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
-    open_call, optimizer = Opener(loss_fn, splitter, differentiate.check), GroupOptimizer(compile)
+    open_call, optimizer = Opener(loss_fn, differentiate.check), GroupOptimizer(compile)
+    reduce = partial(differentiate_and_reduce, differentiate, clip_norm)
+
+    def run(inputs: Inputs) -> tuple[State, Metrics]:
+        # Schedules count updates, so the host has to learn whether the step before was skipped.
+        # It waits for that only once backward is queued.
+        storage, rates = inputs.storage, cache(partial(wait_for_rates, inputs.storage))
+        reduced = reduce(inputs, lambda: rates().settings(clip_norm))
+        gradients, totals, buffers, writes, schedule, engine = reduced
+
+        # The commit point. From here on, the state that was passed in is stale.
+        update_and_average(
+            storage, optimizer, gradients, totals, rates(), buffers, writes, schedule
+        )
+        return State(storage), deferred_metrics(totals, rates(), engine)
+
+    def replay(inputs: Inputs, graphs: TrainReplay) -> tuple[State, Metrics]:
+        totals, rates = graphs.step(inputs.storage, clip_norm)
+        return State(inputs.storage), deferred_metrics(totals, rates, graphs.reduced.engine)
+
+    record = partial(TrainReplay, reduce=reduce, optimizer=optimizer)
+    captured = partial(Capturer(open_call), Program(run, record, replay, consumes=True))
 
     @wraps(loss_fn, updated=())
     def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
         if not donate:
             with opened(state, "a training step"):
                 state = state.clone()
-        with open_call(state, "a training step", batch, args, kwargs) as inputs:
-            # Schedules count updates, so the host has to learn whether the step before was skipped.
-            # It waits for that only once backward is queued.
-            storage, rates = inputs.storage, cache(partial(wait_for_rates, inputs.storage))
-
-            # Forward and backward. Each bucket is reduced as soon as it has its gradients.
-            backward = differentiate(inputs, lambda: rates().settings(clip_norm))
-            gradients, (writes, hooks) = backward.reducer.finish(), backward.effects
-
-            # The norm, the clip factor and whether to skip are worked out on the device.
-            totals = sum_over_ranks(storage, backward.outputs, gradients, backward.columns)
-            if hooks:
-                gradients, totals = run_hooks(storage, hooks, backward.outputs, gradients, totals)
-            totals = clip(totals, clip_norm)
-            check_reaches_leaves(storage, totals)
-            buffers = next_buffers(storage, totals, backward.buffers[0], backward.all_buffers)
-
-            # The commit point. From here on, `state` is stale.
-            update_and_average(
-                storage, optimizer, gradients, totals, rates(), buffers, writes, backward.schedule
-            )
-            return State(storage), deferred_metrics(totals, rates(), backward.engine)
+        if capture:
+            return captured(state, "a captured step", partial(splitter, batch), args, kwargs)
+        with open_call(state, "a training step", partial(splitter, batch), args, kwargs) as inputs:
+            return run(inputs)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
     return filtered(step)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from torch import Tensor
 from funcshard import ops
 from funcshard.functional.messages import listing
 from funcshard.optim.ema import decay_at
-from funcshard.optim.rule import Rule, Step, all_rules
+from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
 from funcshard.parallel.schedule import with_latest
 from funcshard.parallel.world import rank
 from funcshard.runtime import stages
 from funcshard.runtime.interrupts import guard_new_handlers, held
+from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage
 from funcshard.step.buffers import Buffers
@@ -54,9 +56,7 @@ def wait_for_rates(storage: Storage) -> Rates:
     """This needs the outcome of the step before. By now the device has this step's forward and
     backward in its queue, so it stays busy even if the host has to wait."""
     config, progress = storage.config, storage.resolve().progress
-    active = {rule for group in storage.groups for rule in group.rules.values()}
-    rules = (rule for rule in all_rules(config.optimizer) if rule in active)
-    lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in rules}
+    lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in storage.rules}
     decays = {"ema": decay_at(config.ema.decay, progress.updates)} if config.ema else {}
     return Rates(lrs, progress.loss_scale or 1.0, decays, progress.updates)
 
@@ -74,6 +74,10 @@ def clip(totals: Totals, clip_norm: float | None) -> Totals:
     return replace(totals, scalars=totals.scalars._replace(factor=factor))
 
 
+Apply = Callable[[Tensor], list[Exception]]
+"""Queues an update, given its table of settings. Returns what the rules raised."""
+
+
 def update_and_average(
     storage: Storage,
     optimizer: GroupOptimizer,
@@ -88,41 +92,39 @@ def update_and_average(
 
     All ranks call this in lockstep. The new weights are gathered in the order of the `schedule`.
     """
+
+    def apply(table: Tensor) -> list[Exception]:
+        for written, values in writes.items():
+            written.write(values)
+        settings = ops.Settings.of(table, storage.groups[0].master.device)
+        return update_groups(storage, optimizer, gradients.shards, totals, settings, schedule)
+
+    commit(storage, gradients, totals, rates, buffers, apply)
+
+
+def commit(
+    storage: Storage,
+    gradients: Gradients,
+    totals: Totals,
+    rates: Rates,
+    buffers: Buffers,
+    apply: Apply,
+) -> None:
+    """The host's part of an update."""
     stages.begin("update")
     _check_not_stuck(storage, gradients, totals)
     tensors, attributes = buffers
     progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
     progress = replace(progress, schedules=with_latest(storage.schedules, storage.learned))
-    pending = _pending(storage, progress, totals)
-    steps, labels, reached = _label_leaves(storage, totals.usage, rates)
-    scalars = totals.scalars
-    if storage.config.offload:  # The host runs this update, so it has to wait.
-        scalars = ops.StepScalars(*(scalar.cpu() for scalar in scalars))
-
-    errors: list[Exception] = []
-    no_autocast = torch.autocast(storage.shard_group.device.type, enabled=False)
+    pending, table = _pending(storage, progress, totals), table_of(storage, totals.usage, rates)
     guard_new_handlers()
-    with held(), torch.no_grad(), no_autocast:
+    with held():
         # If one rank has failed since the last round, the counts show that it missed the update.
         storage.shard_group.world.count_transfer()
         storage.full_weights.wait()
         storage.advance(progress, tensors, pending)
-        for written, values in writes.items():
-            written.write(values)
-        for group, leaves in storage.numbers_of.items():
-            grad = gradients.shards.pop(group)
-            if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
-                grad = group.host_grad.copy_(grad.to(group.key.master))
-            update = Update(
-                grad,
-                scalars._replace(updated=scalars.updated[leaves]),
-                [ops.Average(group.averages[name], d) for name, d in rates.decays.items()],
-                steps,
-                labels[leaves],
-                reached[leaves],
-            )
-            errors += optimizer(group, update)
-        storage.all_gather_weights(schedule)
+        with torch.no_grad():
+            errors = apply(table)
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
         storage.resolve()
     if errors and totals.download.result().applied:
@@ -132,20 +134,41 @@ def update_and_average(
         ) from errors[0]
 
 
-def _label_leaves(
-    storage: Storage, usage: np.ndarray, rates: Rates
-) -> tuple[list[tuple[Rule, Step]], np.ndarray, np.ndarray]:
+def update_groups(
+    storage: Storage,
+    optimizer: GroupOptimizer,
+    shards: dict[ParamGroup, Tensor],
+    totals: Totals,
+    settings: ops.Settings,
+    schedule: str,
+) -> list[Exception]:
+    """The device's part of an update. It empties `shards`."""
+    scalars, reached, errors = totals.scalars, totals.usage.sum(axis=0) > 0, []
+    if storage.config.offload:  # The host runs this update, so it has to wait.
+        scalars = ops.StepScalars(*(scalar.cpu() for scalar in scalars))
+    with torch.autocast(storage.shard_group.device.type, enabled=False):
+        for group, leaves in storage.numbers_of.items():
+            grad = shards.pop(group)
+            if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
+                grad = group.host_grad.copy_(grad.to(group.key.master))
+            own = scalars._replace(updated=scalars.updated[leaves])
+            errors += optimizer(group, Update(grad, own, settings.part(leaves), reached[leaves]))
+        storage.all_gather_weights(schedule)
+    return errors
+
+
+def table_of(storage: Storage, usage: np.ndarray, rates: Rates) -> Tensor:
     """Leaves get one label if they have the same rule and count, and the same microbatches used
-    them. Returns each label's step, each leaf's label, and whether any microbatch used the leaf."""
-    rules = [rule for group in storage.groups for rule in group.rules.values()]
-    numbers = {rule: number for number, rule in enumerate(rates.lrs)}
-    keys = storage.resolve().counts * len(numbers) + [numbers[rule] for rule in rules]
+    them."""
+    counts = storage.resolve().counts
+    keys = counts * len(storage.rules) + storage.rule_numbers
     for used in usage:
         keys = np.unique(keys, return_inverse=True)[1] * 2 + used
     _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
-    counts = storage.resolve().counts.tolist()
-    steps = [(rules[i], Step(rates.lrs[rules[i]], counts[i] + 1)) for i in firsts.tolist()]
-    return steps, labels, usage.sum(axis=0) > 0
+    rules = [storage.rules[number] for number in storage.rule_numbers[firsts].tolist()]
+    pairs = zip(rules, counts[firsts].tolist(), strict=True)
+    steps = [(rule._fused, Step(rates.lrs[rule], count + 1)) for rule, count in pairs]
+    return ops.settings_table(steps, labels, rates.decays.values())
 
 
 def _pending(storage: Storage, idle: Progress, totals: Totals) -> Pending:

@@ -13,6 +13,8 @@ from torch import Tensor
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
 from funcshard.functional.writes import Write
+from funcshard.graphs import guard
+from funcshard.runtime.capturing import is_recording
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights
 
@@ -28,6 +30,8 @@ def agree_on_writes(bound: Sequence[Weights]) -> Writes:
     writes = {}
     for weights in bound:
         storage = weights.storage
+        if is_recording() and (written := weights.log.written()):
+            guard.refuse(f"writes to the weights {listing(written, 3)}. Edit them between steps")
         values, checksums = changed_values(weights)
         everyone = storage.coordinator.exchange(checksums)
         names = dict.fromkeys(name for theirs in everyone for name in theirs)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.gpu import checks
+from tests.gpu import checks, graphs
 from tests.gpu.checkpoints import checkpoint
 from tests.interpreter import INTERPRET
 from tests.kernel_checks import DTYPES
@@ -88,7 +88,10 @@ def _one_process(no_cuda=None):
     # Older CPUs have no LSTM for bf16, so that one is not rehearsed.
     cases += [Case(checks.recurrent, ("fp32", {})), Case(checks.recurrent, ("bf16", {}), no_cuda)]
     cases += [Case(checks.compiled, (engine, {"shard": "grads"}), no_cuda) for engine in ENGINES]
-    return cases
+    cases += [Case(graphs.compiled_blocks, (engine,), no_cuda) for engine in ENGINES]
+    cases += [Case(graphs.padding_mask, ()), Case(graphs.shared_pool, (), no_cuda)]
+    cases += [Case(graphs.replay, ("adamw", "func", options)) for options in ({}, _OFFLOAD)]
+    return cases + _captured({}, None, no_cuda)
 
 
 def _several_ranks(backend, no_peer=None, no_cuda=None):
@@ -105,9 +108,22 @@ def _several_ranks(backend, no_peer=None, no_cuda=None):
             cases.append(Case(checks.side_stream, (options,), skip or no_cuda))
             cases.append(Case(checks.recurrent, ("fp32", options), skip))
         cases += _large_models(options, skip, no_cuda)
+        if shard != "optimizer" and (backend == "nccl" or no_cuda):
+            cases += _captured(options, skip, no_cuda)
         if backend == "nccl":  # gloo takes CUDA tensors through the host.
             cases.append(Case(checks.host_syncs, (torch.bfloat16, "auto", "adamw", options), skip))
     return [*cases, Case(checks.compiled, ("auto", {"shard": "params"}), no_cuda)]
+
+
+def _captured(options, skip, no_cuda):
+    recomputed = options | {"remat": True, "precision": "fp16"}
+    return [
+        Case(graphs.replay, ("adamw", "autograd", recomputed), skip),
+        Case(graphs.replay, ("sgd", "auto", options), skip),
+        Case(graphs.changed_states, (options,), skip),
+        Case(graphs.after_a_failure, (options,), skip),
+        Case(graphs.replay_syncs, (options,), skip or no_cuda),
+    ]
 
 
 def _two_hosts():

@@ -1,0 +1,89 @@
+"""What the code of a step has to know of `capture=True`. The rest is in `funcshard.graphs`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Watcher(Protocol):
+    """Sees the operators of a step that is being warmed up or recorded."""
+
+    records: bool
+    refuses_reads: bool
+    sees_operators: bool
+
+    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict, transfer: bool) -> Any:
+        """Take the call as one operator."""
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """A tensor from the host, on the device for as long as the graph lasts."""
+
+    def drawing(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
+        """The block's random draws depend on `key` alone, which each replay gives anew."""
+
+
+watcher: Watcher | None = None
+"""On a GPU, backward has a thread of its own, so all threads share this."""
+
+
+def is_recording() -> bool:
+    return watcher is not None and watcher.records
+
+
+def reading() -> AbstractContextManager[None]:
+    """The host reads the device in this block, for nothing that a replay would have to repeat."""
+    return _switched_off("refuses_reads")
+
+
+def unseen() -> AbstractContextManager[None]:
+    """The block's operators are the host's own business, and no part of a graph."""
+    return _switched_off("sees_operators")
+
+
+@contextmanager
+def _switched_off(switch: str) -> Iterator[None]:
+    if (active := watcher) is None:
+        yield
+        return
+    outer = getattr(active, switch)
+    setattr(active, switch, False)
+    try:
+        yield
+    finally:
+        setattr(active, switch, outer)
+
+
+def _opaque(function: Callable[..., Any], transfer: bool) -> Any:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if watcher is None:
+            return function(*args, **kwargs)
+        return watcher.call(function, args, kwargs, transfer)
+
+    return call
+
+
+def host_only(function: F) -> F:
+    """For a function that is `unseen`."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with unseen():
+            return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def kernel(function: F) -> F:
+    """For a function that works on its tensors other than through torch's operators."""
+    return _opaque(function, transfer=False)
+
+
+def transfer(function: F) -> F:
+    """For a `kernel` that other ranks count on."""
+    return _opaque(function, transfer=True)
