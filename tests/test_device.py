@@ -18,7 +18,7 @@ import funcshard as fs
 from funcshard.ops import foreach
 from funcshard.parallel.collectives import RankGroup
 from funcshard.runtime import device
-from funcshard.step import train
+from funcshard.step import reduced, train
 from tests.hostile import HostRead, LateEvent, late_device, no_host_reads
 from tests.kernel_training import batch_for, masked_loss, network
 from tests.models import mlp, mse, regression
