@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from unittest import mock
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -360,3 +361,16 @@ def test_a_stale_input_would_be_caught():
         pair.run(1)
     with pytest.raises(AssertionError, match="not equal"):
         pair.check()
+
+
+def test_a_step_that_has_run_can_be_sent_to_ranks():
+    step = fs.train_step(mse, capture=True)
+    evaluate = fs.eval_step(mse, capture=True)
+
+    def losses(step, evaluate):
+        state = fs.init(mlp())
+        for _ in range(3):
+            state, metrics = step(state, regression())
+        return metrics.loss, evaluate(state, regression()).loss
+
+    assert losses(step, evaluate) == losses(*cloudpickle.loads(cloudpickle.dumps((step, evaluate))))

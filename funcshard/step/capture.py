@@ -92,6 +92,10 @@ class Capturer:
         self._misses, self._last_facts = 0, dict[str, Hashable]()
         self._warned: set[str] = set()
 
+    def __reduce__(self) -> tuple:
+        """A step that `fs.launch` sends to the ranks records its own graphs there."""
+        return Capturer, (self._open_call,)
+
     def __call__(
         self,
         program: Program[T, Any],
