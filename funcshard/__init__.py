@@ -21,7 +21,7 @@ from funcshard.state.plan import Plan, plan
 from funcshard.state.state import State, set_trainable
 from funcshard.step.evaluate import bind, eval_step, gather
 from funcshard.step.halves import apply_gradients, value_and_grad
-from funcshard.step.loss import Weighted
+from funcshard.step.loss import Collected, Summed, Weighted
 from funcshard.step.metrics import Metrics
 from funcshard.step.profile import profile
 from funcshard.step.train import train_step
@@ -29,12 +29,14 @@ from funcshard.step.train import train_step
 __all__ = [
     "EMA",
     "BatchSampler",
+    "Collected",
     "Metrics",
     "Microbatches",
     "Plan",
     "Precision",
     "RunFolder",
     "State",
+    "Summed",
     "Weighted",
     "apply_gradients",
     "bind",

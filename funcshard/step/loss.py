@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcshard.data.batch import Guess
+from funcshard.runtime.device import upload
 
 Scalar = float | Tensor
 """A number. One that was computed on the device stays there in float64, since reading it stalls."""
 
 Path = tuple[str | int, ...]
+
+_NOT_A_MEAN = " Wrap a tensor in fs.Collected for its rows, or in fs.Summed for a total."
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,36 @@ class Weighted:
     """A loss that is a mean over `weight` things, such as tokens, and not over the examples.
 
     The step's loss is `sum(mean * weight) / sum(weight)` over all microbatches and ranks. With
-    weight 0 the microbatch contributes nothing, even if its mean is NaN.
+    weight 0 the microbatch contributes nothing, even if its mean is NaN. In `aux` it is such a
+    mean with a weight of its own.
     """
 
     mean: Tensor
     weight: float | Tensor
+
+
+@dataclass(frozen=True)
+class Summed:
+    """In `aux`, the sum over microbatches and ranks: a float, or a float64 tensor on the CPU."""
+
+    value: float | Tensor
+
+
+@dataclass(frozen=True)
+class Collected:
+    """In `aux`, the rows of all ranks, each with its microbatches in order, as a tensor on the CPU.
+
+    A scalar is one row.
+    """
+
+    rows: Tensor
+
+
+class Aggregate(NamedTuple):
+    """What became of a `Summed`, a `Collected`, or a `Weighted` in `aux`."""
+
+    kind: str
+    parts: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,6 +66,7 @@ class LossOutput:
     aux: dict[Path, Scalar]
     used: set[str] = field(default_factory=set)
     """The leaves that backward has given a gradient."""
+    aggregates: dict[Path, Aggregate] = field(default_factory=dict)
 
     @property
     def weightless(self) -> bool:
@@ -45,10 +74,14 @@ class LossOutput:
         return isinstance(self.weight, float) and self.weight == 0
 
 
-def unpack(result: Any) -> dict[str | Path, Any]:
-    """Check what a loss function returned, and flatten it to `"loss"`, `"weight"` and aux paths."""
+_Key = str | tuple[Path, str]
+"""`"loss"`, `"weight"`, or a path of `aux` with the field that holds its value, if any."""
+
+
+def unpack(result: Any) -> dict[_Key, Any]:
+    """Check what a loss function returned, and flatten it."""
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    scalars: dict[str | Path, Any] = dict(_flatten(aux, ()))
+    scalars: dict[_Key, Any] = dict(_flatten(aux, ()))
     if isinstance(loss, Weighted):
         scalars["weight"] = loss.weight
         loss = loss.mean
@@ -68,19 +101,55 @@ def unpack(result: Any) -> dict[str | Path, Any]:
     return scalars
 
 
-def as_output(scalars: dict[str | Path, Any], examples: int, device: torch.device) -> LossOutput:
+def as_output(scalars: dict[_Key, Any], examples: int, device: torch.device) -> LossOutput:
     """Turn what `unpack` found into numbers."""
     if isinstance(examples, Guess) and "weight" not in scalars:
         examples.warn()
     weight = _scalar(scalars.get("weight", examples), device, "The weight of fs.Weighted")
     if not isinstance(weight, Tensor):
         check_weight(weight)
-    aux = {
-        path: _scalar(value, device, "aux" + "".join(f"[{key!r}]" for key in path))
-        for path, value in scalars.items()
-        if isinstance(path, tuple)
-    }
-    return LossOutput(_scalar(scalars["loss"], device, "The loss"), weight, aux)
+    output = LossOutput(_scalar(scalars["loss"], device, "The loss"), weight, {})
+    for key, value in scalars.items():
+        match key:
+            case (path, ""):
+                output.aux[path] = _scalar(value, device, name_of(path), _NOT_A_MEAN)
+            case (path, "value"):
+                total = _tensor(value, device, path, torch.float64)
+                output.aggregates[path] = Aggregate("Summed", [total])
+            case (path, "rows"):
+                rows = torch.atleast_1d(_tensor(value, device, path))
+                output.aggregates[path] = Aggregate("Collected", [rows])
+            case (path, "mean"):
+                sums = _weighted(value, scalars[path, "weight"], device, path)
+                output.aggregates[path] = Aggregate("Weighted", [sums])
+    return output
+
+
+def name_of(path: Path) -> str:
+    return "aux" + "".join(f"[{key!r}]" for key in path)
+
+
+def _weighted(mean: Any, weight: Any, device: torch.device, path: Path) -> Tensor:
+    """The weighted value, the weight, and the weight again if it is a mistake."""
+    mean = _scalar(mean, device, f"The mean of {name_of(path)}")
+    weight = _scalar(weight, device, f"The weight of {name_of(path)}")
+    if not isinstance(weight, Tensor):
+        check_weight(weight)
+        weight = _tensor(weight, device, path, torch.float64)
+    good = (weight >= 0) & (weight < math.inf)
+    sums = [(weight * mean).masked_fill(weight == 0, 0), weight, weight.masked_fill(good, 0)]
+    return torch.func.debug_unwrap(torch.stack(sums))
+
+
+def _tensor(value: Any, device: torch.device, path: Path, dtype: Any = None) -> Tensor:
+    """A copy, since the model may write to the original."""
+    if isinstance(value, int | float | np.generic | np.ndarray):
+        value = torch.tensor(np.asarray(value), device="cpu")
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    if not is_dense or (dtype and value.is_complex()):
+        raise ValueError(f"{name_of(path)} must hold a dense tensor of numbers, not {value!r:.40}.")
+    copy = upload(value.detach(), device).to(dtype or value.dtype, copy=True)
+    return torch.func.debug_unwrap(copy)
 
 
 def check_weight(weight: float) -> None:
@@ -88,7 +157,7 @@ def check_weight(weight: float) -> None:
         raise ValueError(f"The weight of fs.Weighted must be finite and not negative: {weight}.")
 
 
-def _scalar(value: Any, device: torch.device, what: str) -> Scalar:
+def _scalar(value: Any, device: torch.device, what: str, hint: str = "") -> Scalar:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.detach().reshape(())
         if value.is_cpu and device.type != "cpu":
@@ -97,10 +166,10 @@ def _scalar(value: Any, device: torch.device, what: str) -> Scalar:
     if isinstance(value, int | float | np.number):
         return float(value)
     found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.40}"
-    raise ValueError(f"{what} must be a number or a scalar tensor, but it {found}.")
+    raise ValueError(f"{what} must be a number or a scalar tensor, but it {found}.{hint}")
 
 
-def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _flatten(aux: Any, path: Path) -> Iterator[tuple[_Key, Any]]:
     """optree would sort a dict's keys, and take a mapping of another class for a leaf."""
     if isinstance(aux, Mapping):
         for key, value in aux.items():
@@ -108,18 +177,25 @@ def _flatten(aux: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     elif isinstance(aux, tuple | list):
         for index, value in enumerate(aux):
             yield from _flatten(value, (*path, index))
+    elif isinstance(aux, Summed):
+        yield (path, "value"), aux.value
+    elif isinstance(aux, Collected):
+        yield (path, "rows"), aux.rows
+    elif isinstance(aux, Weighted):
+        yield (path, "mean"), aux.mean
+        yield (path, "weight"), aux.weight
     elif aux is not None:
-        yield path, aux
+        yield (path, ""), aux
 
 
-def unflatten(values: dict[Path, float]) -> Any:
-    """Scalars in the structure that `unpack` found them in, with tuples for sequences.
+def unflatten(values: dict[Path, Any]) -> Any:
+    """Values in the structure that `unpack` found them in, with tuples for sequences.
 
     Ranks and microbatches may each have found another, so no treespec describes it.
     """
     if () in values:
         return values[()]
-    groups: dict[str | int, dict[Path, float]] = {}
+    groups: dict[str | int, dict[Path, Any]] = {}
     for path, value in values.items():
         groups.setdefault(path[0], {})[path[1:]] = value
     children = {key: unflatten(group) for key, group in groups.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optree
+from torch import Tensor
 
 from funcshard.display.report import Displayed, Report, Row, Table, shorten
 from funcshard.display.tables import format_number
@@ -33,7 +34,7 @@ class Metrics(Displayed):
     unused: tuple[str, ...] = ()
     """The trainable leaves that no rank gave a gradient."""
     aux: Any = field(default_factory=dict)
-    """The loss function's extra scalars, averaged like the loss."""
+    """What else the loss function returned. Bare numbers are averaged like the loss."""
     engine: str | None = None
     """`"func"` or `"autograd"`, or `None` if nothing was differentiated."""
     weight: float = 0.0
@@ -45,7 +46,7 @@ class Metrics(Displayed):
     def as_dict(self, *, prefix: str = "") -> dict[str, float]:
         """The numbers that the call computed, in a flat dict for TensorBoard or Weights & Biases.
 
-        `skipped` is 0 or 1, and `unused` is a count.
+        `skipped` is 0 or 1, and `unused` is a count. Tensors are left out.
 
         >>> Metrics(loss=0.5, weight=8.0, aux={"top": (0.25, 0.75)}).as_dict(prefix="val/")
         {'val/loss': 0.5, 'val/weight': 8.0, 'val/aux/top/0': 0.25, 'val/aux/top/1': 0.75}
@@ -58,7 +59,8 @@ class Metrics(Displayed):
             numbers |= {"grad_norm": self.grad_norm, "lr": self.lr, "loss_scale": self.loss_scale}
             numbers |= {"skipped": self.skipped, "unused": len(self.unused)}
         paths, values, _ = optree.tree_flatten_with_path({"aux": self.aux})  # type: ignore[arg-type, var-annotated]
-        numbers |= {"/".join(map(str, p)): value for p, value in zip(paths, values, strict=True)}
+        pairs = zip(paths, values, strict=True)
+        numbers |= {"/".join(map(str, p)): v for p, v in pairs if not isinstance(v, Tensor)}
         return {prefix + name: float(value) for name, value in numbers.items()}
 
     def __getattribute__(self, name: str) -> Any:

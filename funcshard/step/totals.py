@@ -1,11 +1,11 @@
 """Summing a call's scalars over microbatches and ranks, on the device.
 
 The ranks agree on the CPU which columns there are: the loss, each path of `aux`, and each set of
-leaves that some microbatch used. One small all-gather then carries their weighted sums.
+leaves that some microbatch used. One all-gather then carries their weighted sums.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from funcshard.runtime import device as devices
 from funcshard.runtime import stages
 from funcshard.runtime.capturing import is_recording
 from funcshard.state.storage import Storage
+from funcshard.step import aggregates
+from funcshard.step.aggregates import Packing, Received
 from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
 from funcshard.step.reduce import Gradients
 
@@ -41,6 +43,7 @@ class Result(NamedTuple):
     unused: tuple[str, ...]
     bad_weight: float
     """0, unless a weight on the device was negative or not finite."""
+    aggregates: dict[Path, Received]
 
     @property
     def weight(self) -> float:
@@ -53,15 +56,17 @@ class Result(NamedTuple):
     @property
     def aux(self) -> Any:
         columns = ((path, *pair) for path, pair in self.columns.items() if path is not None)
-        return unflatten({path: total / weight for path, total, weight in columns if weight})
+        means = {path: total / weight for path, total, weight in columns if weight}
+        return unflatten(means | {path: each.value() for path, each in self.aggregates.items()})
 
 
 class Download:
     """A `Result` on its way to the host. It holds no device memory, so metrics may keep it."""
 
-    def __init__(self, storage: Storage, values: Tensor, paths: list[Path]) -> None:
-        self._values, self._event = devices.download(values)
-        self._paths, self._names, self._numbers = paths, storage.names, storage.number_of
+    def __init__(self, storage: Storage, totals: "Totals") -> None:
+        self._values, self._event = devices.download(totals.values)
+        self._paths, self._packing = totals.paths, totals.packing
+        self._names, self._numbers = storage.names, storage.number_of
         self._channel = storage.shard_group.world.channel
         self._result: Result | None = None
         self.earlier: Result | None = None
@@ -85,7 +90,8 @@ class Download:
 
     def _decode(self) -> Result:
         size = 1 + len(self._paths)
-        head, sums, weights, flags = np.split(self._values, [3, 3 + size, 3 + 2 * size])
+        ends = [3, 3 + size, 3 + 2 * size, len(self._values) - self._packing.size]
+        head, sums, weights, flags, packed = np.split(self._values, ends)
         (applied, norm, bad_weight), used = head.tolist(), flags > 0
         columns = dict(self.earlier.columns) if self.earlier else {}
         for key, *pair in zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True):
@@ -93,7 +99,11 @@ class Download:
             columns[key] = total + pair[0], weight + pair[1]
         bad_weight += self.earlier.bad_weight if self.earlier else 0
         unused = () if used.all() else tuple(n for n in self._names if not used[self._numbers[n]])
-        return Result(columns, norm, bool(applied), used, unused, bad_weight)
+        received = self.earlier.aggregates if self.earlier else {}
+        if self._packing.forms:
+            received = self._packing.unpack(packed, received)
+        _check_distinct(columns, {path: each.form for path, each in received.items()})
+        return Result(columns, norm, bool(applied), used, unused, bad_weight, received)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,7 @@ class Totals:
     first_rank_with_data: int | None
     values: Tensor
     paths: list[Path]
+    packing: Packing
     _download: Download | None = None
 
     @property
@@ -114,7 +125,7 @@ class Totals:
         return self._download
 
     def downloaded(self, storage: Storage) -> "Totals":
-        download = Download(storage, self.values, self.paths)
+        download = Download(storage, self)
         # A mistake is refused before anything has changed, if all ranks are sure to see it by now.
         if (self.values.is_cpu or storage.shard_group.world.size == 1) and download.ready():
             check_weight(download.bad_weight())
@@ -130,7 +141,9 @@ class Outputs(list[LossOutput]):
             alike: dict[tuple[Path, ...], list[LossOutput]] = {}
             for each in self:
                 alike.setdefault(tuple(each.aux), []).append(each)
+            together = aggregates.combined(each.aggregates for each in self)
             self[:] = map(_merged, alike.values())
+            self[0].aggregates.update(together)
 
 
 def _merged(outputs: list[LossOutput]) -> LossOutput:
@@ -164,16 +177,23 @@ def sum_over_ranks(
             announce_columns(storage, outputs, bool(gradients))
         )
     paths, masks, first = _agree_on_columns(announced)
+    packing = Packing([forms for _, _, forms in announced])
+    _check_distinct(paths, packing.forms)
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
     usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
 
     factor, squares = (gradients.factor, gradients.squares) if gradients else (1.0, 0.0)
     own = _weighted_sums(rows, [None, *paths, *masks], squares, device)
+    size = len(own)
+    if packing.size:
+        mine = aggregates.combined(output.aggregates for output in outputs)
+        own = torch.cat([own, packing.pack(mine, device)])
     # On the device this also keeps the update behind every rank's backward, whose weights a
     # peer's kernel is about to overwrite.
-    total = storage.shard_group.gather_scalars(own).sum(0)
-    squares, bad_weight, (sums, weights) = total[0], total[1], total[2:].view(2, -1)
+    gathered = storage.shard_group.gather_scalars(own)
+    total = gathered[:, : size + packing.summed].sum(0)
+    squares, bad_weight, (sums, weights) = total[0], total[1], total[2:size].view(2, -1)
 
     count = 1 + len(paths)
     used = (devices.upload(torch.from_numpy(usage), device) & (weights[count:, None] > 0)).any(0)
@@ -183,8 +203,10 @@ def sum_over_ranks(
     norm = norm.masked_fill(bad_weight != 0, math.nan)
     applied = has_gradient & norm.isfinite()
     head = torch.stack([applied.double(), norm, bad_weight])
-    values = torch.cat([head, sums[:count], weights[:count], used.double()])
-    totals = Totals(StepScalars(applied, used & applied, factor), norm, usage, first, values, paths)
+    packed = [total[size:], gathered[:, len(total) :].reshape(-1)] if packing.size else []
+    values = torch.cat([head, sums[:count], weights[:count], used.double(), *packed])
+    scalars = StepScalars(applied, used & applied, factor)
+    totals = Totals(scalars, norm, usage, first, values, paths, packing)
     return totals if is_recording() else totals.downloaded(storage)
 
 
@@ -205,7 +227,15 @@ def announce_columns(
 ) -> list[Any]:
     rows = _rows(storage, outputs, with_leaves)
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
-    return [has_data and bool(rows), [f"{key:x}" if isinstance(key, int) else key for key in keys]]
+    columns = [f"{key:x}" if isinstance(key, int) else key for key in keys]
+    forms = aggregates.announce(aggregates.combined(output.aggregates for output in outputs))
+    return [has_data and bool(rows), columns, forms]
+
+
+def _check_distinct(means: Collection[Path | None], forms: Mapping[Path, object]) -> None:
+    for path, form in forms.items():
+        if path in means:
+            aggregates.check_alike(path, "a bare number", form)
 
 
 def _rows(storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool) -> list[_Row]:
@@ -220,10 +250,10 @@ def _rows(storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool) ->
 
 def _agree_on_columns(everyone: Sequence[list[Any]]) -> tuple[list[Path], list[int], int | None]:
     """All ranks' paths and masks, and the first rank whose data may have weight."""
-    found = [key for _, keys in everyone for key in keys]
+    found = [key for _, keys, _ in everyone for key in keys]
     paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
     masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))
-    first = next((rank for rank, (has, _) in enumerate(everyone) if has), None)
+    first = next((rank for rank, (has, _, _) in enumerate(everyone) if has), None)
     return list(paths), list(masks), first
 
 
