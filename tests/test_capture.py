@@ -265,17 +265,17 @@ def test_two_states_step_against_each_other(tmp_path):
 
 
 def test_what_the_loss_writes_in_place_is_written_once_a_step():
-    total, steps = torch.zeros(8), torch.zeros(())
+    total, steps, log = torch.zeros(8), torch.zeros(()), []
 
-    def loss(model, batch, total, log):
+    def loss(model, batch, total):
         total += batch["x"][0]
         steps.add_(1)
         log.append("ran")
         return noisy_loss(model, batch)
 
-    state, step, log = fs.init(Net()), fs.train_step(loss, autodiff="autograd", capture=True), []
+    state, step = fs.init(Net()), fs.train_step(loss, autodiff="autograd", capture=True)
     for number in range(4):
-        state, _ = step(state, batch_of(number), total, log)
+        state, _ = step(state, batch_of(number), total)
     assert_close(total, sum(batch_of(number)["x"][0] for number in range(4)))
     assert (steps, log) == (4, ["ran"] * 2)
 

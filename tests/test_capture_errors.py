@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from argparse import Namespace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,7 +20,7 @@ from funcshard.graphs.guard import Guard
 from funcshard.runtime import groups
 from funcshard.state.state import storage_of
 from funcshard.step import capture
-from tests.capture import Net, Pair, batch_of, logged, noisy_loss, scheduled
+from tests.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
 from tests.models import mlp, mse, regression
 from tests.plain import assert_identical, snapshot
 
@@ -33,6 +34,9 @@ MISTAKES = {
     "mask": (lambda x: x[x > 0], "shape depends on values"),
     "unique": (lambda x: x.unique(), "shape depends on values"),
     "classes": (lambda x: F.one_hot(x.abs().long()), "reads a tensor's value"),
+    "split": (lambda x: x.tensor_split(x[0, :1].long()), "shape depends on values"),
+    "seed": (lambda x: torch.manual_seed(0), "calls torch.manual_seed"),
+    "normal": (lambda x: torch.distributions.Normal(x, 1), "validate_args=False"),
     "generator": (lambda x: torch.rand(2, generator=torch.Generator()), "generator of its own"),
 }
 
@@ -83,6 +87,19 @@ def test_on_a_gpu_the_host_may_not_feed_or_read_the_device():
             x * torch.rand(())
         with pytest.raises(ValueError, match="reads a tensor's value"):
             x.cpu()
+
+
+def test_the_seed_that_attention_returns_on_the_host_is_no_draw():
+    library = torch.library.Library("capture_test", "DEF")
+    library.define("attend(Tensor x) -> (Tensor, Tensor)")
+    library.define("attend_backward(Tensor x, Tensor seed) -> Tensor")
+    library.impl("attend", lambda x: (x.clone(), torch.empty((), dtype=torch.long)), "Meta")
+    library.impl("attend_backward", lambda x, seed: x.clone(), "Meta")
+    x, guard = torch.ones(2, device="meta"), Guard(torch.device("meta"))
+    with guard.watching():
+        assert guard.varies(
+            torch.ops.capture_test.attend_backward(*torch.ops.capture_test.attend(x))
+        )
 
 
 def test_a_cuda_graph_keeps_its_own_copy_of_what_comes_from_the_host():
@@ -141,8 +158,9 @@ def test_what_only_a_second_run_shows_is_raised_by_the_next_call(make, cause):
     step = fs.train_step(mse, autodiff="autograd", capture=True)
     state, _ = step(fs.init(make()), regression())
     before = snapshot(state)
-    with pytest.raises(ValueError, match=cause):
-        step(state, regression())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=cause):
+            step(state, regression())
     assert_identical(snapshot(state), before)
 
 
@@ -195,16 +213,117 @@ def test_ranks_that_disagree_on_a_rate_do_not_update():
     assert state.step == 2
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, "own"])
-def test_draws_from_python_or_numpy_get_one_warning(draw):
-    def loss(model, batch, generator):
-        return mse(model, batch) * (generator.random if draw == "own" else draw)()
-
-    state, step, own = fs.init(mlp()), fs.train_step(loss, capture=True), np.random.default_rng(0)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random,
+        lambda: np.random,
+        random.Random,
+        np.random.RandomState,
+        np.random.default_rng,
+    ],
+)
+def test_draws_from_python_or_numpy_get_one_warning(make):
+    generator, state = make(), fs.init(mlp())
+    step = fs.train_step(lambda model, batch: mse(model, batch) * generator.random(), capture=True)
     with logged() as messages:
         for rows in (4, 4, 6):
-            state, _ = step(state, regression(rows), own)
+            state, _ = step(state, regression(rows))
     assert len(messages) == 1 and "Python's or NumPy's generator" in messages[0]
+
+
+def eager_and_captured(loss_fn, make_argument, edit=lambda argument, model: None, make=mlp):
+    """Checks six steps with an edit half-way. Returns which were replayed, and the warnings."""
+    losses, (loss, calls) = {}, counted(loss_fn)
+    for captures in (False, True):
+        model, argument, replayed = make(), make_argument(), []
+        state, step = fs.init(model), fs.train_step(loss, autodiff="autograd", capture=captures)
+        with logged() as messages:
+            for number in range(6):
+                before = number == 3 and edit(argument, model), len(calls)
+                state, metrics = step(state, regression(8, number), argument)
+                losses.setdefault(captures, []).append(metrics.loss)
+                replayed.append(len(calls) == before[1])
+    assert losses[True] == losses[False]
+    return replayed, messages
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_argument_that_the_loss_sets_up_can_still_be_edited():
+    def loss(model, batch, options):
+        return mse(model, batch) * options["scale"] + options.setdefault("shift", 1)
+
+    def make():
+        return {"scale": 1} | ({"shift": 1} if fs.rank() else {})
+
+    replayed, messages = eager_and_captured(loss, make, lambda o, _: o.update(scale=2))
+    assert replayed == [False, False, True, False, True, True] and not messages
+
+
+@pytest.mark.parametrize("first", [0, torch.zeros(())])
+def test_a_loss_that_keeps_changing_an_argument_runs_eagerly(first):
+    def loss(model, batch, box):
+        box.total = box.total + 1
+        return mse(model, batch) * box.total
+
+    replayed, messages = eager_and_captured(loss, lambda: SimpleNamespace(total=first))
+    assert not any(replayed) and "changes args[0].total each time" in messages[0]
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(6, 3)
+        self.lazy, self.scales, self.shifts = None, {"default": 1}, [0]
+        self.handle = self.register_forward_hook(lambda _, x, y: y)
+
+    def forward(self, x):
+        self.lazy, self.rows = self.lazy or 1, len(x)
+        return super().forward(x) * self.lazy * self.scales["default"] + self.shifts[0]
+
+
+def swap_hook(model):
+    model.handle.remove()
+    model.register_forward_hook(lambda _, x, y: 2 * y)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda _, model: setattr(model, "lazy", 5),
+        lambda _, model: model.scales.update(default=2),
+        lambda _, model: model.shifts.insert(0, 1),
+        lambda _, model: swap_hook(model),
+        lambda given, _: setattr(given[0].loss, "scale", 2),
+        lambda given, _: setattr(given[1][0].bias, "data", torch.ones(3)),
+        lambda given, _: given[1][1].eval(),
+    ],
+)
+def test_edits_deep_in_the_model_or_an_argument_make_a_new_kind(edit):
+    def loss(model, batch, given):
+        return mse(model, batch | {"y": given[1](batch["y"])}) * given[0].loss.scale
+
+    def make():
+        teacher = nn.Sequential(nn.Linear(3, 3), nn.Dropout()).requires_grad_(False)
+        return Namespace(loss=Namespace(scale=1)), teacher
+
+    assert eager_and_captured(loss, make, edit, Scaled) == ([False, True, True] * 2, [])
+
+
+def test_a_module_that_notes_its_last_shape_is_replayed_for_each():
+    pair = Pair(Scaled, mse, autodiff="autograd")
+    assert [pair.step(regression(rows)) for rows in [4, 6] * 3][-2:] == [True, True]
+    pair.check()
+
+
+def test_a_write_to_one_of_two_inputs_on_the_same_memory_is_refused():
+    def loss(model, batch):
+        return F.mse_loss(model(batch["x"]), batch["y"].clamp_(min=0))
+
+    x, step = torch.randn(4, 8), fs.train_step(loss, autodiff="autograd", capture=True)
+    state, _ = step(fs.init(Net()), {"x": x, "y": x.clone()})
+    with pytest.raises(ValueError, match="share memory"):
+        step(state, {"x": x, "y": x})
 
 
 def test_a_counter_in_a_module_gets_a_warning():

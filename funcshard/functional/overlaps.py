@@ -14,7 +14,7 @@ _DEPTH = 3
 
 def overlapping(slots: Slots) -> list[tuple[str, str]]:
     """The pairs of parameters and buffers that have an element in common."""
-    pairs = _pairs(slots.parameters() | slots.buffers())
+    pairs = sharing_pairs(slots.parameters() | slots.buffers())
     return [(min(pair), max(pair)) for pair in pairs]
 
 
@@ -22,7 +22,7 @@ def views_in_attributes(slots: Slots, tensors: Tree) -> list[tuple[str, Tensor]]
     """What modules keep on the memory of `tensors`, alone or in lists, tuples and dicts."""
     found = _tensors_in(slots.attributes.read().values, _DEPTH) if tensors else ()
     kept = {f".{id(tensor)}": tensor for tensor in found}  # No name starts with a dot.
-    pairs = map(sorted, _pairs(tensors | kept)) if kept else ()
+    pairs = map(sorted, sharing_pairs(tensors | kept)) if kept else ()
     return [(name, kept[key]) for key, name in pairs if key in kept and name not in kept]
 
 
@@ -45,7 +45,8 @@ def check_apart(pairs: list[tuple[str, str]], trainable: Collection[str]) -> Non
             )
 
 
-def _pairs(tensors: Tree) -> Iterator[tuple[str, str]]:
+def sharing_pairs(tensors: Tree) -> Iterator[tuple[str, str]]:
+    """The names of those that have an element in common."""
     plain = {n: t for n, t in tensors.items() if _has_memory(t)}
     open_spans: list[tuple[int, str]] = []
     for start, stop, name in sorted((*span_of(t), name) for name, t in plain.items()):

@@ -78,9 +78,9 @@ def member_dicts(modules: Sequence[nn.Module]) -> list[Any]:
     return [members for module in modules for members in (module._modules, module._parameters)]
 
 
-def count_module_hooks(modules: Sequence[nn.Module]) -> int:
+def module_hook_ids(modules: Sequence[nn.Module]) -> tuple[int, ...]:
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return sum(map(len, chain.from_iterable(map(attrgetter(*kinds), modules))))
+    return tuple(chain.from_iterable(filter(None, chain(*map(attrgetter(*kinds), modules)))))
 
 
 def hold_parameters_in(module: nn.Module, holder: MutableMapping[str, Any]) -> None:

@@ -68,8 +68,6 @@ class _Call(NamedTuple):
 
 
 class CpuGraph(Graph):
-    runs_when_recorded = True
-
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.calls: list[_Call | int] = []

@@ -24,8 +24,6 @@ _live: WeakSet["CudaGraph"] = WeakSet()
 
 
 class CudaGraph(Graph):
-    runs_when_recorded = False
-
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._graph = torch.cuda.CUDAGraph()

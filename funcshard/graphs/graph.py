@@ -18,8 +18,6 @@ Key = tuple[int, ...]
 
 
 class Graph(ABC):
-    runs_when_recorded: bool
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.keys: list[Key] = []

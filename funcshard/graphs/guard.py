@@ -25,13 +25,15 @@ from funcshard.runtime.tracebacks import users_lines
 
 _READ = (
     "reads a tensor's value on the host, as .item(), .tolist(), print and `if tensor:` do. Return "
-    "the value in `aux`, choose with torch.where, or work it out before the step and pass it in"
+    "the value in `aux`, choose with torch.where, or work it out before the step and pass it in. "
+    "Give torch.distributions validate_args=False"
 )
 _SHAPE = (
     "makes a tensor whose shape depends on values, as x[mask], nonzero and unique do. Multiply by "
     "the mask or use torch.where, and give the count to fs.Weighted"
 )
 _HOST_DRAW = "draws random numbers on the CPU, which would stay as they are. Pass device=x.device"
+_SEED = "calls torch.manual_seed. Draw the fixed numbers before the step, and pass them in"
 _GENERATOR = "draws from a generator of its own. Leave that out, or pass the numbers in the batch"
 
 
@@ -63,14 +65,22 @@ class Guard(TorchDispatchMode):
         patches: list[tuple[Any, str, Any]] = [
             (torch.cuda, "is_current_stream_capturing", lambda: True),
             (F, "one_hot", _one_hot),
+            (torch, "manual_seed", self._refusing(torch.manual_seed, _SEED, lambda *_, **__: True)),
         ]
-        patches += [(Tensor, name, self._guarded(name)) for name in ("tolist", "numpy", "__repr__")]
+        # These read without calling an operator.
+        for name in ("tolist", "numpy", "__repr__"):
+            patches.append((Tensor, name, self._refusing(getattr(Tensor, name), _READ, self._own)))
+        for owner in (torch, Tensor):
+            split = self._refusing(owner.tensor_split, _SHAPE, self._further)
+            patches.append((owner, "tensor_split", split))
         with ExitStack() as stack:
             for patch in [*patches, (capturing, "watcher", self)]:
                 stack.enter_context(mock.patch.object(*patch))
             # Or `torch.tensor(..., device=...)` would copy to a GPU unseen.
             stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
             torch._C._set_only_lift_cpu_tensors(True)
+            # That holds for this thread alone, so backward has to recompute on it too.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             with self:
                 yield
 
@@ -102,10 +112,13 @@ class Guard(TorchDispatchMode):
             self._uniform = result.untyped_storage() if is_uniform else None
             for tensor in filter(is_dense, operators.written(op, args, kwargs) if varies else ()):
                 self._varies[tensor.untyped_storage()] = True
+            # What a GPU's kernel returns on the host, such as attention's seed, is not its data.
+            on_gpu = op not in operators.COPIES and not all(each.is_cpu for each in inputs)
             for tensor in filter(is_dense, tensors_in(result)):
                 # Only a CPU that stands in for a GPU has constants on the device.
                 unknown = not tensor.is_cpu or operators.leaves_unwritten(op)
                 fact = varies or (unknown and tensor.device == self.device)
+                fact &= not (on_gpu and tensor.is_cpu)
                 self._varies.setdefault(tensor.untyped_storage(), fact)
             return result
 
@@ -137,18 +150,23 @@ class Guard(TorchDispatchMode):
             return args[0].untyped_storage() is not self._uniform
         return operators.is_random(op) or op.namespace == "c10d" or any(map(self.varies, inputs))
 
-    def _guarded(self, name: str) -> Callable[..., Any]:
-        """These call no operator on a CPU."""
-        method = getattr(Tensor, name)
+    def _own(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+        return self.varies(tensor)
 
-        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            watched = self in _get_current_dispatch_mode_stack()  # Not so while Dynamo compiles.
-            with unwatched():
-                if watched and self.refuses_reads and self.sees_operators and self.varies(tensor):
-                    refuse(_READ)
-            return method(tensor, *args, **kwargs)
+    def _further(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+        return any(map(self.varies, tensors_in((args, kwargs))))
 
-        return read
+    def _refusing(
+        self, function: Callable[..., Any], cause: str, when: Callable[..., bool]
+    ) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self in _get_current_dispatch_mode_stack():
+                with unwatched():
+                    if self.refuses_reads and self.sees_operators and when(*args, **kwargs):
+                        refuse(cause)
+            return function(*args, **kwargs)
+
+        return call
 
 
 _ONE_HOT = F.one_hot

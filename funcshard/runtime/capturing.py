@@ -28,7 +28,6 @@ class Watcher(Protocol):
 
 
 watcher: Watcher | None = None
-"""On a GPU, backward has a thread of its own, so all threads share this."""
 
 
 def is_recording() -> bool:
@@ -40,9 +39,11 @@ def reading() -> AbstractContextManager[None]:
     return _switched_off("refuses_reads")
 
 
-def unseen() -> AbstractContextManager[None]:
+@contextmanager
+def unseen() -> Iterator[None]:
     """The block's operators are the host's own business, and no part of a graph."""
-    return _switched_off("sees_operators")
+    with _switched_off("sees_operators"):
+        yield
 
 
 @contextmanager
@@ -66,17 +67,6 @@ def _opaque(function: Callable[..., Any], transfer: bool) -> Any:
         return watcher.call(function, args, kwargs, transfer)
 
     return call
-
-
-def host_only(function: F) -> F:
-    """For a function that is `unseen`."""
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with unseen():
-            return function(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
 
 
 def kernel(function: F) -> F:

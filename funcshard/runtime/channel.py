@@ -184,7 +184,7 @@ class Channel:
         others = self._pipes.read(len(frame))
         return [others.get(rank, frame) for rank in range(self.size)]
 
-    @capturing.host_only
+    @capturing.unseen()
     def _through_gloo(self, frame: bytes, timeout: float) -> list[bytes]:
         """Bruck's all-gather: one hop for 8 ranks, three for 512, where gloo's ring takes 511.
 

@@ -9,6 +9,7 @@ what it hears in those rounds. So the graphs of two recordings fit together if b
 transcript, and ranks whose shapes vary need no graph for each combination of them.
 """
 
+import gc
 import logging
 import random
 import weakref
@@ -25,6 +26,7 @@ from torch import Tensor
 
 from funcshard.data.batch import Split
 from funcshard.functional.messages import digest, listing
+from funcshard.functional.overlaps import sharing_pairs
 from funcshard.functional.remat import accessors
 from funcshard.functional.slots import writes_to_each
 from funcshard.functional.watched import memory_of
@@ -36,7 +38,7 @@ from funcshard.runtime.tracebacks import format_error
 from funcshard.state.state import State, opened
 from funcshard.state.static import Static
 from funcshard.step.inputs import Arguments, Inputs, Opener
-from funcshard.step.kinds import Kind, Kinds
+from funcshard.step.kinds import Kind, Kinds, watch_arguments
 from funcshard.step.replay import Replay
 
 logger = logging.getLogger("funcshard")
@@ -70,12 +72,26 @@ class _Entry:
     written: list[int] = field(default_factory=list)
     """The tensors that the loss function changes in place."""
     error: str | None = None
+    is_refused: bool = False
+    """Other errors may pass, such as a second compilation or a lack of memory."""
     has_failed: bool = False
 
     def fill(self, tensors: list[Tensor]) -> None:
         with torch.no_grad():
             for mine, given in zip(self.tensors, tensors, strict=True):
                 mine.copy_(upload(given, mine.device))
+
+    def check(self, kind: Kind) -> None:
+        if self.error:
+            error, self.error = self.error, self.error if self.is_refused else None
+            raise ValueError(error)
+        written = {kind.paths[number] for number in self.written}
+        pairs = sharing_pairs(dict(zip(kind.paths, kind.tensors, strict=True))) if written else ()
+        if pair := next((pair for pair in pairs if written.intersection(pair)), None):
+            refuse(
+                f"writes to one of {pair[0]} and {pair[1]}, which share memory, but a graph has a "
+                "copy of each. Pass a .clone(), or do not write in place"
+            )
 
     def write_back(self, tensors: list[Tensor]) -> None:
         with torch.no_grad():
@@ -91,6 +107,7 @@ class Capturer:
         self._open_call, self._kinds = open_call, Kinds()
         self._misses, self._last_facts = 0, dict[str, Hashable]()
         self._warned: set[str] = set()
+        self._changed_arguments = False
 
     def __reduce__(self) -> tuple:
         """A step that `fs.launch` sends to the ranks records its own graphs there."""
@@ -111,10 +128,8 @@ class Capturer:
             _check_backend(arguments)
             kind, entries = self._kinds(arguments, split), self._entries(arguments)
             found[:] = [(kind, entry := entries.get(kind.key))]
-            if entry is not None and (error := entry.error):
-                entry.error = None
-                raise ValueError(error)
             if entry is not None:
+                entry.check(kind)
                 entry.fill(kind.tensors)
             has_room = sum(max(len(each.replays), 1) for each in entries.values()) < MAX_GRAPHS
             return [
@@ -141,8 +156,9 @@ class Capturer:
                     self._note_miss(kind, all(has_room))
                 if not all(has_room):
                     return program.run(inputs)
+                changes = watch_arguments(inputs.arguments)
                 result = self._warm_up(program, inputs, kind)
-            self._capture(program, inputs, call)
+            self._capture(program, inputs, call, changes)
         return result
 
     def _entries(self, arguments: Arguments) -> dict[Hashable, _Entry]:
@@ -153,16 +169,10 @@ class Capturer:
         return entries
 
     def _warm_up(self, program: Program[T, Any], inputs: Inputs, kind: Kind) -> T:
-        arguments, split = kind.with_tensors(kind.tensors)
+        _, split = kind.with_tensors(kind.tensors)
         guard, end = Guard(inputs.storage.shard_group.device), self._kinds.watch(inputs.arguments)
-
-        @contextmanager
-        def watching() -> Iterator[None]:
-            with self._noticing_draws(inputs.arguments), guard.watching():
-                yield
-
         try:
-            return program.run(inputs._replace(arguments=arguments, split=split, guard=watching))
+            return program.run(inputs._replace(split=split, guard=guard.watching))
         except torch.OutOfMemoryError as error:
             if entries := self._entries(inputs.arguments):
                 entries.clear()
@@ -174,22 +184,34 @@ class Capturer:
         finally:
             end()
 
-    def _capture(self, program: Program[Any, Any], inputs: Inputs, call: str) -> None:
+    def _capture(
+        self, program: Program[Any, Any], inputs: Inputs, call: str, changes: Callable[[], list]
+    ) -> None:
         entry = _Entry([], [], [])
         try:
             with opened(State(inputs.storage), f"the capture of {call}"), patient():
+                if any(inputs.storage.coordinator.exchange(self._note_changes(changes()))):
+                    return
                 kind = self._kinds(inputs.arguments, inputs.split)
-                entry = self._entry_for(kind, inputs.arguments)
-                signature, replay = self._record(program, inputs, kind, entry)
+                entries = self._entries(inputs.arguments)
+                entry = entries.get(kind.key) or _new_entry(kind, inputs.arguments)
+                entries.pop(kind.key, None)
+                try:
+                    signature, replay = self._record(program, inputs, kind, entry)
+                finally:  # The run may have shown more attributes to be forward's own.
+                    kind = self._kinds(inputs.arguments, inputs.split)
+                    entries[kind.key], entry.kept = entry, kind.kept
         except Exception as error:
             if not program.consumes:
                 raise
-            # What is no refusal may pass, such as a second compilation or a lack of memory.
-            if isinstance(error, ValueError) or entry.has_failed:
+            entry.is_refused = isinstance(error, ValueError)
+            if entry.is_refused or entry.has_failed:
                 entry.error = (
-                    "The last call with this kind of input ran eagerly, and then could not be "
+                    "An earlier call with this kind of input ran eagerly, and then could not be "
                     f"captured. This call has changed nothing.\n{format_error(error)}"
                 )
+            else:
+                logger.warning("The next call tries the capture again, after %.300r.", error)
             entry.has_failed = True
             return
         if signature not in entry.replays or not entry.replays[signature].is_current:
@@ -197,22 +219,25 @@ class Capturer:
         if replay.note:
             self._warn_once("update", "%s", replay.note)
 
-    def _entry_for(self, kind: Kind, arguments: Arguments) -> _Entry:
-        entries, device = self._entries(arguments), arguments.storages[0].shard_group.device
-        if kind.key not in entries:
-            with torch.inference_mode(False):
-                tensors = [torch.empty_like(tensor, device=device) for tensor in kind.tensors]
-            others = [weakref.ref(each.static_memory()) for each in arguments.storages[1:]]
-            entries[kind.key] = _Entry(tensors, kind.kept, list(others))
-        entries[kind.key].fill(kind.tensors)
-        return entries[kind.key]
+    def _note_changes(self, paths: list[str]) -> bool:
+        """A replay would not repeat such a change. Once, it is only the argument's setting up."""
+        if paths and self._changed_arguments:
+            self._warn_once(
+                "arguments",
+                "The loss function changes %s each time, which a replay cannot do, so this step "
+                "runs eagerly. Return what you want to keep in `aux`, or use a buffer.",
+                listing(paths, 3),
+            )
+        self._changed_arguments, self._misses = bool(paths), 0 if paths else self._misses
+        return bool(paths)
 
     def _record(
         self, program: Program[Any, R], inputs: Inputs, kind: Kind, entry: _Entry
     ) -> tuple[str, R]:
+        entry.fill(kind.tensors)
         arguments, split = kind.with_tensors(entry.tensors)
         versions, end = list(writes_to_each(entry.tensors)), self._kinds.watch(inputs.arguments)
-        with ExitStack() as stack:
+        with self._noticing_draws(), ExitStack() as stack:
             for storage in arguments.storages:
                 stack.enter_context(storage.on_static_memory())
             transcript = stack.enter_context(inputs.storage.coordinator.transcribing())
@@ -240,10 +265,9 @@ class Capturer:
             )
 
     @contextmanager
-    def _noticing_draws(self, arguments: Arguments) -> Iterator[None]:
-        places = [arguments.args, arguments.kwargs.values()]
-        places += [each.model.slots.attributes.read().values for each in arguments.storages]
-        own = [value for values in places for value in values if isinstance(value, _GENERATORS)]
+    def _noticing_draws(self) -> Iterator[None]:
+        """A generator may be anywhere: in a closure, a global, a module or an argument."""
+        own = [each for each in gc.get_objects() if type(each) in _GENERATORS]
         getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
         before = [digest(optree.tree_map(_plain, get())) for get in getters]
         yield
@@ -279,7 +303,15 @@ class Capturer:
             logger.warning(message, *args)
 
 
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+_GENERATORS = {random.Random, np.random.RandomState, np.random.Generator}
+
+
+def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:
+    device = arguments.storages[0].shard_group.device
+    with torch.inference_mode(False):
+        tensors = [torch.empty_like(tensor, device=device) for tensor in kind.tensors]
+    others = [weakref.ref(each.static_memory()) for each in arguments.storages[1:]]
+    return _Entry(tensors, kind.kept, list(others))
 
 
 def _plain(value: Any) -> Any:

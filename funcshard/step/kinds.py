@@ -1,20 +1,23 @@
 """Kinds of input. A graph serves all calls that differ in nothing but their tensors' values."""
 
 import hashlib
+from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
 from operator import attrgetter, is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcshard.data.batch import Split
 from funcshard.data.containers import SCALARS, Attribute, attributes, fields, is_sequence, replaced
 from funcshard.functional.attribute_index import Reading
 from funcshard.functional.messages import digest
-from funcshard.functional.slots import Slots, count_module_hooks
+from funcshard.functional.slots import Slots, module_hook_ids
 from funcshard.graphs.operators import is_dense
 from funcshard.state.storage import Storage
 from funcshard.step.hooks import hooks_to_run
@@ -23,18 +26,22 @@ from funcshard.step.inputs import Arguments
 _Place = tuple[int, str]
 """The id of a module's `__dict__`, and a key in it."""
 
+_DEPTH = 4
+"""How many containers deep an argument's attribute is compared. They may refer to each other."""
+
 
 class Kind:
     """A call's inputs, as its `tensors` and as `facts` about all the rest."""
 
-    def __init__(self, arguments: Arguments, split: Split, changed: set[str]) -> None:
-        self._arguments, self._split, self._changed = arguments, split, changed
+    def __init__(self, arguments: Arguments, split: Split) -> None:
+        self._arguments, self._split = arguments, split
         self.facts: dict[str, Any] = {}
         """By the words that a warning would use for each."""
         self.kept: list[object] = []
         """What has its id among the facts, and so must not be freed."""
         self.tensors: list[Tensor] = []
-        self.containers: set[str] = set()
+        self.paths: list[str] = []
+        """Of the tensors."""
         self._walk(self._note)
 
     @property
@@ -54,18 +61,17 @@ class Kind:
         flag = " that requires a gradient" * tensor.requires_grad
         self.facts[path] = f"{tuple(tensor.shape)} of {tensor.dtype}{strides}{flag}"
         self.tensors.append(tensor)
+        self.paths.append(path)
         return tensor
 
     def _walk(self, take: Callable[[str, Tensor], Tensor]) -> tuple[Arguments, Split]:
         def visit(node: Any, path: str, in_batch: bool = False) -> Any:
             if isinstance(node, Tensor):
                 return take(path, node)
-            children = None if path in self._changed else _children(node, in_batch)
-            if children is None:
+            if (children := _children(node, in_batch)) is None:
                 self._note_constant(node, path)
                 return node
             self.facts[path] = type(node), *children
-            self.containers.add(path)
             new = {key: visit(child, _step(path, key), in_batch) for key, child in children.items()}
             changes = {key: child for key, child in new.items() if child is not children[key]}
             return replaced(node, changes) if changes else node
@@ -80,13 +86,32 @@ class Kind:
         return Arguments(args, kwargs, storages), Split(parts, size)
 
     def _note_constant(self, value: Any, path: str) -> None:
-        if path in self._changed:
-            self.facts[path] = _identity(value, self.kept)
-            return
         self.facts[path] = _fact(value, self.kept)
+        if any(value is each.model.slots.model for each in self._arguments.storages):
+            return  # `Kinds` looks into a state's model, at less cost.
         for key, attribute in attributes(value).items() if type(value) not in SCALARS else ():
-            if (inner := _step(path, key)) not in self._changed:
-                self.facts[inner] = _shallow(attribute, self.kept)
+            self.facts[_step(path, key)] = _nested(attribute, self.kept, _DEPTH)
+        if isinstance(value, nn.Module):  # A teacher's weights may have been given new memory.
+            tensors = filter(is_dense, chain(value.parameters(), value.buffers()))
+            self.facts[f"the memory of {path}"] = digest([*map(Tensor.data_ptr, tensors)])
+            self.facts[f"the mode of {path}"] = tuple(each.training for each in value.modules())
+
+
+def watch_arguments(arguments: Arguments) -> Callable[[], list[str]]:
+    """The result names what has changed in them since, other than the values of tensors."""
+
+    def read() -> tuple[dict[str, Any], Kind]:
+        kind = Kind(arguments, Split([], 0))
+        tensors = zip(kind.paths, kind.tensors, strict=True)
+        return kind.facts | {path: (kind.facts[path], id(t)) for path, t in tensors}, kind
+
+    before = read()  # With its kind, which keeps what the ids stand for.
+
+    def changes() -> list[str]:
+        old, new = before[0], read()[0]
+        return [path for path in old | new if old.get(path) != new.get(path)]
+
+    return changes
 
 
 def _children(node: Any, in_batch: bool) -> dict[Any, Any] | None:
@@ -113,8 +138,14 @@ def _fact(value: Any, kept: list[object]) -> Any:
     return (type(value), value) if by_value else _identity(value, kept)
 
 
-def _shallow(value: Any, kept: list[object]) -> Hashable:
-    return repr(value) if type(value) in SCALARS else _identity(value, kept)
+def _nested(value: Any, kept: list[object], depth: int) -> Hashable:
+    """Numbers and strings by value, in containers too, and all else by identity."""
+    if type(value) in SCALARS:
+        return repr(value)
+    children = depth and (attributes(value) if isinstance(value, Namespace) else fields(value))
+    if not isinstance(children, dict):
+        return _identity(value, kept)
+    return tuple((key, _nested(child, kept, depth - 1)) for key, child in children.items())
 
 
 def _identity(value: Any, kept: list[object]) -> Hashable:
@@ -123,21 +154,13 @@ def _identity(value: Any, kept: list[object]) -> Hashable:
 
 
 class Kinds:
-    """Tells the kinds of one step function's calls.
-
-    What the loss function itself changes is its own record, such as a list to log into or a cache.
-    That is left out, or each capture would make the next call a new kind.
-    """
+    """Tells the kinds of one step function's calls."""
 
     def __init__(self) -> None:
-        self._changed: set[str] = set()
         self._models: WeakKeyDictionary[Slots, _Attributes] = WeakKeyDictionary()
 
     def __call__(self, arguments: Arguments, split: Split) -> Kind:
-        kind, device = (
-            Kind(arguments, split, self._changed),
-            arguments.storages[0].shard_group.device,
-        )
+        kind, device = Kind(arguments, split), arguments.storages[0].shard_group.device
         for number, storage in enumerate(arguments.storages):
             whose = f"the model of further state {number}" if number else "the model"
             kind.facts |= {f"{what} of {whose}": fact for what, fact in self._of(storage, kind)}
@@ -151,7 +174,7 @@ class Kinds:
         hooks = [(name, *map(list, each)) for name, each in hooks_to_run(storage).items()]
         yield "the memory", storage.static_memory().serial
         yield "the mode", bytes(map(bool, map(attrgetter("training"), slots.modules))).hex()
-        yield "a hook", (count_module_hooks(slots.modules), digest(hooks))
+        yield "a hook", (module_hook_ids(slots.modules), digest(hooks))
         yield "requires_grad", frozenset(slots.paused)
         yield (
             "an attribute",
@@ -164,49 +187,54 @@ class Kinds:
     def watch(self, arguments: Arguments) -> Callable[[], dict[str, Any]]:
         """Call the result after the loss function has run. It returns the attributes of modules
         that were changed, by name, with the values that they had."""
-        alone, models = Split([], 0), [each.model.slots for each in arguments.storages]
-        before = Kind(arguments, alone, self._changed)
-        readings = [slots.attributes.read() for slots in models]
-
-        def end() -> dict[str, Any]:
-            old, new = before.facts, Kind(arguments, alone, self._changed).facts
-            roots = [f"args[{i}]" for i in range(len(arguments.args))] + list(arguments.kwargs)
-            for path in {path for path in old | new if old.get(path) != new.get(path)}:
-                root = next(r for r in roots if path == r or path.startswith((f"{r}.", f"{r}[")))
-                # An object counts by its identity anyway, so its other attributes still can.
-                self._changed.add(root if root in before.containers else path)
-            changes: dict[str, Any] = {}
-            for slots, reading in zip(models, readings, strict=True):
-                changes |= self._attributes(slots).leave_out_changes(slots, reading)
-            return changes
-
-        return end
+        models = [each.model.slots for each in arguments.storages]
+        ends = [self._attributes(slots).watch(slots) for slots in models]
+        return lambda: {name: old for end in ends for name, old in end().items()}
 
 
 class _Attributes:
-    """The plain attributes of a model's modules, such as a dropout's rate."""
+    """The plain attributes of a model's modules, such as a dropout's rate, and the items of those
+    that are lists and dicts, such as an adapter's scale.
+
+    What forward has set more than once is its own record, such as the last shape or activation.
+    That is left out, or each run would make the next call a new kind.
+    """
 
     def __init__(self) -> None:
-        self._left_out: set[_Place] = set()
-        self._values: list[Any] | None = None
+        self._times_set = Counter[_Place]()
+        self._dicts: list[dict] = []
+        self._lists: list[list] = []
+        self._seen: list[Any] = [self]
         self._fact = ""
 
     def fact(self, slots: Slots, kept: list[object]) -> str:
-        reading, old = slots.attributes.read(), self._values
-        if old is None or len(old) != len(reading.values) or any(map(is_not, old, reading.values)):
-            values = _by_place(reading).items()
-            facts = [(place, _shallow(v, [])) for place, v in values if place not in self._left_out]
-            self._values, self._fact = reading.values, digest(facts)
-        kept.append(self._values)
+        reading = slots.attributes.read()
+        now = self._objects(reading)
+        if len(now) != len(self._seen) or any(map(is_not, now, self._seen)):
+            values = {p: v for p, v in _by_place(reading).items() if self._times_set[p] < 2}
+            self._dicts = [value for value in values.values() if isinstance(value, dict)]
+            self._lists = [value for value in values.values() if isinstance(value, list)]
+            self._seen, self._fact = self._objects(reading), digest(_facts(values, []))
+        kept.append(self._seen)
         return self._fact
 
-    def leave_out_changes(self, slots: Slots, before: Reading) -> dict[str, Any]:
-        old, new = _by_place(before), _by_place(slots.attributes.read())
-        places = [p for p in old | new if p not in old or p not in new or not _same(old[p], new[p])]
-        self._left_out.update(places)
-        self._values = None
-        paths = {id(vars(module)): path for path, module in slots.named_modules.items()}
-        return {f"{paths[at]}.{key}".lstrip("."): old.get((at, key)) for at, key in places}
+    def _objects(self, reading: Reading) -> list[Any]:
+        inside = chain(self._dicts, map(dict.values, self._dicts), self._lists)
+        return [*reading.values, *chain.from_iterable(inside)]
+
+    def watch(self, slots: Slots) -> Callable[[], dict[str, Any]]:
+        old, kept = _by_place(slots.attributes.read()), list[object]()
+        before = _facts(old, kept)
+
+        def end() -> dict[str, Any]:
+            after = _facts(_by_place(slots.attributes.read()), kept)
+            places = [place for place in before | after if before.get(place) != after.get(place)]
+            self._times_set.update(places)
+            self._seen = [self]
+            paths = {id(vars(module)): path for path, module in slots.named_modules.items()}
+            return {f"{paths[at]}.{key}".lstrip("."): old.get((at, key)) for at, key in places}
+
+        return end
 
 
 def _by_place(reading: Reading) -> dict[_Place, Any]:
@@ -214,5 +242,5 @@ def _by_place(reading: Reading) -> dict[_Place, Any]:
     return dict(zip(places, reading.values, strict=True))
 
 
-def _same(first: Any, second: Any) -> bool:
-    return first is second or (type(first) in SCALARS and repr(first) == repr(second))
+def _facts(values: dict[_Place, Any], kept: list[object]) -> dict[_Place, Hashable]:
+    return {p: _nested(v, kept, isinstance(v, dict | list)) for p, v in values.items()}

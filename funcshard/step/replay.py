@@ -134,7 +134,8 @@ class TrainReplay(Replay):
 
         def apply(table: Tensor) -> list[Exception]:
             storage.full_weights.order_by(self.reduced.schedule)
-            if self._update is None or not self._fits(table):
+            self.is_current = self._update is None or self._fits(table)
+            if self._update is None or not self.is_current:
                 return self._apply(storage, ops.Settings.of(table, storage.groups[0].master.device))
             self._settings.rows.copy_(upload(table, storage.shard_group.device))
             self._update.replay(storage)
@@ -148,5 +149,4 @@ class TrainReplay(Replay):
         """An element-wise rule takes neighbours as one, until another kind of input has used only
         some of them. The next call then records the update again."""
         labels, (_, firsts, places) = ops.Settings(as_array(table), table).labels, self._firsts
-        self.is_current = not self._joins_leaves or bool((labels == labels[firsts][places]).all())
-        return self.is_current
+        return not self._joins_leaves or bool((labels == labels[firsts][places]).all())
