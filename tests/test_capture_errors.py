@@ -36,7 +36,7 @@ MISTAKES = {
     "classes": (lambda x: F.one_hot(x.abs().long()), "reads a tensor's value"),
     "split": (lambda x: x.tensor_split(x[0, :1].long()), "shape depends on values"),
     "seed": (lambda x: torch.manual_seed(0), "calls torch.manual_seed"),
-    "normal": (lambda x: torch.distributions.Normal(x, 1), "validate_args=False"),
+    "normal": (lambda x: torch.distributions.Normal(x, 1, True), "validate_args=False"),
     "generator": (lambda x: torch.rand(2, generator=torch.Generator()), "generator of its own"),
 }
 

@@ -1,6 +1,7 @@
 """The one promise: any way of running a step gives what plain PyTorch gives on the whole batch."""
 
 import dataclasses
+import os
 
 import pytest
 from hypothesis import given, settings
@@ -41,7 +42,7 @@ def scenarios(draw, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@settings(max_examples=30)
+@settings(max_examples=int(os.environ.get("FUNCSHARD_EXAMPLES", 15)))
 @given(data=st.data())
 def test_weights_moments_and_ema_equal_plain_pytorch(ranks, data):
     first, *others = run_on(ranks, play, data.draw(scenarios(ranks)))

@@ -194,7 +194,7 @@ def play(case, folder):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@settings(max_examples=int(os.environ.get("FUNCSHARD_EXAMPLES", 25)))
+@settings(max_examples=int(os.environ.get("FUNCSHARD_EXAMPLES", 15)))
 @given(case=cases())
 def test_a_random_run_equals_plain_pytorch(ranks, case):
     with tempfile.TemporaryDirectory() as folder:

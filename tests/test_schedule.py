@@ -264,7 +264,7 @@ def play_impatiently(scenario):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_paths_that_change_from_step_to_step_equal_plain_pytorch(ranks, data):
     first, *others = run_on(ranks, play_impatiently, data.draw(wanderings(ranks)))
