@@ -62,7 +62,7 @@ def train_step(
         compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
             engine, block by block. An element-wise rule becomes one loop.
         capture: Replay the step as CUDA graphs. As under `jax.jit`, the Python of `loss_fn` then
-            runs only for a new kind of input. A CPU replays its operators, which is no faster.
+            runs only for a new kind of input. A CPU replays its operators, to try it out.
 
     >>> import torch, funcshard as fs
     >>> state = fs.init(torch.nn.Linear(2, 1), fs.optim.sgd(0.1))
