@@ -22,7 +22,8 @@ logger = logging.getLogger("funcshard")
 
 Container = dict[Any, Any] | list[Any] | deque[Any]
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+HOST_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_GENERATORS = (torch.Generator, *HOST_GENERATORS)
 _DEPTH = 8  # Reaches the tensors in the key-value cache of an encoder-decoder.
 
 

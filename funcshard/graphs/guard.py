@@ -69,9 +69,11 @@ class Guard(TorchDispatchMode):
         ]
         # These read without calling an operator.
         for name in ("tolist", "numpy", "__repr__"):
-            patches.append((Tensor, name, self._refusing(getattr(Tensor, name), _READ, self._own)))
+            patches.append(
+                (Tensor, name, self._refusing(getattr(Tensor, name), _READ, self._self_varies))
+            )
         for owner in (torch, Tensor):
-            split = self._refusing(owner.tensor_split, _SHAPE, self._further)
+            split = self._refusing(owner.tensor_split, _SHAPE, self._argument_varies)
             patches.append((owner, "tensor_split", split))
         with ExitStack() as stack:
             for patch in [*patches, (capturing, "watcher", self)]:
@@ -150,10 +152,10 @@ class Guard(TorchDispatchMode):
             return args[0].untyped_storage() is not self._uniform
         return operators.is_random(op) or op.namespace == "c10d" or any(map(self.varies, inputs))
 
-    def _own(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+    def _self_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
         return self.varies(tensor)
 
-    def _further(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+    def _argument_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
         return any(map(self.varies, tensors_in((args, kwargs))))
 
     def _refusing(

@@ -48,24 +48,30 @@ def check_alike(path: Path, first: object, second: object) -> None:
         )
 
 
-def combined(each: Iterable[Aggregates]) -> Aggregates:
-    """Of several microbatches, in their order."""
+def _joined(each: Iterable[Aggregates]) -> Aggregates:
+    """The parts of several microbatches, in their order."""
     found: Aggregates = {}
     for path, (kind, parts) in (item for aggregates in each for item in aggregates.items()):
         first = found.setdefault(path, Aggregate(kind, []))
         if first.parts:
             check_alike(path, _form(first.kind, first.parts[0]), _form(kind, parts[0]))
         first.parts.extend(parts)
+    return found
+
+
+def combined(each: Iterable[Aggregates]) -> Aggregates:
+    """With each sum added up."""
+    found = _joined(each)
     for kind, parts in found.values():
         if kind != "Collected" and len(parts) > 1:
             parts[:] = [torch.stack(parts).sum(0)]
     return found
 
 
-def announce(aggregates: Aggregates) -> list[Any]:
+def announce(each: Iterable[Aggregates]) -> list[Any]:
     return [
         [path, _form(kind, parts[0]), sum(map(len, parts)) if kind == "Collected" else 1]
-        for path, (kind, parts) in aggregates.items()
+        for path, (kind, parts) in _joined(each).items()
     ]
 
 

@@ -27,7 +27,7 @@ from torch import Tensor
 from funcshard.data.batch import Split
 from funcshard.functional.messages import digest, listing
 from funcshard.functional.overlaps import sharing_pairs
-from funcshard.functional.remat import accessors
+from funcshard.functional.remat import HOST_GENERATORS, accessors
 from funcshard.functional.slots import writes_to_each
 from funcshard.functional.watched import memory_of
 from funcshard.graphs.guard import Guard, refuse
@@ -82,8 +82,9 @@ class _Entry:
                 mine.copy_(upload(given, mine.device))
 
     def check(self, kind: Kind) -> None:
-        if self.error:
-            error, self.error = self.error, self.error if self.is_refused else None
+        if error := self.error:
+            if not self.is_refused:
+                self.error = None
             raise ValueError(error)
         written = {kind.paths[number] for number in self.written}
         pairs = sharing_pairs(dict(zip(kind.paths, kind.tensors, strict=True))) if written else ()
@@ -228,7 +229,9 @@ class Capturer:
                 "runs eagerly. Return what you want to keep in `aux`, or use a buffer.",
                 listing(paths, 3),
             )
-        self._changed_arguments, self._misses = bool(paths), 0 if paths else self._misses
+        if paths:  # Such a call is no sign that the input keeps changing.
+            self._misses = 0
+        self._changed_arguments = bool(paths)
         return bool(paths)
 
     def _record(
@@ -267,7 +270,7 @@ class Capturer:
     @contextmanager
     def _noticing_draws(self) -> Iterator[None]:
         """A generator may be anywhere: in a closure, a global, a module or an argument."""
-        own = [each for each in gc.get_objects() if type(each) in _GENERATORS]
+        own = [each for each in gc.get_objects() if type(each) in HOST_GENERATORS]
         getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
         before = [digest(optree.tree_map(_plain, get())) for get in getters]
         yield
@@ -301,9 +304,6 @@ class Capturer:
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning(message, *args)
-
-
-_GENERATORS = {random.Random, np.random.RandomState, np.random.Generator}
 
 
 def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:

@@ -182,7 +182,9 @@ class Kinds:
         )
 
     def _attributes(self, slots: Slots) -> "_Attributes":
-        return self._models.setdefault(slots, _Attributes())
+        if slots not in self._models:
+            self._models[slots] = _Attributes()
+        return self._models[slots]
 
     def watch(self, arguments: Arguments) -> Callable[[], dict[str, Any]]:
         """Call the result after the loss function has run. It returns the attributes of modules

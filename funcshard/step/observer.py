@@ -7,12 +7,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.graphs.operators import COPIES, aten, pass_on, storages_in, values_read
+from funcshard.graphs.operators import COPIES, aten, pass_on, storages_in, tensors_in, values_read
 from funcshard.runtime import device as devices
 
 
@@ -56,8 +55,7 @@ class Observer(TorchDispatchMode):
         return result
 
     def _on_device(self, tree: Any) -> list[Tensor]:
-        tensors = (leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Tensor))
-        return [tensor for tensor in tensors if tensor.device == self._device]
+        return [tensor for tensor in tensors_in(tree) if tensor.device == self._device]
 
     def _add(self, size: int) -> None:
         self._live += size

@@ -203,7 +203,7 @@ def sum_over_ranks(
     norm = norm.masked_fill(bad_weight != 0, math.nan)
     applied = has_gradient & norm.isfinite()
     head = torch.stack([applied.double(), norm, bad_weight])
-    packed = [total[size:], gathered[:, len(total) :].reshape(-1)] if packing.size else []
+    packed = [total[size:], *gathered[:, len(total) :].unbind()] if packing.size else []
     values = torch.cat([head, sums[:count], weights[:count], used.double(), *packed])
     scalars = StepScalars(applied, used & applied, factor)
     totals = Totals(scalars, norm, usage, first, values, paths, packing)
@@ -228,7 +228,7 @@ def announce_columns(
     rows = _rows(storage, outputs, with_leaves)
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
     columns = [f"{key:x}" if isinstance(key, int) else key for key in keys]
-    forms = aggregates.announce(aggregates.combined(output.aggregates for output in outputs))
+    forms = aggregates.announce(output.aggregates for output in outputs)
     return [has_data and bool(rows), columns, forms]
 
 
