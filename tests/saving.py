@@ -48,6 +48,19 @@ class Mixed(nn.Module):
         return self.head(x) * self.gain + self.calls / 100
 
 
+class Holder:
+    """The least that a part can be."""
+
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state_dict):
+        self.value = state_dict["value"]
+
+
 def factored():
     """A whole-leaf rule, with state that has the leaf's shape and state that has not."""
 

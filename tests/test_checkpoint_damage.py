@@ -110,7 +110,7 @@ def setting(*path, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (setting("version", value=2), "format version 2, .* Upgrade funcshard"),
+        (setting("version", value=3), "format version 3, .* Upgrade funcshard"),
         (setting("format", value="other"), "bad format"),
         (setting("id", value="../../../../etc/"), "bad id"),
         (setting("shards", value=10**12), "bad shards"),

@@ -1,7 +1,8 @@
-"""The stored format. `checkpoints/version-1` was saved on three ranks, and must never change."""
+"""The stored format. `checkpoints/version-*` were saved on three ranks, and must never change."""
 
 import json
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from torch import nn
 import funcshard as fs
 from funcshard.checkpoint.shards import BLOCK
 from tests.plain import assert_identical
-from tests.saving import assert_same, shards
+from tests.saving import Holder, assert_same, shards
 
 VERSION_1 = Path(__file__).parent / "checkpoints" / "version-1"
+VERSION_2 = VERSION_1.with_name("version-2")
 
 WEIGHT = torch.arange(10.0).view(5, 2)
 TENSORS = {
@@ -50,16 +52,45 @@ def test_version_1_loads(shard):
     assert fs.read_metadata(VERSION_1) == {"note": "café"}
 
 
+def described(folder):
+    fields = json.loads((folder / "funcshard.json").read_text())
+    files = [file.read_bytes().replace(fields["id"].encode(), b"") for file in shards(folder)]
+    return fields | {"id": None, "crc32": None}, files
+
+
 @pytest.mark.ranks(3)
 def test_a_save_of_the_same_state_still_gives_the_files_of_version_1(tmp_path):
-    def described(folder):
-        fields = json.loads((folder / "funcshard.json").read_text())
-        files = [file.read_bytes().replace(fields["id"].encode(), b"") for file in shards(folder)]
-        return fields | {"id": None, "crc32": None}, files
-
     state = fs.load(VERSION_1, like=like())
     fs.save(state, tmp_path, frozen="codes", metadata={"note": "café"})
     assert described(tmp_path) == described(VERSION_1)
+
+
+SHARED = {"milestones": Counter({3: 2}), "best": float("inf"), "lr": (0.5, None)}
+
+
+@pytest.mark.ranks(1, 3)
+def test_version_2_loads():
+    parts = {"shared": Holder(), "../teacher": like(), "student": like(shard="params")}
+    parts |= {"own": Holder()} if fs.world_size() == 3 else {}
+    parts = fs.load(VERSION_2, like=parts)
+    assert_same(parts["student"], (TENSORS, PROGRESS | {"seed": 7}))
+    assert_same(parts["../teacher"], (TENSORS, PROGRESS | {"seed": 7, "step": 2}))
+    assert parts["shared"].value == SHARED
+    assert "own" not in parts or parts["own"].value.tolist() == list(range(fs.rank()))
+    assert fs.read_metadata(VERSION_2) == {"note": "café"}
+
+
+def save_version_2(folder):
+    state = fs.load(VERSION_1, like=like())
+    parts = {"student": state, "shared": Holder(SHARED), "own": Holder(torch.arange(fs.rank()))}
+    parts["../teacher"] = state.replace(step=2)
+    fs.save(parts, folder, frozen="codes", metadata={"note": "café"})
+
+
+@pytest.mark.ranks(3)
+def test_a_save_of_the_same_parts_still_gives_the_files_of_version_2(tmp_path):
+    save_version_2(tmp_path)
+    assert described(tmp_path) == described(VERSION_2)
 
 
 def test_the_checksums_are_those_that_the_manual_defines(tmp_path):

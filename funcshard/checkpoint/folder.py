@@ -7,13 +7,14 @@ are on the disk. Only files with such names are ever deleted.
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, encode, read
+from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, Part, PartsManifest, encode, read
 from funcshard.checkpoint.shards import shard_name, write_shard
 from funcshard.functional.messages import listing
 from funcshard.weights.writing import SUFFIX, make_folder, sync, synced
@@ -28,10 +29,23 @@ class Abandoned(OSError):
     """Rank 0 could not commit, because of a failure that another rank knows more about."""
 
 
+class Shard(NamedTuple):
+    """A file that this rank writes."""
+
+    part: Part
+    place: int
+    """Which of the part's shards it is."""
+    tensors: dict[str, Tensor]
+
+    @property
+    def number(self) -> int:
+        return self.part.first + self.place
+
+
 class Draft:
     """A checkpoint in the making. Rank 0 alone calls `begin`, `commit` and `discard`."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest | PartsManifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._pending = folder / f"funcshard-{manifest.id}{_PENDING}"
         self._replaced: list[Path] = []
@@ -53,24 +67,25 @@ class Draft:
         with synced(self._pending) as file:
             file.write(text)
 
-    def join(self, shard: int | None) -> None:
-        """Check that this rank sees what rank 0 began, and mark its shard as being written."""
+    def join(self, shards: Sequence[Shard]) -> None:
+        """Check that this rank sees what rank 0 began, and mark its shards as being written."""
         revalidate(self.folder)
         if not self._pending.exists():
             raise FileNotFoundError(
                 f"The files that rank 0 wrote are not in {self.folder}. All ranks must pass the "
                 "same folder, on a file system that they share."
             )
-        if shard is not None:
-            self._partial(shard).touch()
+        for shard in shards:
+            self._partial(shard.number).touch()
 
-    def write(self, shard: int, tensors: Mapping[str, Tensor]) -> None:
-        partial = self._partial(shard)
+    def write(self, shards: Sequence[Shard]) -> None:
+        partials = [self._partial(shard.number) for shard in shards]
         try:
-            write_shard(partial, self.manifest, shard, tensors)
-            partial.rename(partial.with_suffix(""))
+            for partial, shard in zip(partials, shards, strict=True):
+                write_shard(partial, *shard)
+                partial.rename(partial.with_suffix(""))
         except BaseException:
-            _remove([partial])  # Which also tells rank 0 not to wait for it.
+            _remove(partials)  # Which also tells rank 0 not to wait for them.
             raise
 
     def unfinished(self, shards: Iterable[int]) -> dict[int, int]:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from types import EllipsisType
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import revalidate
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, moment_key, read
+from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, PartsManifest, moment_key, read
 from funcshard.checkpoint.modules import (
     buffer_misfits,
     read_modules,
@@ -20,7 +22,10 @@ from funcshard.checkpoint.modules import (
     under_names_of,
     warn_of_custom_code,
 )
+from funcshard.checkpoint.objects import read_objects
+from funcshard.checkpoint.parts import Parts, blaming, opened_parts, stored_states
 from funcshard.checkpoint.shards import Reader
+from funcshard.checkpoint.undo import Undo
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
@@ -28,7 +33,7 @@ from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
-from funcshard.state.state import State, opened
+from funcshard.state.state import State
 from funcshard.state.storage import Storage
 from funcshard.weights.custom_io import LOADING
 from funcshard.weights.files import PathLike, as_path
@@ -42,8 +47,14 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     return read(folder).metadata
 
 
+@overload
+def load(path: PathLike, *, like: State, donate: bool = False) -> State: ...
+@overload
+def load(path: PathLike, *, like: Mapping[str, Any], donate: bool = False) -> dict[str, Any]: ...
 @filtered
-def load(path: PathLike, *, like: State, donate: bool = False) -> State:
+def load(
+    path: PathLike, *, like: State | Mapping[str, Any], donate: bool = False
+) -> State | dict[str, Any]:
     """The state that was saved in the folder `path`, with its split, step and seed.
 
     All ranks must call this. A checkpoint that is damaged or does not fit raises, and leaves
@@ -52,51 +63,97 @@ def load(path: PathLike, *, like: State, donate: bool = False) -> State:
     Args:
         like: A state of the same model and kind of rule. It gives the world size, shard level,
             device, precision and hyperparameters, and the frozen leaves that were left out.
+            For a checkpoint of parts, a dict of some or all of them. The result then has the same
+            keys, with new states, and the same objects after their `load_state_dict`.
         donate: Reuse the memory of `like`, which is then stale, so that two states need not fit
             at once. The files are then read twice: to check them, and to load them.
     """
-    with opened(like, "load") as old:
+    with opened_parts(like, "load") as parts, ExitStack() as on_failure:
+        coordinator = parts.world.coordinator
         check_flag("donate", donate)
-        if donate and old.in_bind:
-            raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
-        wait_for_save()
-        reader = _open(as_path(path), old, donate)
-        manifest = reader.manifest
-        progress = _progress(manifest.progress, old.config)
-        model = old.model
-        names = [name for name in model.leaves if name in manifest.trained]
-        reused = _reusable_frozen(reader, old)
-        buffers, extra = read_modules(reader, old)
-        same = names == old.names and len(reused) == len(old.frozen.tree)
-        altered = old.altered() | model.leaves.keys() - reused
-        if donate and same:
-            _verify(old, reader)
-            set_extra_state(old, buffers, extra)  # If it is refused, `like` must still be whole.
-            _overwrite(old, reader, progress, buffers, altered)
-            set_extra_state(old, buffers, extra)  # It may depend on the weights.
-            return State(old)
-        frozen = old.frozen if same else None
-        storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
-        for name in () if same else storage.frozen.tree:
-            _freeze(storage, name, reader, old, name in reused)
-        _fill(storage, reader, buffers)
-        set_extra_state(storage, buffers, extra)
         if donate:
-            with old.coordinator.lockstep():
-                old.retire(storage)
-    return State(storage)
+            _check_donation(parts)
+        wait_for_save()
+        revalidate(folder := as_path(path))
+        manifest = read(folder)
+        coordinator.agree(
+            (manifest.id, donate),
+            f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
+            "pass the same folder, on a file system that they share.",
+        )
+        readers, commits = {}, {}
+        for name, stored in stored_states(folder, manifest, parts).items():
+            with blaming(name, parts.named):
+                readers[name] = _open(folder, stored, parts.storages[name])
+        state_dicts = {}
+        if isinstance(manifest, PartsManifest):
+            state_dicts = read_objects(folder, manifest, parts)
+        undo = Undo(parts, on_failure)
+        for number, (name, old) in enumerate(parts.storages.items()):
+            # Ranks tell storages apart by the number of the call that made them.
+            coordinator.serial += bool(number)
+            undo.touching(name)
+            with blaming(name, parts.named):
+                commits[name] = _prepare(readers[name], old, donate)
+        for name, part in parts.objects.items():
+            undo.touching(name)
+            with blaming(name):
+                part.load_state_dict(state_dicts[name])
+        with coordinator.lockstep():  # Nothing is donated until every part has loaded on all ranks.
+            on_failure.pop_all()
+            loaded = parts.objects | {name: State(commit()) for name, commit in commits.items()}
+    return {name: loaded[name] for name in like} if isinstance(like, Mapping) else loaded[""]
 
 
-def _open(folder: Path, old: Storage, donate: bool) -> Reader:
+def _check_donation(parts: Parts) -> None:
+    names: dict[Storage, str] = {}
+    for name, storage in parts.storages.items():
+        if storage.in_bind:
+            raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
+        if names.setdefault(storage, name) != name:
+            raise ValueError(
+                f"The parts {names[storage]!r} and {name!r} are one State, which cannot be donated "
+                "twice. Pass `state.clone()` for one of them."
+            )
+
+
+def _prepare(reader: Reader, old: Storage, donate: bool) -> Callable[[], Storage]:
+    """Load all that leaves the tensors of `old` whole. Returns what does the rest, in lockstep."""
+    manifest = reader.manifest
+    progress = _progress(manifest.progress, old.config)
+    model = old.model
+    names = [name for name in model.leaves if name in manifest.trained]
+    reused = _reusable_frozen(reader, old)
+    buffers, extra = read_modules(reader, old)
+    same = names == old.names and len(reused) == len(old.frozen.tree)
+    altered = old.altered() | model.leaves.keys() - reused
+
+    def overwrite() -> Storage:
+        _overwrite(old, reader, progress, buffers, altered)
+        set_extra_state(old, buffers, extra)  # It may depend on the weights.
+        return old
+
+    def replace() -> Storage:
+        if donate:
+            old.retire(storage)
+        return storage
+
+    if donate and same:
+        _verify(old, reader)
+        set_extra_state(old, buffers, extra)  # If it is refused, `like` must still be whole.
+        return overwrite
+    frozen = old.frozen if same else None
+    storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
+    for name in () if same else storage.frozen.tree:
+        _freeze(storage, name, reader, old, name in reused)
+    _fill(storage, reader, buffers)
+    set_extra_state(storage, buffers, extra)
+    return replace
+
+
+def _open(folder: Path, stored: Manifest, old: Storage) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    revalidate(folder)
-    stored, world = read(folder), old.shard_group.world
-    manifest = under_names_of(old.model.slots, stored)
-    old.coordinator.agree(
-        (manifest.id, donate),
-        f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
-        "pass the same folder, on a file system that they share.",
-    )
+    manifest, world = under_names_of(old.model.slots, stored), old.shard_group.world
     _check_model(folder, manifest, old)
     _check_rules(folder, manifest, old)
     reader = Reader(folder, manifest, stored)

@@ -1,6 +1,7 @@
 """The manifest: the one file that says what a checkpoint holds. docs/checkpoints.md defines it.
 
 It names no file and does not grow with the number of ranks. Shards are found by `id` and number.
+Version 1 describes one state. Version 2 describes named parts, each with shards of its own.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -21,7 +22,11 @@ from funcshard.weights.writing import CODES, DTYPES
 
 NAME = "funcshard.json"
 FORMAT = "funcshard checkpoint"
-VERSION = 1
+VERSION = 2
+"""The latest. A lone state is still written as version 1, which older releases read."""
+
+STATE_DICT = "state_dict"
+"""The key of an object's only tensor."""
 
 ENCODED = "/encoded"
 """Ends the key of extra state. It lies among the buffers, so that a reader that knows nothing of
@@ -73,15 +78,40 @@ class Trained(NamedTuple):
     step: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Manifest:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Part:
+    """Tensors in a run of shard files."""
+
     id: str
     shards: int
+    tensors: dict[str, Entry]
+    first: int = 0
+    """The number in the name of its first file."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedObject(Part):
+    """An object with a `state_dict`. It has one shard, or one for each rank."""
+
+    kind: str
+    """The name of its class."""
+    examples: int | None
+    """The length of a loader's dataset."""
+
+    @classmethod
+    def of(cls, kind: str, shards: int, size: int, examples: int | None, **place: Any) -> Self:
+        tensors = {STATE_DICT: Entry(torch.uint8, torch.Size([shards, size]), 1)}
+        return cls(kind, examples, shards=shards, tensors=tensors, **place)
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest(Part):
+    """A state, alone or among other parts."""
+
     progress: Progress
     metadata: dict[str, Any]
     trained: dict[str, Trained]
     omitted: dict[str, Omitted]
-    tensors: dict[str, Entry]
     late: tuple[str, ...] = ()
     """The buffers that the module did not have before its forward ran."""
 
@@ -91,25 +121,32 @@ class Manifest:
         return {name: entry for (tree, _, name), entry in pairs if tree == field}
 
 
-def encode(manifest: Manifest) -> bytes:
-    def forms(table: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: row._asdict() | {"dtype": str(row.dtype).removeprefix("torch.")}
-            for key, row in table.items()
-        }
+@dataclasses.dataclass(frozen=True)
+class PartsManifest:
+    id: str
+    ranks: int
+    metadata: dict[str, Any]
+    parts: dict[str, Manifest | SavedObject]
 
-    progress = manifest.progress
-    fields = {"format": FORMAT, "version": VERSION, "id": manifest.id, "shards": manifest.shards}
-    fields |= {"seed": progress.seed, "step": progress.step, "updates": progress.updates}
-    fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
-    fields |= {"failures": progress.failures, "notes": progress.attributes}
-    fields |= {"metadata": manifest.metadata}
-    fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
-    fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
-    fields |= {"late": manifest.late} if manifest.late else {}
-    fields |= {"schedules": progress.schedules} if progress.schedules else {}
+    @property
+    def shards(self) -> int:
+        return sum(part.shards for part in self.parts.values())
+
+
+def encode(manifest: Manifest | PartsManifest) -> bytes:
+    fields: dict[str, Any] = {"format": FORMAT, "version": 1, "id": manifest.id}
+    if isinstance(manifest, Manifest):
+        fields |= _state_fields(manifest)
+    elif manifest.shards > MAX_SHARDS:
+        raise ValueError(
+            f"These parts need {manifest.shards:,} files, which is past the limit of "
+            f"{MAX_SHARDS:,}. Gather small objects into one."
+        )
+    else:
+        fields |= {"version": 2, "ranks": manifest.ranks, "metadata": manifest.metadata}
+        fields["parts"] = {name: _part_fields(part) for name, part in manifest.parts.items()}
     fields["crc32"] = checksum(fields)
-    text = ("{\n" + ",\n".join(map(_lines, fields.items())) + "\n}\n").encode()
+    text = (_lines(fields, 2 if isinstance(manifest, Manifest) else 4) + "\n").encode()
     try:
         check_size(text)
     except ValueError as error:
@@ -119,13 +156,42 @@ def encode(manifest: Manifest) -> bytes:
     return text
 
 
-def _lines(field: tuple[str, Any]) -> str:
+def _part_fields(part: Manifest | SavedObject) -> dict[str, Any]:
+    if isinstance(part, Manifest):
+        fields = {"type": "state", "first": part.first} | _state_fields(part)
+        del fields["metadata"]
+        return fields
+    fields = {"type": "object", "first": part.first, "shards": part.shards, "class": part.kind}
+    return fields | {"bytes": part.tensors[STATE_DICT].row_bytes, "examples": part.examples}
+
+
+def _state_fields(manifest: Manifest) -> dict[str, Any]:
+    def forms(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: row._asdict() | {"dtype": str(row.dtype).removeprefix("torch.")}
+            for key, row in table.items()
+        }
+
+    progress = manifest.progress
+    fields: dict[str, Any] = {"shards": manifest.shards}
+    fields |= {"seed": progress.seed, "step": progress.step, "updates": progress.updates}
+    fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
+    fields |= {"failures": progress.failures, "notes": progress.attributes}
+    fields |= {"metadata": manifest.metadata}
+    fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
+    fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
+    fields |= {"late": manifest.late} if manifest.late else {}
+    fields |= {"schedules": progress.schedules} if progress.schedules else {}
+    return fields
+
+
+def _lines(value: Any, depth: int, indent: str = "") -> str:
     """One line a leaf, so that the file can be read and searched."""
-    name, value = field
-    if not isinstance(value, dict) or not value:
-        return f' "{name}": {json.dumps(value)}'
-    rows = (f"  {json.dumps(key)}: {json.dumps(row)}" for key, row in value.items())
-    return f' "{name}": {{\n' + ",\n".join(rows) + "\n }"
+    if not (depth and isinstance(value, dict) and value):
+        return json.dumps(value)
+    inner = indent + " "
+    rows = (f"{inner}{json.dumps(k)}: {_lines(row, depth - 1, inner)}" for k, row in value.items())
+    return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
 
 
 def checksum(fields: dict[str, Any]) -> int:
@@ -134,7 +200,7 @@ def checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Path) -> Manifest | PartsManifest:
     file = folder / NAME
     if not file.is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint: {_why_not(folder)}")
@@ -142,10 +208,10 @@ def read(folder: Path) -> Manifest:
         fields = _parse(file)
         _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
         version = _integer(fields, "version", 1)
-        if version == VERSION:
+        if version <= VERSION:
             if fields["crc32"] != checksum(fields):
                 raise ValueError("its checksum does not match")
-            return _decode(fields)
+            return _decode(fields) if version == 1 else _decode_parts(fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(
@@ -178,13 +244,35 @@ def _why_not(folder: Path) -> str:
     )
 
 
-def _decode(fields: dict[str, Any]) -> Manifest:
+def _decode_parts(fields: dict[str, Any]) -> PartsManifest:
+    _check_shared(fields)
+    ranks = _integer(fields, "ranks", 1, MAX_SHARDS)
+    parts: dict[str, Manifest | SavedObject] = {}
+    for name, row in fields["parts"].items():
+        first = _integer(row, "first", 0, MAX_SHARDS - _integer(row, "shards", 1, ranks))
+        if row["type"] == "state":
+            state = _decode(row | {"id": fields["id"], "metadata": {}})
+            parts[name] = dataclasses.replace(state, first=first)
+            continue
+        _require(row["type"] == "object" and row["shards"] in (1, ranks), f"part {name!r}")
+        size = _integer(row, "bytes", 1, MAX_ELEMENTS // ranks)
+        examples = None if row["examples"] is None else _integer(row, "examples")
+        place = {"id": fields["id"], "first": first}
+        parts[name] = SavedObject.of(str(row["class"]), row["shards"], size, examples, **place)
+    return PartsManifest(fields["id"], ranks, fields["metadata"], parts)
+
+
+def _check_shared(fields: dict[str, Any]) -> None:
     _require(re.fullmatch("[0-9a-f]{16}", fields["id"]), "id")
+    _require(isinstance(fields["metadata"], dict), "metadata")
+
+
+def _decode(fields: dict[str, Any]) -> Manifest:
+    _check_shared(fields)
     shards = _integer(fields, "shards", 1, MAX_SHARDS)
     scale, attributes = fields["loss_scale"], fields["notes"]
     _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
     _require(all(type(v) in _SCALARS for row in attributes.values() for v in row.values()), "notes")
-    _require(isinstance(fields["metadata"], dict), "metadata")
     counts = {name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")}
     counts["seed"] = _integer(fields, "seed", 0, math.inf)
     tensors = {

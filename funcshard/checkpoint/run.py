@@ -5,17 +5,19 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import damage, delete, is_checkpoint, revalidate
 from funcshard.checkpoint.load import load
-from funcshard.checkpoint.save import chosen_frozen, save_to
+from funcshard.checkpoint.manifest import PartsManifest, read
+from funcshard.checkpoint.parts import Parts, opened_parts
+from funcshard.checkpoint.save import checked_frozen, save_to
 from funcshard.functional.messages import check_count, check_flag, listing
 from funcshard.functional.select import Selector
 from funcshard.parallel.world import rank
 from funcshard.runtime.tracebacks import filtered
-from funcshard.state.state import State, opened
+from funcshard.state.state import State
 from funcshard.weights.files import PathLike, as_path
 from funcshard.weights.writing import check_links
 
@@ -61,11 +63,18 @@ class RunFolder:
         """
         return _first_checkpoint(self._folders())
 
+    @overload
+    def resume(self, state: State) -> State: ...
+    @overload
+    def resume(self, state: Mapping[str, Any]) -> dict[str, Any]: ...
     @filtered
-    def resume(self, state: State) -> State:
-        """The latest checkpoint, loaded like `state`, which is donated. With none, `state`."""
-        with opened(state, "resume") as storage:
-            chosen_frozen(storage, self._frozen)  # A mistake shows now, and not at the first save.
+    def resume(self, state: State | Mapping[str, Any]) -> State | dict[str, Any]:
+        """The latest checkpoint, loaded like `state`, which is donated. With none, `state`.
+
+        It may be a dict of parts, as in `fs.load`.
+        """
+        with opened_parts(state, "resume") as parts:
+            checked_frozen(parts, self._frozen)  # A mistake shows now, and not at the first save.
             wait_for_save()
             if is_checkpoint(self._path):
                 raise ValueError(
@@ -73,22 +82,37 @@ class RunFolder:
                     "folder that holds a run's checkpoints."
                 )
             latest = self._resume_from() if rank() == 0 else None
-            name = storage.coordinator.exchange(latest and latest.name)[0]
-        return state if name is None else load(self._path / name, like=state, donate=True)
+            if latest and parts.named:
+                _report_left_out(latest, parts)
+            name = parts.world.coordinator.exchange(latest and latest.name)[0]
+        if name is None:
+            return state if isinstance(state, State) else dict(state)
+        return load(self._path / name, like=state, donate=True)
 
     @filtered
-    def save(self, state: State, *, metadata: Mapping[str, Any] | None = None) -> Saving:
-        """`fs.save` under the state's step, and then delete the oldest checkpoints."""
+    def save(
+        self, state: State | Mapping[str, Any], *, metadata: Mapping[str, Any] | None = None
+    ) -> Saving:
+        """`fs.save` under the state's step, and then delete the oldest checkpoints.
 
-        def choose_folder() -> Path:
+        A dict of parts goes under the highest step of its states.
+        """
+
+        def choose_folder(parts: Parts) -> Path:
+            if not parts.storages:
+                raise ValueError(
+                    "A run's checkpoints are named by step, and none of these parts is a State. "
+                    "Add one, or use fs.save."
+                )
+            step = max(storage.step for storage in parts.storages.values())
             folders = self._folders() if rank() == 0 else []
-            if latest := _first_checkpoint([f for f in folders if _step(f) > state.step]):
+            if latest := _first_checkpoint([f for f in folders if _step(f) > step]):
                 raise FileExistsError(
-                    f"{latest} is later than this state's step, {state.step}, so a restart would "
+                    f"{latest} is later than this state's step, {step}, so a restart would "
                     "resume from there. Call `resume` first, move the later checkpoints away, or "
                     "use another folder."
                 )
-            return self._path / f"step-{state.step:08}"
+            return self._path / f"step-{step:08}"
 
         return save_to(state, choose_folder, metadata, self._frozen, self._background, self._prune)
 
@@ -136,6 +160,14 @@ class RunFolder:
                     delete(folder)
         except OSError as error:  # The save itself is done, so training should go on.
             logger.warning("Could not delete an old checkpoint: %s", error)
+
+
+def _report_left_out(folder: Path, parts: Parts) -> None:
+    """A part that was forgotten would start afresh in the midst of a run."""
+    manifest = read(folder)
+    saved = manifest.parts if isinstance(manifest, PartsManifest) else {}
+    if names := [n for n in saved if n not in parts.storages and n not in parts.objects]:
+        logger.warning("The run resumes without %s of %s.", listing(map(repr, names)), folder)
 
 
 def _first_checkpoint(folders: list[Path]) -> Path | None:

@@ -1,6 +1,8 @@
 """`fs.save`."""
 
+import dataclasses
 import json
+import logging
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,24 +11,38 @@ from typing import Any
 from torch import Tensor
 
 from funcshard.checkpoint.background import Saving, wait_for_save
-from funcshard.checkpoint.folder import Draft
+from funcshard.checkpoint.folder import Draft, Shard
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Manifest, Omitted, Trained
+from funcshard.checkpoint.manifest import Manifest, Omitted, PartsManifest, SavedObject, Trained
 from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_code
-from funcshard.functional.messages import check_flag
+from funcshard.checkpoint.objects import plan_object
+from funcshard.checkpoint.parts import Parts, blaming, opened_parts
+from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import templates
-from funcshard.functional.select import Selector, select
+from funcshard.functional.select import Selector, as_predicate, select, unmatched
 from funcshard.parallel.world import check_not_rehearsing
+from funcshard.runtime.interrupts import being_handled
 from funcshard.runtime.tracebacks import filtered
-from funcshard.state.state import State, opened
+from funcshard.state.state import State
 from funcshard.state.storage import Storage
 from funcshard.weights.custom_io import SAVING
 from funcshard.weights.files import PathLike, as_path
 
+logger = logging.getLogger("funcshard")
+
+_DIFFERENT = (
+    "The ranks would save different things. Give all the same `frozen` and `background`, and "
+    "buffers of the same shapes."
+)
+_MID_LOOP = (
+    "A signal led to this save, so %s may be a step ahead of the states or behind them. Have the "
+    "handler set a flag, and save at the end of the loop's body."
+)
+
 
 @filtered
 def save(
-    state: State,
+    state: State | Mapping[str, Any],
     path: PathLike,
     *,
     metadata: Mapping[str, Any] | None = None,
@@ -40,18 +56,20 @@ def save(
     too, as rank 0 has it.
 
     Args:
+        state: A `State`, or a dict of parts that are committed as one: states, and objects with
+            `state_dict` and `load_state_dict`. An object that differs by rank is kept by rank.
         metadata: Anything of your own that is JSON. Rank 0's is kept, for `fs.read_metadata`.
         frozen: Which frozen leaves to store: all, none or a selector. Those that have changed since
             `fs.init` always are. The others leave a checksum, and `fs.load` takes them from `like`.
         background: Copy this rank's part to host memory, and return while a thread writes it.
             A failure is raised by the result's `wait()` or the next save or load, or else at exit.
     """
-    return save_to(state, lambda: as_path(path), metadata, frozen, background)
+    return save_to(state, lambda _: as_path(path), metadata, frozen, background)
 
 
 def save_to(
-    state: State,
-    choose_folder: Callable[[], Path],
+    state: State | Mapping[str, Any],
+    choose_folder: Callable[[Parts], Path],
     metadata: Mapping[str, Any] | None,
     frozen: bool | Selector,
     background: bool,
@@ -59,44 +77,45 @@ def save_to(
 ) -> Saving:
     """`choose_folder` runs on all ranks, and `afterwards` on rank 0 on success."""
     check_not_rehearsing("save")
-    begun = None
+    begun, in_handler = None, being_handled() is not None
     try:
-        with opened(state, "save") as storage:
-            coordinator = storage.coordinator
+        with opened_parts(state, "save") as parts:
+            world, coordinator = parts.world, parts.world.coordinator
             check_flag("background", background)
             wait_for_save()
-            shard_group = storage.shard_group
-            folder = choose_folder()
-            manifest, tensors = _plan(storage, metadata, frozen, background)
+            folder = choose_folder(parts)
+            frozen = checked_frozen(parts, frozen)
+            if in_handler and parts.objects and parts.storages and world.rank == 0:
+                logger.warning(_MID_LOOP, listing(map(repr, parts.objects), 3))
+            manifest, shards = _plan_all(parts, metadata, frozen, background)
             draft = Draft(folder, manifest)
-            saving = Saving(shard_group.world, storage.config.timeout, draft)
-            shard = shard_group.index if 0 in shard_group.ranks else None  # Replicas hold the same.
+            saving = Saving(world, parts.timeout, draft)
 
             def write() -> None:
                 try:
-                    if shard is not None:
-                        draft.write(shard, tensors)
+                    draft.write(shards)
                 finally:
-                    tensors.clear()
+                    for shard in shards:
+                        shard.tensors.clear()
 
             def commit() -> None:
                 draft.commit()
                 afterwards(folder)
 
-            if shard_group.world.rank == 0:
+            if world.rank == 0:
                 begun = draft
                 draft.begin()
             coordinator.exchange()
-            draft.join(shard)
+            draft.join(shards)
             if background:
-                tensors = {} if shard is None else _snapshot(tensors)
+                shards = [_snapshot(shard) for shard in shards]
                 with coordinator.lockstep():
                     saving._start(write, commit)
                     begun = None
             else:
                 write()
                 coordinator.exchange()
-                if shard_group.world.rank == 0:
+                if world.rank == 0:
                     commit()
     except BaseException:
         if begun:  # The collective call is over, so no rank is still writing.
@@ -105,17 +124,43 @@ def save_to(
     return saving
 
 
-def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+def _snapshot(shard: Shard) -> Shard:
+    if isinstance(shard.part, SavedObject):  # Its bytes are a copy already.
+        return shard
+    return shard._replace(tensors={k: t.to("cpu", copy=True) for k, t in shard.tensors.items()})
+
+
+def _plan_all(
+    parts: Parts, metadata: object, frozen: bool | Selector, background: bool
+) -> tuple[Manifest | PartsManifest, list[Shard]]:
+    """What the checkpoint holds, and the files that this rank writes."""
+    world, metadata = parts.world, _as_json(metadata)
+    world.coordinator.agree(background, _DIFFERENT)
+    identity, first = world.coordinator.exchange(secrets.token_hex(8))[0], 0
+    saved: dict[str, Manifest | SavedObject] = {}
+    shards: list[Shard] = []
+    for name, storage in parts.storages.items():
+        with blaming(name, parts.named):
+            saved[name], tensors = _plan(storage, frozen, identity, first)
+        if 0 in storage.shard_group.ranks:  # Replicas hold the same.
+            shards.append(Shard(saved[name], storage.shard_group.index, tensors))
+        first += saved[name].shards
+    for name, part in parts.objects.items():
+        with blaming(name):
+            saved[name], mine = plan_object(name, part, world, identity, first)
+        shards += mine
+        first += saved[name].shards
+    if not parts.named and isinstance(alone := saved[""], Manifest):
+        return dataclasses.replace(alone, metadata=metadata), shards
+    return PartsManifest(identity, world.size, metadata, saved), shards
 
 
 def _plan(
-    storage: Storage, metadata: object, frozen: bool | Selector, background: bool
+    storage: Storage, frozen: bool | Selector, identity: str, first: int
 ) -> tuple[Manifest, dict[str, Tensor]]:
-    """What the checkpoint holds, and the views that make up this rank's shard."""
+    """What the checkpoint holds of a state, and the views that make up this rank's shard."""
     specs, shard_group, coordinator = storage.model.leaves, storage.shard_group, storage.coordinator
-    metadata = _as_json(metadata)
-    kept = chosen_frozen(storage, frozen) | storage.altered()
+    kept = _chosen_frozen(storage, frozen) | storage.altered()
     local = trained_shards(storage)
     local |= {
         f"frozen/{name}": weight_shard(storage, name)
@@ -125,11 +170,7 @@ def _plan(
     local |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
     entries = {key: shard.entry for key, shard in local.items()}
 
-    coordinator.agree(
-        (entries, background),
-        "The ranks would save different things. Give all the same `frozen` and `background`, "
-        "and buffers of the same shapes.",
-    )
+    coordinator.agree(entries, _DIFFERENT)
     warn_of_custom_code(storage, SAVING)
     extra = {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
     if shard_group.world.rank == 0:  # Its manifest is the one that counts, and its shard is first.
@@ -142,10 +183,11 @@ def _plan(
         ).items()
     }
     manifest = Manifest(
-        id=coordinator.exchange(secrets.token_hex(8))[0],
+        id=identity,
+        first=first,
         shards=shard_group.size,
         progress=storage.resolve().progress,
-        metadata=metadata,
+        metadata={},
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
         tensors=entries,
@@ -155,7 +197,18 @@ def _plan(
     return manifest, {key: local[key].tensor for key in mine}
 
 
-def chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
+def checked_frozen(parts: Parts, frozen: bool | Selector) -> bool | Selector:
+    """`frozen` for each of the states. A glob must match in one of them, and need not in all."""
+    if isinstance(frozen, bool):
+        return frozen
+    models, matches = [storage.model for storage in parts.storages.values()], as_predicate(frozen)
+    names = [alias for m in models for name in m.leaves for alias in m.slots.aliases[name]]
+    if complaints := unmatched(frozen, names):
+        raise ValueError(complaints[0])
+    return matches
+
+
+def _chosen_frozen(storage: Storage, frozen: bool | Selector) -> set[str]:
     if isinstance(frozen, bool):
         return set(storage.frozen.tree if frozen else ())
     return set(select(frozen, templates(storage.model.leaves), storage.model.slots.aliases))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import Manifest
+from funcshard.checkpoint.manifest import Manifest, Part
 from funcshard.functional.messages import listing
 from funcshard.weights import writing
 from funcshard.weights.bounded import MAX_BYTES, parse
@@ -28,10 +28,10 @@ def shard_name(identity: str, shard: int) -> str:
     return f"funcshard-{identity}-{shard:05}.safetensors"
 
 
-def write_shard(path: Path, manifest: Manifest, shard: int, tensors: Mapping[str, Tensor]) -> None:
+def write_shard(path: Path, manifest: Part, shard: int, tensors: Mapping[str, Tensor]) -> None:
     forms = writing.aligned({key: manifest.tensors[key].piece(shard) for key in tensors})
     # The checksums have a fixed width, so the header's room is known before they are.
-    metadata = {"id": manifest.id, "shard": str(shard)}
+    metadata = {"id": manifest.id, "shard": str(manifest.first + shard)}
     metadata |= {key: "0" * 8 * -(-size_of(form) // BLOCK) for key, form in forms.items()}
     with writing.synced(path) as file:
         file.seek(len(header(forms, metadata)))
@@ -55,14 +55,14 @@ class _Piece(NamedTuple):
     sums: str
 
 
-class Reader:
-    """Reads rows of a checkpoint's tensors, from whichever shards hold them.
+class PartReader:
+    """Reads rows of a part's tensors, from whichever shards hold them.
 
     Args:
         stored: The manifest in the folder. `manifest` may have other names for its tensors.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, stored: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Part, stored: Part) -> None:
         self.folder, self.manifest, self._stored = folder, manifest, stored
         self._pieces: dict[int, dict[str, _Piece]] = {}
         self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
@@ -141,7 +141,7 @@ class Reader:
         return count
 
     def _file(self, shard: int) -> Path:
-        return self.folder / shard_name(self.manifest.id, shard)
+        return self.folder / shard_name(self.manifest.id, self.manifest.first + shard)
 
     def _contents(self, shard: int) -> dict[str, _Piece]:
         if shard not in self._pieces:
@@ -156,7 +156,13 @@ class Reader:
         return self._pieces[shard]
 
 
-def _parse(file: BinaryIO, manifest: Manifest, shard: int) -> dict[str, _Piece]:
+class Reader(PartReader):
+    """For a part that is a state."""
+
+    manifest: Manifest
+
+
+def _parse(file: BinaryIO, manifest: Part, shard: int) -> dict[str, _Piece]:
     """Where each tensor is in a shard, which must hold just what the manifest says."""
     size = os.fstat(file.fileno()).st_size
     start = 8 + int.from_bytes(file.read(8), "little")
@@ -164,7 +170,7 @@ def _parse(file: BinaryIO, manifest: Manifest, shard: int) -> dict[str, _Piece]:
         raise ValueError("it was cut short, or is no safetensors file")
     table = parse(file.read(start - 8), _HEADER_SCALE)
     metadata = table["__metadata__"]
-    if (metadata["id"], metadata["shard"]) != (manifest.id, str(shard)):
+    if (metadata["id"], metadata["shard"]) != (manifest.id, str(manifest.first + shard)):
         raise ValueError("it is another shard, or one of another checkpoint")
     pieces = {}
     for key, entry in manifest.tensors.items():

@@ -5,6 +5,7 @@ The bytes are a line of JSON, and then the data that it points into. docs/checkp
 
 import json
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,15 @@ _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 
 def encode(value: Any, name: str) -> bytearray:
     """A copy of `value`. Raises `TypeError` for a part that cannot be stored, called by `name`."""
+    return _encode({name: value}, lambda nodes: nodes[0])
+
+
+def encode_all(values: Mapping[str, Any]) -> bytearray:
+    """Like `encode` of a list of the values, but an error calls each by its key."""
+    return _encode(values, lambda nodes: ["list", nodes])
+
+
+def _encode(values: Mapping[str, Any], root: Callable[[list[Any]], Any]) -> bytearray:
     data = bytearray()
 
     def span(content: Any) -> list[int]:
@@ -60,8 +70,10 @@ def encode(value: Any, name: str) -> bytearray:
         return ["tensor", node(value.dtype, where)[1], value.shape, span(content), value.is_cpu]
 
     try:
-        text = json.dumps(node(value, name), separators=(",", ":"))
+        nodes = [node(value, name) for name, value in values.items()]
+        text = json.dumps(root(nodes), separators=(",", ":"))
     except RecursionError:
+        name = next(iter(values))
         raise TypeError(f"{name} holds itself or is nested too deeply to be saved.") from None
     return bytearray(text + "\n", "ascii") + data
 

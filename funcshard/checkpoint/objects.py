@@ -1,0 +1,121 @@
+"""The parts that are no states, such as schedulers and data loaders.
+
+An object's `state_dict` is one row of bytes. It is stored once if all ranks have the same, and
+otherwise each rank writes its own row, padded to the longest.
+"""
+
+import hashlib
+import logging
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from funcshard.checkpoint import loaders
+from funcshard.checkpoint.folder import Shard
+from funcshard.checkpoint.manifest import STATE_DICT, PartsManifest, SavedObject
+from funcshard.checkpoint.parts import Parts
+from funcshard.checkpoint.shards import PartReader
+from funcshard.parallel.world import World
+from funcshard.weights.values import decode, encode_all
+
+logger = logging.getLogger("funcshard")
+
+
+def plan_object(
+    name: str, part: Any, world: World, identity: str, first: int
+) -> tuple[SavedObject, list[Shard]]:
+    """What the manifest says of `part`, and the file that this rank writes, if any."""
+    data = _encoded(name, part.state_dict())
+    mine = [len(data), hashlib.sha256(data).hexdigest(), loaders.splits_by_rank(part)]
+    sizes, digests, splits = zip(*world.coordinator.exchange(mine), strict=True)
+    shards = world.size if len(set(digests)) > 1 or any(splits) else 1
+    kind, examples = type(part).__name__, loaders.examples(part)
+    saved = SavedObject.of(kind, shards, max(sizes), examples, id=identity, first=first)
+    if world.rank >= shards:
+        return saved, []
+    data += bytes(max(sizes) - len(data))
+    row = torch.frombuffer(data, dtype=torch.uint8).view(1, -1)
+    return saved, [Shard(saved, world.rank, {STATE_DICT: row})]
+
+
+def _encoded(name: str, state_dict: Any) -> bytearray:
+    # A module's `state_dict` has the versions of its layers in an attribute, and loads by them.
+    where, versions = f"parts[{name!r}].state_dict()", getattr(state_dict, "_metadata", None)
+    return encode_all({where: state_dict, f"{where}._metadata": versions})
+
+
+def read_objects(folder: Path, manifest: PartsManifest, parts: Parts) -> dict[str, Any]:
+    """Each object's `state_dict`. All ranks must call this."""
+    devices = (storage.shard_group.device for storage in parts.storages.values())
+    device = next(devices, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    state_dicts = {}
+    for name, part in parts.objects.items():
+        saved = manifest.parts[name]
+        assert isinstance(saved, SavedObject)
+        data = _read(folder, name, saved, manifest.ranks, part, parts.world)
+        state_dicts[name] = _decoded(folder, name, data, device)
+    parts.world.coordinator.exchange()  # No rank changes anything before all have read theirs.
+    return state_dicts
+
+
+def _read(
+    folder: Path, name: str, saved: SavedObject, ranks: int, part: Any, world: World
+) -> bytes:
+    """This rank's row, if it means here what it meant on the `ranks` that saved it."""
+    if ranks != world.size:
+        _check_portable(folder, name, saved, ranks, part, world)
+    if saved.kind != type(part).__name__ and world.rank == 0:
+        message = "The part %r of %s was saved from a %s, and is loaded into a %s."
+        logger.warning(message, name, folder, saved.kind, type(part).__name__)
+    reader, row = PartReader(folder, saved, saved), world.rank if saved.shards > 1 else 0
+    reader.check_files(range(row, row + 1))
+    data = torch.empty(saved.tensors[STATE_DICT].row_bytes, dtype=torch.uint8, device="cpu")
+    return reader.read(STATE_DICT, row, data).numpy().tobytes()
+
+
+def _check_portable(
+    folder: Path, name: str, saved: SavedObject, ranks: int, part: Any, world: World
+) -> None:
+    """Ranks that each read their own data often have equal positions in it, and one rank always
+    equals itself. So being equal is not enough."""
+    cause = None
+    if saved.shards > 1:
+        cause = "each rank has its own"
+    elif loaders.splits_by_rank(part):
+        cause = "its sampler divides the data among the ranks"
+    elif saved.examples not in (None, examples := loaders.examples(part)):
+        cause = f"its dataset had {saved.examples} examples, and now has {examples}"
+    if cause:
+        raise ValueError(
+            f"The part {name!r} of {folder} was saved at world size {ranks}, and cannot be loaded "
+            f"at {world.size}: {cause}. Leave {name!r} out of the dict to load the rest, or run "
+            f"at world size {ranks}."
+        )
+    if loaders.reads_data(part):
+        doubt = "Its position is right only if every rank reads the same global batches, as then."
+    elif len(set(world.coordinator.exchange(_digest(name, part)))) > 1:
+        doubt = "It differs by rank now, and all ranks get the one that was saved."
+    else:
+        return
+    if world.rank == 0:
+        message = "The part %r of %s was saved at world size %d, and is loaded at %d. %s"
+        logger.warning(message, name, folder, ranks, world.size, doubt)
+
+
+def _digest(name: str, part: Any) -> str | None:
+    with suppress(Exception):  # An object that has never run may have no state to give.
+        return hashlib.sha256(_encoded(name, part.state_dict())).hexdigest()
+    return None
+
+
+def _decoded(folder: Path, name: str, data: bytes, device: torch.device) -> Any:
+    try:
+        state_dict, versions = decode(data, device)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"The part {name!r} of {folder} is damaged ({error}).") from error
+    if versions is not None and type(state_dict) is OrderedDict:
+        vars(state_dict)["_metadata"] = versions
+    return state_dict
