@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from funcshard.checkpoint.libraries import Plain, conventions
 from funcshard.functional.attributes import Snapshot, bound
 from funcshard.functional.messages import check_count, listing
+from funcshard.functional.quantised import Quantised
 from funcshard.functional.select import Selector, select
 from funcshard.functional.slots import Slots, Tree, as_parameters, is_persistent
+from funcshard.functional.watched import is_plain
 from funcshard.parallel.world import check_not_rehearsing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.param_group import take_full
@@ -83,7 +85,8 @@ def export(
             library.check_folder(folder)
         names, extras, notes = _choose(storage, leaves, library, only) if writes else ({}, {}, {})
         sources = {key: leaves[name] for key, name in names.items()} | extras
-        forms = {key: _form(key, tensor, dtype) for key, tensor in sources.items()}
+        packed = _packed(storage.model.slots, names, extras)
+        forms = {k: _form(k, t, None if k in packed else dtype) for k, t in sources.items()}
         files = writing.divide(forms, stem, limit)
         order = [names.get(key) for keys in files.values() for key in keys]
         order = storage.coordinator.exchange(order)[0]
@@ -92,7 +95,8 @@ def export(
                 _full(storage, leaves[leaf] if leaf else torch.empty(0))
             return
         with writing.staged(folder, stem) as stage:
-            parameters = (forms[key] for key, name in names.items() if name in storage.model.leaves)
+            unpacked = ((key, name) for key, name in names.items() if key not in packed)
+            parameters = (forms[key] for key, name in unpacked if name in storage.model.leaves)
             library.write_config(stage, _widest_float(parameters))
             for name, contents in files.items():
                 _write(stage / name, contents, notes, sources, storage)
@@ -117,11 +121,15 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
             if name in storage.buffers:
                 _put_buffer(slots, name, leaf)
                 continue
+            if name in slots.parts:
+                continue
             own, value = slots.read(name), _full(storage, leaf)
             # A frozen leaf may have come from `own`, which is then the more precise of the two.
             frozen = name in storage.frozen.tree and not own.is_meta
             unchanged = frozen and same_bits(own.to(value.dtype), value)
             slots.assign({name: _with_value(own, own.data if unchanged else value)})
+        for weight in slots.quantised.values():
+            _put_quantised(storage, weight)
         for path, attributes in storage.attributes.items():
             vars(slots.named_modules[path]).update(attributes)
     return slots.model
@@ -157,6 +165,15 @@ def _put_buffer(slots: Slots, name: str, buffer: Tensor) -> None:
     owner.register_buffer(key, buffer.to(device, copy=True), is_persistent(owner, key))
 
 
+def _put_quantised(storage: Storage, weight: Quantised) -> None:
+    slots, name = storage.model.slots, weight.name
+    device = "cpu" if slots.read(name).is_meta else slots.read(name).device
+    leaves = {suffix: storage.frozen.tree[name + suffix] for suffix in weight.suffixes}
+    parts = {suffix: _full(storage, leaf).to(device, copy=True) for suffix, leaf in leaves.items()}
+    slots.assign({name: (parameter := weight.parameter(parts))})
+    weight.tell_layers(parameter, parts[weight.suffixes[0]])
+
+
 def _with_value(own: Tensor, value: Tensor) -> Tensor:
     """Never writes into `own`, whose memory some state may have borrowed."""
     copy = value.to("cpu" if own.is_meta else own.device, own.dtype, copy=True)
@@ -181,11 +198,16 @@ def _choose(
         _check_nothing_removed(slots)
     blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in leaves.items()}
     blanks |= {name: buffer.clone() for name, buffer in storage.buffers.items()}
+    # bitsandbytes reads its small tables as it saves them. Every rank has those whole.
+    tables = (name for name, (weight, suffix) in slots.parts.items() if suffix in weight.tables)
+    blanks |= {name: leaves[name].clone() for name in tables}
     entries, notes = _state_dict(storage, blanks, library, whole=only is None)
     owners = {_identity(blank): name for name, blank in blanks.items()}
-    names, extras = {}, {}
+    names, extras, wrapped = {}, {}, []
     for key, tensor in entries.items():
-        if name := owners.get(_identity(tensor)):
+        if not is_plain(type(tensor)):
+            wrapped.append(key)
+        elif name := owners.get(_identity(tensor)):
             names[key] = name
         elif not tensor.is_meta:
             extras[key] = tensor
@@ -194,14 +216,25 @@ def _choose(
                 f"The model computes {key} when it is saved, which fs.export cannot follow. "
                 "Use `fs.to_module(state)`, and save that module in its own way."
             )
+    chosen = set(blanks if only is None else select(only, blanks, slots.aliases))
+    if wrapped and (only is None or not chosen.isdisjoint(slots.parts)):
+        raise ValueError(
+            f"{listing(wrapped, 3)} are tensor subclasses, which only their library can write. "
+            "Export the adapter, leave them out with `only`, or save `fs.to_module(state)`."
+        )
     if only is not None:
-        chosen = set(select(only, blanks, slots.aliases))
         names, extras = {key: name for key, name in names.items() if name in chosen}, {}
     elif library.partial:
         _check_nothing_lost(storage, library.model, set(names.values()))
     if not names:
         raise ValueError("There is nothing to export. Check `only` and `module`.")
     return names, extras, notes
+
+
+def _packed(slots: Slots, names: dict[str, str], extras: Tree) -> set[str]:
+    """The keys of quantised weights' parts, which mean nothing in another dtype."""
+    keys = {key for key, name in names.items() if name in slots.parts}
+    return keys | {key for key in extras if key.rpartition(".")[0] in keys}
 
 
 def _identity(tensor: Tensor) -> object:
@@ -216,11 +249,11 @@ def _state_dict(
     storage: Storage, blanks: Tree, library: Plain, whole: bool
 ) -> tuple[Tree, dict[str, str]]:
     slots = storage.model.slots
-    for name in slots.parameter_names:  # A quantiser saves the scales that it keeps there.
-        vars(blanks[name]).update(vars(slots.read(name)))
-    as_parameters({name: blanks[name] for name in slots.parameter_names})
+    unpacked = {name: blanks[name] for name in slots.parameter_names if name not in slots.quantised}
+    for name, blank in as_parameters(unpacked).items():  # A module may save their attributes too.
+        vars(blank).update(vars(slots.read(name)))
     with bound(slots, storage.attributes, Snapshot(slots)):
-        slots.put(blanks)
+        slots.put(slots.assembled(blanks))
         with without_wrappers(library.model):
             everything = library.model.state_dict(keep_vars=True)
             tensors = {key: t for key, t in everything.items() if isinstance(t, Tensor)}

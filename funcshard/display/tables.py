@@ -34,7 +34,7 @@ def module_table(
         role = "unused" if name in unused else "trainable" if name in trainable else "frozen"
         dtype = spec.frozen if role == "frozen" else spec.compute
         short = _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
-        entries.append(Entry(name.split("."), spec.shape.numel(), role, short))
+        entries.append(Entry(name.split("."), spec.elements, role, short))
     nodes = outline(entries)
     whole = nodes[0][1].sizes
     roles = [role for role in _ROLES if role in whole]

@@ -1,5 +1,6 @@
 """Finding a model's blocks, which are what is gathered or recomputed as one."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -51,6 +52,11 @@ def assign_units(
     named = {} if chosen is None else select_modules("units", chosen, slots.model)
     blocks = find_blocks(slots.model)
     largest = max(limit, sum(sizes.values()) // 4)  # A larger block would defeat the sharding.
+    # A quantised weight's parts are needed together, so they count as one leaf.
+    weight_of = {name: slots.parts[name][0].name if name in slots.parts else name for name in sizes}
+    leaf_sizes, sizes = sizes, Counter[str]()
+    for name, size in leaf_sizes.items():
+        sizes[weight_of[name]] += size
     groups: dict[str, list[str]] = {}
     for name in sizes:
         parts = name.split(".")
@@ -68,7 +74,7 @@ def assign_units(
                 number, filled = number + 1, 0
             filled += size
             units |= dict.fromkeys(part, number)
-    return units
+    return {name: units[weight] for name, weight in weight_of.items()}
 
 
 def _test(option: str, item: object, model: nn.Module) -> Callable[[str, nn.Module], object]:

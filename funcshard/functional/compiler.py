@@ -170,7 +170,7 @@ class RegionalCompiler:
     def compiling(self, blocks: list[nn.Module], sharded: bool) -> Iterator[None]:
         def compiled(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
             run = partial(self.call, block, forward)
-            return partial(_with_full_weights, Slots(block), run) if sharded else run
+            return partial(_with_full_weights, Slots(block, whole=True), run) if sharded else run
 
         with patched_forward(blocks, compiled):
             yield

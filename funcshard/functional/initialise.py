@@ -48,9 +48,14 @@ def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[
     if not names:
         return
     _check_tied(slots, set(names))
+    if packed := {slots.parts[name][0].name: None for name in names if name in slots.parts}:
+        raise ValueError(
+            f"These quantised weights are on the meta device: {listing(packed, 3)}. Load the model "
+            "with its library, or give `weights` the files of a model that was saved quantised."
+        )
     tensors = slots.parameters() | slots.buffers()
     # Initialisers also write to tensors that are not wanted. These take the writes.
-    decoys = {name: torch.empty_like(t, device="meta") for name, t in tensors.items()}
+    decoys = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
     as_parameters({name: decoys[name] for name in slots.parameter_names})
     unset: list[str] = []
     for number, batch in enumerate(_batches(names, tensors)):

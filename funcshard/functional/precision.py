@@ -81,6 +81,9 @@ class LeafSpec(NamedTuple):
     master: torch.dtype
     compute: torch.dtype
     frozen: torch.dtype
+    elements: int
+    """What the user counts. A quantised weight's all go to its packed values, none to its scales."""
+    shardable: bool
 
 
 def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, LeafSpec]:
@@ -90,7 +93,8 @@ def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, Le
 
     def cast(name: str, wanted: torch.dtype | None) -> torch.dtype:
         leaf = leaves[name]
-        if not leaf.is_floating_point() or leaf.dtype.itemsize not in (2, 4):
+        # Packed values may be stored in a floating-point dtype, and scales must keep theirs.
+        if not leaf.is_floating_point() or leaf.dtype.itemsize not in (2, 4) or name in slots.parts:
             return leaf.dtype
         if name in kept:
             return torch.float32
@@ -98,15 +102,23 @@ def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, Le
             return leaf.dtype
         return torch.float32 if name in delicate else wanted
 
-    return {
+    specs = {
         name: LeafSpec(
             leaf.shape,
             master=torch.float64 if leaf.dtype == torch.float64 else torch.float32,
             compute=cast(name, mixed),
             frozen=cast(name, precision.frozen),
+            elements=leaf.numel(),
+            shardable=leaf.ndim > 0,
         )
         for name, leaf in leaves.items()
     }
+    for name, (weight, suffix) in slots.parts.items():
+        specs[name] = specs[name]._replace(
+            elements=weight.shape.numel() if suffix == weight.suffixes[0] else 0,
+            shardable=specs[name].shardable and suffix not in weight.tables,
+        )
+    return specs
 
 
 def templates(specs: dict[str, LeafSpec]) -> Tree:
@@ -124,7 +136,7 @@ def _delicate(slots: Slots, leaves: Tree) -> set[str]:
     """
     found, modules = set(), dict(slots.model.named_modules(remove_duplicate=False))
     for name, leaf in leaves.items():
-        for alias in slots.aliases[name]:
+        for alias in () if name in slots.parts else slots.aliases[name]:
             path, _, key = alias.rpartition(".")
             owner = modules[path]
             reparametrized = isinstance(owner, ParametrizationList) or key.endswith(_RAW_WEIGHTS)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from funcshard.functional.attribute_index import MODULE_INTERNALS
 from funcshard.functional.blocks import ModuleSelector, find_blocks, select_modules
+from funcshard.functional.quantised import Subclass
 from funcshard.functional.slots import INERT, Slots, patched_forward, writes_to
 
 logger = logging.getLogger("funcshard")
@@ -36,6 +37,16 @@ def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[
     if lists := [name for name, block in blocks.items() if isinstance(block, nn.ModuleList)]:
         raise ValueError(f"{lists[0]} is a list, which is never called. Use remat='{lists[0]}.*'.")
     return list(dict.fromkeys(blocks.values()))
+
+
+def dequantising_layers(slots: Slots) -> list[nn.Module]:
+    """The layers that would keep a dequantised weight for backward, unless they are recomputed.
+
+    torchao dequantises with plain operators. bitsandbytes' own backward starts from packed values.
+    """
+    weights = (weight for weight in slots.quantised.values() if isinstance(weight, Subclass))
+    layers = dict.fromkeys(layer for weight in weights for layer in weight.layers)
+    return [layer for layer in layers if next(layer.children(), None) is None]
 
 
 def is_switched_on(module: nn.Module) -> bool:
@@ -100,7 +111,7 @@ class Rewind:
 
     def __init__(self, block: nn.Module, arguments: list[object]) -> None:
         self._block = block
-        self._slots = Slots(block) if any(True for _ in block.buffers()) else None
+        self._slots = Slots(block, whole=True) if any(True for _ in block.buffers()) else None
         buffers = self._slots.buffers() if self._slots else {}
         self._buffers = {name: buffer.clone() for name, buffer in buffers.items()}
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.nn.parameter import is_lazy
 
 from funcshard.functional.attribute_index import AttributeIndex
 from funcshard.functional.messages import listing
+from funcshard.functional.quantised import LAYER_ATTRIBUTES, Quantised, kind_of
 
 Tree = dict[str, Tensor]
 Slot = tuple[dict[str, Any], str]
@@ -130,9 +131,11 @@ class Slots:
     A tied tensor is one leaf with several slots, under the first of its `aliases`. The record
     outlives `model.to("meta")`, which unties the module's own tensors and strips them of their
     classes, attributes and hooks.
+
+    A quantised weight is one parameter and several leaves, unless it is to stay `whole`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, whole: bool = False) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
         self.model = model
@@ -168,7 +171,13 @@ class Slots:
                 "Run one batch through the model first."
             )
         self.classes = {name: type(p) for name, p in own.items()}
-        self.tags = {name: vars(p) for name, p in own.items()}
+        self.quantised: dict[str, Quantised] = {}
+        self.parts: dict[str, tuple[Quantised, str]] = {}
+        """The leaves that make up the quantised weights, each with its weight and its suffix."""
+        self._layer_places: list[Slot] = []
+        for name in () if whole else filterfalse(plain.__contains__, own):
+            self._record_parts(name, own[name])
+        self.tags = {name: vars(p) for name, p in own.items() if name not in self.quantised}
         """Each parameter's attributes."""
         self.paused: set[str] = set()
         """The trainable leaves whose `requires_grad` the model itself has turned off."""
@@ -188,6 +197,18 @@ class Slots:
                     self.places.setdefault(first, []).append((holder, key))
                     seen.append(tensor)
         return list(first_names.values())
+
+    def _record_parts(self, name: str, weight: Tensor) -> None:
+        if (kind := kind_of(weight)) is None:
+            return
+        layers = [self.model.get_submodule(each.rpartition(".")[0]) for each in self.aliases[name]]
+        self.quantised[name] = quantised = kind(name, weight, layers)
+        for suffix in quantised.suffixes:
+            self.parts[name + suffix] = quantised, suffix
+            self.aliases[name + suffix] = [each + suffix for each in self.aliases[name]]
+            self.classes.setdefault(name + suffix, Tensor)
+        places = ((vars(layer), key) for layer in layers for key in LAYER_ATTRIBUTES)
+        self._layer_places += [(holder, key) for holder, key in places if key in holder]
 
     @cached_property
     def parameter_owners(self) -> list[tuple[nn.Module, dict[str, Any], list[str]]]:
@@ -209,6 +230,31 @@ class Slots:
 
     def parameters(self) -> Tree:
         return dict(zip(self.parameter_names, self.read_all(), strict=False))
+
+    def leaves(self) -> Tree:
+        """The module's own parameters, with each quantised weight's parts in its place."""
+        leaves = {}
+        for name, own in self.parameters().items():
+            quantised = self.quantised.get(name)
+            parts = quantised.take_apart(own) if quantised else {"": own}
+            leaves |= {name + suffix: part for suffix, part in parts.items()}
+        return leaves
+
+    def assembled(self, leaves: Tree, plain: Callable[[Tensor], Tensor] = alias) -> Tree:
+        """The inverse of `leaves`, to `put`. Call this inside `borrowed()`.
+
+        Layers that keep parts in attributes get those too, with a `plain` alias of packed values.
+        """
+        if not self.quantised:
+            return leaves
+        tensors = {name: leaf for name, leaf in leaves.items() if name not in self.parts}
+        for name, quantised in self.quantised.items():
+            parts = {suffix: leaves[name + suffix] for suffix in quantised.suffixes}
+            packed = plain(parts[quantised.suffixes[0]])
+            tensors[name] = weight = quantised.assemble(parts)
+            weight._is_param = True
+            quantised.tell_layers(weight, packed, bound=True)
+        return tensors
 
     def hooks(self, own: Tree) -> dict[str, Hooks]:
         """Of the parameters that have any. `own` are the module's own parameters."""
@@ -280,9 +326,8 @@ class Slots:
         With `take_late`, the buffers that it fills meanwhile are a state's. It still shows them
         afterwards, but not in a later block, whose state may be one from before they were filled.
         """
-        own = [
-            (holder, key, holder[key]) for slots in self.places.values() for holder, key in slots
-        ]
+        places = chain(*self.places.values(), self._layer_places)
+        own = [(holder, key, holder[key]) for holder, key in places]
         shown = {name: left for name, (left, _) in self._left.items() if self._holds(name, left)}
         for name in shown:
             self._empty(name, declared=self._left[name][1])

@@ -22,8 +22,10 @@ def trainable_names(
 ) -> list[str]:
     """The leaves to train, in the module's order. `None` follows `requires_grad`."""
     if selector is None:
+        _refuse_quantised([name for name in slots.quantised if slots.read(name).requires_grad])
         return [name for name, leaf in leaves.items() if leaf.requires_grad]
     names = select(selector, leaves, slots.aliases)
+    _refuse_quantised([slots.parts[name][0].name for name in names if name in slots.parts])
     integers = [
         f"{name} ({leaves[name].dtype})"
         for name in names
@@ -35,6 +37,15 @@ def trainable_names(
             "Narrow the selector to leave them frozen."
         )
     return names
+
+
+def _refuse_quantised(names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"Quantised weights have no gradient, so these cannot train: "
+            f"{listing(dict.fromkeys(names), 3)}. Train an adapter, as in trainable='*lora_*', or "
+            "leave these layers unquantised."
+        )
 
 
 def functionalize(
@@ -51,7 +62,7 @@ def functionalize(
     >>> torch.func.grad(loss)(weights, torch.ones(2))
     {'weight': tensor([[1., 1.]])}
     """
-    slots = Slots(model)
+    slots = Slots(model, whole=True)
     leaves = slots.parameters()
     chosen = {name: alias(leaves[name]) for name in trainable_names(slots, leaves, trainable)}
     others = {name: alias(leaf) for name, leaf in leaves.items() if name not in chosen}

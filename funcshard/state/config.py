@@ -15,7 +15,7 @@ from funcshard.functional.messages import check_choice, check_count, check_flag
 from funcshard.functional.modes import fused_attention
 from funcshard.functional.overlaps import overlapping
 from funcshard.functional.precision import Precision, leaf_specs
-from funcshard.functional.remat import blocks_to_recompute
+from funcshard.functional.remat import blocks_to_recompute, dequantising_layers
 from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.stale import OwnCopies
 from funcshard.optim.ema import EMA
@@ -59,8 +59,9 @@ class ModelSpec:
 
     def __init__(self, slots: Slots, config: Config) -> None:
         self.slots, self._config = slots, config
-        self.leaves = leaf_specs(config.precision, slots, slots.parameters())
+        self.leaves = leaf_specs(config.precision, slots, slots.leaves())
         self.recomputed = blocks_to_recompute(slots.model, config.remat)
+        self.dequantising = dequantising_layers(slots) if config.shard == "params" else []
         self.fused_attention = fused_attention(slots.modules)
         self.overlapping = overlapping(slots)
         self.own_copies = OwnCopies(slots)

@@ -28,7 +28,7 @@ class FrozenLeaves:
         self.edited: set[str] = set()
         """The leaves that users have changed in place."""
         self.flat_shards: dict[str, FlatShard] = {}
-        names = [name for name, spec in specs.items() if sharded and spec.shape]
+        names = [name for name, spec in specs.items() if sharded and spec.shardable]
         for dtype in dict.fromkeys(specs[name].frozen for name in names):
             shapes = {name: specs[name].shape for name in names if specs[name].frozen == dtype}
             layout = self._shard_group.layout(shapes)

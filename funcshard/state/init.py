@@ -60,6 +60,7 @@ def init(
     keep_gathered: bool = False,
     bucket_size: int | None = None,
     timeout: float = TIMEOUT,
+    grow: Selector | None = None,
 ) -> State:
     """Make a sharded state from `model`, which is left as it was. Rank 0's weights win.
 
@@ -85,6 +86,8 @@ def init(
         keep_gathered: At `"params"`, keeps weights unsharded from first use to the step's end.
         bucket_size: The most gradient elements that are reduced at a time.
         timeout: How many seconds a rank waits for another before it raises.
+        grow: The leaves that may have more rows than `weights` holds, as an embedding and its head
+            do after tokens were added. Each new row starts as the mean of the stored ones.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -94,7 +97,7 @@ def init(
         check_choice("transport", transport, ("auto", *TRANSPORTS))
         check_count("seed", seed, least=0)
         slots = Slots(model)
-        leaves = slots.parameters()
+        leaves = slots.leaves()
         names = trainable_names(slots, leaves, trainable)
         _check_tensors(leaves | slots.buffers())
         wanted = getattr(mesh, "device_type", None) if device is None else device
@@ -131,7 +134,7 @@ def init(
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
         storage = Storage(config, spec, shard_group, names, progress)
         compile_kernels(storage)
-        fill(storage, weights)
+        fill(storage, weights, grow)
         _try_rules(storage)
         warm_collectives(storage)
     return State(storage)

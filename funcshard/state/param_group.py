@@ -58,7 +58,7 @@ def group_leaves(
     groups: dict[GroupKey, list[dict[str, LeafState]]] = {}
     filled: dict[GroupKey, int] = {}
     for name, rule in rules.items():
-        shape, master, compute, _ = specs[name]
+        shape, master, compute, *_ = specs[name]
         if compute.is_complex:
             raise ValueError(
                 f"{name} is complex, and only real leaves can train. Store it as "

@@ -177,7 +177,7 @@ def plan(
         keep_gathered=keep_gathered,
     )
     spec = ModelSpec(Slots(model), config)
-    leaves = spec.slots.parameters()
+    leaves = spec.slots.leaves()
     names = trainable_names(spec.slots, leaves, trainable)
 
     trained = sum(leaves[name].numel() for name in names)
@@ -193,7 +193,7 @@ def plan(
         world_size=world_size,
         replicas=replicas,
         trainable=trained,
-        frozen=sum(leaf.numel() for leaf in leaves.values()) - trained,
+        frozen=sum(leaf.elements for leaf in spec.leaves.values()) - trained,
         levels={shard: cost(shard) for shard in SHARD_LEVELS},
     )
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from funcshard.functional.initialise import check_nothing_left, initialise
 from funcshard.functional.messages import listing
-from funcshard.functional.slots import Slots, alias
+from funcshard.functional.select import Selector, select
+from funcshard.functional.slots import Slots, Tree, alias
 from funcshard.ops import foreach
 from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
@@ -32,14 +33,17 @@ logger = logging.getLogger("funcshard")
 Weights = PathLike | Sequence[PathLike]
 
 
-def fill(storage: Storage, weights: Weights | None) -> None:
+def fill(storage: Storage, weights: Weights | None, grow: Selector | None) -> None:
     """Give every leaf and buffer of a new storage its first value."""
     slots, device = storage.model.slots, storage.shard_group.device
-    own, buffers = slots.parameters(), {}
-    stored = None if weights is None else _look_up(slots, weights)
+    own, buffers = slots.leaves(), {}
+    if grow is not None and weights is None:
+        raise ValueError("grow adds rows to what `weights` holds, so it needs `weights` too.")
+    growing = [] if grow is None else select(grow, own, slots.aliases)
+    stored = None if weights is None else _look_up(slots, weights, growing)
     found, keys = stored.found if stored else {}, extra_state.holders(slots.model)
     extra = {key: found[key].value(device) for key in keys if key in found}
-    for name, value in _values(storage, stored):
+    for name, value in _values(storage, own, stored):
         if name in extra:
             continue
         if name in storage.group_of:
@@ -62,9 +66,9 @@ def fill(storage: Storage, weights: Weights | None) -> None:
     storage.start(buffers, {})
 
 
-def _values(storage: Storage, weights: Match | None) -> Iterator[tuple[str, Rows]]:
+def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tuple[str, Rows]]:
     shard_group, slots = storage.shard_group, storage.model.slots
-    tensors = slots.parameters() | slots.buffers()
+    tensors = own | slots.buffers()
     stored, unused = weights or ({}, [])
     rest = {name: tensor for name, tensor in tensors.items() if name not in stored}
     message = "The ranks found different tensors in `weights`. Give all the same files."
@@ -90,7 +94,7 @@ def _values(storage: Storage, weights: Match | None) -> Iterator[tuple[str, Rows
         yield from ((n, part.view(batch[n].shape)) for n, part in zip(batch, parts, strict=True))
 
 
-def _look_up(slots: Slots, weights: Weights) -> Match:
+def _look_up(slots: Slots, weights: Weights, grow: list[str]) -> Match:
     """Where several files hold a tensor, the last one wins."""
     paths: Sequence[Any] = weights if isinstance(weights, list | tuple) else [weights]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -105,7 +109,7 @@ def _look_up(slots: Slots, weights: Weights) -> Match:
             listing(skipped, 3),
         )
     files = list(map(weights_file, paths))
-    matches = [match(slots, open_weights(file)) for file in files]
+    matches = [match(slots, open_weights(file), grow) for file in files]
     for shards in incomplete_sets(files):
         held = {n for each in matches for n, entry in each.found.items() if entry.file in shards}
         if absent := [n for n in loadable(slots) if n not in held and ".lora_" not in n]:

@@ -151,7 +151,7 @@ class State(Displayed):
             return "State(donated; use .latest())"
         storage, step, trainable = self._summary()
         config, shard_group = storage.config, storage.shard_group
-        sizes = {name: spec.shape.numel() for name, spec in storage.model.leaves.items()}
+        sizes = {name: spec.elements for name, spec in storage.model.leaves.items()}
         trained = sum(sizes.get(name, 0) for name in trainable)
         return (
             f"State(step={step}, trainable={trained:,}, frozen={sum(sizes.values()) - trained:,}, "

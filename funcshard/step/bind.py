@@ -62,7 +62,7 @@ class Weights:
         for name, tensor in tensors.items():
             vars(tensor).update(self._tags(name), _is_param=True)
             tensor.__class__ = bound_class(slots.classes[name], type(tensor))
-        slots.put(tensors | self._sparse)
+        slots.put(slots.assembled(tensors, _plain_alias) | self._sparse)
         self.log.rebind(tensors)
         self._marks, self._tag_ids = self._read_marks(), self._read_tags()
 
@@ -71,7 +71,9 @@ class Weights:
         return list(map(id, chain.from_iterable(tags)))
 
     def _tags(self, name: str) -> dict[str, Any]:
-        """A leaf's attributes. Quantisation libraries keep their scales there."""
+        """A leaf's attributes. Those of a quantised weight are made anew for each binding."""
+        if name in self._slots.parts:
+            return {}
         leaf = self.frozen.get(name)
         return self._slots.tags[name] if leaf is None or isinstance(leaf, Lazy) else vars(leaf)
 
@@ -94,7 +96,7 @@ class Weights:
         """Take up what a microbatch has done to the weights. They must still be bound."""
         log, slots = self.log, self._slots
         self.storage.model.buffer_aliases.check()
-        replaced = slots.replaced([*log.bound, *self._sparse])
+        replaced = slots.replaced([*log.bound, *self._sparse, *slots.quantised])
         marks = self._read_marks()
         if marks != self._marks:
             names = [*log.bound, *self._sparse]
@@ -106,7 +108,8 @@ class Weights:
             self._marks = marks
         new_tensors = {}
         for name, tensor in replaced.items():
-            if tensor is None or name in self._sparse or (trains and name in self.trainable):
+            fixed = name in self._sparse or name in slots.quantised
+            if tensor is None or fixed or (trains and name in self.trainable):
                 log.problems[name] = "it removed or replaced the tensor itself"
             else:
                 new_tensors[name] = tensor
@@ -203,6 +206,12 @@ class Weights:
             self.drop_writes()
         log.undo()
         log.forget([*of_the_mode, *log.round_trips()])
+
+
+def _plain_alias(bound: Tensor) -> Tensor:
+    """Without the class of a library's parameter, whose methods may mean something else."""
+    with unwatched():
+        return bound.alias() if isinstance(bound, Lazy) else bound.detach()
 
 
 @contextmanager

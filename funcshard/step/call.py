@@ -59,7 +59,7 @@ class Call:
                     sharded = bool(each.flat_shards)
                     stack.enter_context(self.compiler.compiling(each.model.compiled, sharded))
                 stack.enter_context(each.model.own_copies.unreadable(each.group_of))
-                stack.enter_context(recomputing(each.model.recomputed))
+                stack.enter_context(recomputing(each.model.recomputed + each.model.dequantising))
                 if each.model.fused_attention and not own.in_eval_mode:
                     stack.enter_context(with_fused_attention(each.model.fused_attention))
             stack.enter_context(own.arriving(one_by_one=self.compiler is None))

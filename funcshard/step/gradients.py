@@ -137,6 +137,8 @@ class Differentiator:
         """Does not try `torch.func` where it is certain to refuse. Says why, if that is news."""
         if _needs_autograd(storages):
             return "autograd", None
+        if self._engine == "auto" and any(each.model.slots.quantised for each in storages):
+            return "autograd", None  # The libraries' autograd functions are not written for it.
         modules = list(chain.from_iterable(each.model.slots.modules for each in storages))
         if self._engine == "auto" and autodiff.func_must_refuse(modules):
             is_on = any(map(heeds_switch, modules))

@@ -61,7 +61,12 @@ def check_base(slots: Slots, found: Mapping[str, Stored]) -> None:
 
     def is_own(name: str) -> bool:
         own = slots.read(name)
-        return name not in found or (not own.is_meta and same_bits(own, found[name][...]))
+        if weight := slots.quantised.get(name):
+            parts = {name + suffix: part for suffix, part in weight.take_apart(own).items()}
+        return all(
+            leaf not in found or (not part.is_meta and same_bits(part, found[leaf][...]))
+            for leaf, part in (parts if weight else {name: own}).items()
+        )
 
     for name in slots.parameter_names if configs else ():
         layer, _, rest = name.rpartition(".lora_")

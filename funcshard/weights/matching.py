@@ -1,8 +1,9 @@
 """Finding a model's tensors in a file that was saved from a related model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from funcshard.functional.slots import Slots, Tree
 from funcshard.weights.adapters import check_adapter
 from funcshard.weights.extra_state import holders
 from funcshard.weights.files import Stored
+from funcshard.weights.grown import grown, has_more_rows
 from funcshard.weights.names import is_persistent, own_names, stored_names, unfilled_buffers, unwrap
+from funcshard.weights.packed import stored_parts
 
 # What peft adds to the names of the model that it wraps.
 _WRAPPERS = re.compile(
@@ -46,35 +49,31 @@ def loadable(slots: Slots) -> Tree:
         for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if is_persistent(module, key)
     }
-    return slots.parameters() | {n: b for n, b in buffers.items() if id(b) in persistent}
+    return slots.leaves() | {n: b for n, b in buffers.items() if id(b) in persistent}
 
 
-def match(slots: Slots, stored: Mapping[str, Stored]) -> Match:
+def match(slots: Slots, stored: Mapping[str, Stored], grow: Collection[str] = ()) -> Match:
+    """The leaves in `grow` may have more rows than are stored."""
     model, tensors = slots.model, loadable(slots)
     prefix, own_name = getattr(unwrap(model), "base_model_prefix", ""), own_names(model)
     unfilled = [name for name, persistent in unfilled_buffers(model).items() if persistent]
     spellings = {
         name: list(_spellings(list(map(own_name, slots.aliases.get(name, [name]))), prefix))
-        for name in (*tensors, *unfilled, *holders(model))
+        for name in (*tensors, *slots.quantised, *unfilled, *holders(model))
     }
     plain_name = stored_names(stored, [key for keys in spellings.values() for key in keys])
     # Of two keys that then look alike, the one that had less to lose wins.
     plain = {plain_name(key): stored[key] for key in sorted(stored, key=len, reverse=True)}
     known = plain | current_names(slots, plain)
-    found, misfits = {}, []
-    for name, keys in spellings.items():
-        if (entry := next((known[key] for key in keys if key in known), None)) is None:
-            continue
-        if (tensor := tensors.get(name)) is None:
-            found[name] = entry
-            continue
-        if entry.shape != tensor.shape:
-            misfits.append(f"{name} is {tuple(tensor.shape)} but stored as {tuple(entry.shape)}")
-        elif name in slots.parameter_set and entry.is_float != _is_float(tensor):
-            misfits.append(f"{name} is {tensor.dtype}, and only one of the two is quantised")
-        found[name] = replace(entry, dtype=tensor.dtype)
-    if misfits:
-        raise ValueError(f"The weights are those of another model: {listing(misfits)}.")
+
+    def find(name: str, spell: Callable[[str], str] = str) -> Stored | None:
+        return next((known[key] for key in map(spell, spellings[name]) if key in known), None)
+
+    found = {n: entry for n in spellings if n not in slots.parts and (entry := find(n))}
+    for name, weight in slots.quantised.items():
+        found.pop(name, None)
+        found |= stored_parts(weight, partial(find, name))
+    found = _fitted(slots, tensors, found, grow)
     if not found:
         raise ValueError(
             f"No stored tensor has a name of this model. The file has {listing(stored, 3)}, and "
@@ -85,6 +84,33 @@ def match(slots: Slots, stored: Mapping[str, Stored]) -> Match:
     check_adapter(slots.model, list(found.values()), unused)
     _check_not_renamed({n: t for n, t in tensors.items() if n not in found}, unused)
     return Match(found, unused)
+
+
+def _fitted(
+    slots: Slots, tensors: Tree, found: dict[str, Stored], grow: Collection[str]
+) -> dict[str, Stored]:
+    """Each entry in its tensor's shape and dtype. Raises if any cannot be."""
+    fitted, misfits, longer = dict(found), [], []
+    for name, entry in found.items():
+        if (tensor := tensors.get(name)) is None:
+            continue
+        fitted[name] = replace(entry, dtype=tensor.dtype)
+        is_plain = name in slots.parameter_set and name not in slots.parts
+        can_grow = is_plain and _is_float(tensor) and has_more_rows(tensor, entry)
+        if can_grow and name in grow:
+            fitted[name] = grown(fitted[name], tensor.shape)
+        elif entry.shape != tensor.shape:
+            misfits.append(f"{name} is {tuple(tensor.shape)} but stored as {tuple(entry.shape)}")
+            longer += [name] * can_grow
+        elif (is_plain or name in slots.parts) and entry.is_float != _is_float(tensor):
+            misfits.append(f"{name} is {tensor.dtype}, and only one of the two is quantised")
+    if misfits:
+        advice = f" If you added rows for new tokens, pass grow={[*grow, *longer]} to fs.init."
+        raise ValueError(
+            f"The weights are those of another model: {listing(misfits)}."
+            f"{advice if len(longer) == len(misfits) else ''}"
+        )
+    return fitted
 
 
 def _is_float(tensor: Tensor) -> bool:
