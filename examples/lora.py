@@ -3,8 +3,10 @@
 By default 0.09% of distilgpt2 learns from the language reference that ships with Python. The
 script prints held-out perplexity and a sample, before and after, and exports the adapter for
 `PeftModel.from_pretrained`. Run again with the same `--out`, it goes on from its last checkpoint.
+With `--quantise nf4` this is QLoRA, and `--shard params` divides the packed base among the ranks.
 
     python examples/lora.py [--model NAME] [--data FILE] [--out FOLDER] [--nprocs 3]
+    python examples/lora.py --quantise nf4 --shard params --nprocs 2 --out out/qlora
     torchrun --nproc-per-node 3 examples/lora.py
 """
 
@@ -21,7 +23,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import funcshard as fs
 
@@ -29,6 +31,10 @@ LENGTH = 64
 """The most tokens in an example."""
 IGNORED = -100
 """The label that transformers leaves out of its loss."""
+QUANTISATIONS = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "int8": {"load_in_8bit": True},
+}
 
 Batch = dict[str, Tensor]
 
@@ -76,6 +82,20 @@ def pad(examples: list[list[int]]) -> Batch:
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels != IGNORED, "labels": labels}
 
 
+def load_base(name: str, quantise: str | None) -> nn.Module:
+    """On the CPU, from where `fs.init` takes each rank's part to its device."""
+    config = quantise and BitsAndBytesConfig(**QUANTISATIONS[quantise])
+    return AutoModelForCausalLM.from_pretrained(name, quantization_config=config, device_map="cpu")
+
+
+def free_own_weights(model: nn.Module) -> None:
+    """The state has the weights now. bitsandbytes' parameters only move to `meta` one by one."""
+    for layer in model.modules():
+        if type(layer).__module__ == "bitsandbytes.nn.modules":
+            layer.weight = layer.weight.to("meta")
+    model.to("meta")
+
+
 def with_adapters(model: Any) -> nn.Module:
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16)).train()
 
@@ -111,12 +131,13 @@ def train(args: argparse.Namespace) -> None:
     examples, held_out = make_examples(text, tokenizer)
 
     torch.manual_seed(0)
-    model = with_adapters(AutoModelForCausalLM.from_pretrained(args.model))
+    model = with_adapters(load_base(args.model, args.quantise))
     run = fs.RunFolder(args.out, frozen=False)  # Without the base model, a checkpoint is small.
     metadata = {"text": zlib.crc32(text.encode())}
     if (latest := run.latest()) and fs.read_metadata(latest) != metadata:
         raise DataError(f"{args.out} holds a run on another text. Choose a new folder with --out.")
-    state = run.resume(fs.init(model, make_optimizer(args.lr)))
+    state = run.resume(fs.init(model, make_optimizer(args.lr), shard=args.shard))
+    free_own_weights(model)
     step = fs.train_step(loss_fn, microbatches=8, clip_norm=1.0)
 
     start = f"resumed at step {state.step}" if state.step else "before"
@@ -140,6 +161,8 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument("--out", type=Path, default=Path("out/lora"), help="the run folder")
     parser.add_argument("--prompt", default="The return statement", help="how the sample starts")
+    parser.add_argument("--quantise", choices=QUANTISATIONS, help="how to store the base model")
+    parser.add_argument("--shard", choices=["grads", "params"], default="grads")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=24, help="over all ranks")
     parser.add_argument("--lr", type=float, default=2e-3)

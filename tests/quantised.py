@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, 
 
 # On some CPUs, bitsandbytes would ask the Hub for a kernel as it is imported.
 _kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None
-import bitsandbytes  # noqa: E402, F401
+import bitsandbytes as bnb  # noqa: E402, F401
 
 del sys.modules["kernels"]
 sys.modules.update({"kernels": _kernels} if _kernels else {})
@@ -42,7 +42,9 @@ def save_base(folder, seed=0, **changes):
 
 def load(folder, kind):
     config = FORMATS[kind]() if kind in FORMATS else None
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )
     for layer in model.model.layers.modules() if kind == "torchao nf4" else ():
         if isinstance(layer, torch.nn.Linear):
             layer.weight = torch.nn.Parameter(ao.to_nf4(layer.weight.detach(), 64, 16), False)

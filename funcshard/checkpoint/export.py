@@ -291,6 +291,7 @@ def _check_nothing_lost(storage: Storage, model: nn.Module, exported: set[str]) 
     inside = {id(tensor) for tensor in model.parameters()}
     slots = storage.model.slots
     changed = storage.altered().union(storage.names) - exported
+    changed |= {slots.parts[name][0].name for name in changed if name in slots.parts}
     if lost := [n for n in slots.parameter_names if n in changed and id(slots.read(n)) in inside]:
         raise ValueError(
             f"These leaves train or have changed, but are no part of the adapter: {listing(lost)}. "

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from funcshard.checkpoint.manifest import ENCODED, Manifest, renamed
+from funcshard.checkpoint.manifest import ENCODED, Manifest, Omitted, renamed
 from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Slots, Tree
@@ -25,6 +25,7 @@ from funcshard.step.bind import unsharded
 from funcshard.weights import custom_io, extra_state
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
 from funcshard.weights.values import decode, encode
+from funcshard.weights.writing import as_bytes
 
 logger = logging.getLogger("funcshard")
 
@@ -65,6 +66,23 @@ def warn_of_custom_code(storage: Storage, side: custom_io.Side) -> None:
 
 def under_names_of(slots: Slots, manifest: Manifest) -> Manifest:
     """`manifest` as if its model had had the wrappers, such as torch.compile's, that this has."""
+    return _with_own_scales(slots, _rewrapped(slots, manifest))
+
+
+def _with_own_scales(slots: Slots, manifest: Manifest) -> Manifest:
+    """An old checkpoint has a quantised weight's packed values alone, for the module's scales."""
+    names, omitted = {*manifest.omitted, *manifest.tree("frozen")}, dict(manifest.omitted)
+    owners = set(map(_owner, names))
+    for name, weight in slots.quantised.items():
+        if name in names and name not in owners and not (own := slots.read(name)).is_meta:
+            for suffix, part in weight.take_apart(own).items():
+                if suffix:
+                    crc = zlib.crc32(as_bytes(part).cpu().numpy().data)
+                    omitted[name + suffix] = Omitted(part.dtype, part.shape, crc)
+    return dataclasses.replace(manifest, omitted=omitted) if slots.quantised else manifest
+
+
+def _rewrapped(slots: Slots, manifest: Manifest) -> Manifest:
     names = {*manifest.trained, *manifest.omitted}
     names.update(manifest.tree("frozen"), manifest.tree("buffers"))
     wanted = [*slots.aliases, *(key + ENCODED for key in extra_state.holders(slots.model))]

@@ -256,6 +256,10 @@ def _run(op: Any, args: list, kwargs: dict) -> Any:
         # for autograd, so the call can simply start again.
         with enable_reentrant_dispatch():
             return op(*args, **kwargs)
+    if op.namespace == "bitsandbytes" and not op._schema.is_mutable:
+        # Its kernels call `linear`, which autocast must reach. Autograd has had its turn.
+        with enable_reentrant_dispatch(), torch.no_grad():
+            return op(*args, **kwargs)
     for key in _FLAG_KEYS:  # The dispatcher puts its own settings back afterwards.
         torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
     return op(*args, **kwargs)

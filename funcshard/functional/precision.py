@@ -82,7 +82,7 @@ class LeafSpec(NamedTuple):
     compute: torch.dtype
     frozen: torch.dtype
     elements: int
-    """What the user counts. A quantised weight's all go to its packed values, none to its scales."""
+    """How many parameters it stands for. Packed values count as their weight, and scales as 0."""
     shardable: bool
 
 

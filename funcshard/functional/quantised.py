@@ -66,7 +66,7 @@ class Subclass(Quantised):
         self.suffixes = sorted(parts, key=lambda suffix: -parts[suffix].numel())
 
     def take_apart(self, weight: Any) -> Parts:
-        parts = {}
+        parts: Parts = {}
         for key in self._keys:
             tensor, nested = getattr(weight, key), self._nested.get(key)
             inner = nested.take_apart(tensor) if nested else {"": tensor.detach()}
@@ -139,15 +139,20 @@ class FourBit(_Bitsandbytes):
         if self._is_packed(weight):
             return weight.quant_state
         keys = "blocksize", "compress_statistics", "quant_type", "quant_storage"
+        dtype = weight.dtype if weight.is_floating_point() else None
         with torch.device("cpu"):
-            block = torch.ones(1, weight.blocksize)
-            state = self.cls(block, **{key: vars(weight)[key] for key in keys}).to("cpu").quant_state
+            block = torch.ones(1, weight.blocksize, dtype=dtype)
+            state = (
+                self.cls(block, **{key: vars(weight)[key] for key in keys}).to("cpu").quant_state
+            )
         state.shape = weight.shape
         state.to("meta")
         blocks = -(-weight.numel() // state.blocksize)
         state.absmax = state.absmax.new_empty(blocks)
         if state.nested:
-            state.state2.absmax = state.state2.absmax.new_empty(-(-blocks // state.state2.blocksize))
+            state.state2.absmax = state.state2.absmax.new_empty(
+                -(-blocks // state.state2.blocksize)
+            )
         return state
 
     def take_apart(self, weight: Any) -> Parts:
@@ -206,7 +211,8 @@ class Int8(_Bitsandbytes):
 
     def _scales(self, weight: Any) -> Tensor | None:
         holders = weight, *(vars(layer).get("state") for layer in self.layers)
-        return next((h.SCB for h in holders if getattr(h, "SCB", None) is not None), None)
+        scales = (getattr(holder, "SCB", None) for holder in holders)
+        return next((each for each in scales if each is not None), None)
 
     def take_apart(self, weight: Any) -> Parts:
         packed, scales = weight.data, self._scales(weight)

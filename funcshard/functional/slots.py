@@ -233,7 +233,7 @@ class Slots:
 
     def leaves(self) -> Tree:
         """The module's own parameters, with each quantised weight's parts in its place."""
-        leaves = {}
+        leaves: Tree = {}
         for name, own in self.parameters().items():
             quantised = self.quantised.get(name)
             parts = quantised.take_apart(own) if quantised else {"": own}

@@ -144,8 +144,16 @@ def bound_class(own: type, actual: type) -> type:
     base = Watched if is_plain(actual) else Lazy if actual is BoundLazy else actual
     if base not in (Watched, Lazy) or not (is_custom and is_plain(own)):
         return BoundLazy if base is Lazy else base
+    members = {"own_class": own} | ({"to": _to} if "to" in vars(own) else {})
     # Libraries tell their own parameters by the name of the class.
-    return types.new_class(own.__name__, (base, own), {}, lambda body: body.update(own_class=own))
+    return types.new_class(own.__name__, (base, own), {}, lambda body: body.update(members))
+
+
+def _to(weight: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """bitsandbytes makes a new parameter even if nothing moves, which DoRA puts in the module."""
+    with unwatched():
+        stays = Tensor.to(weight, *args, **kwargs) is weight
+    return weight if stays else weight.own_class.to(weight, *args, **kwargs)
 
 
 def is_plain(cls: Any) -> bool:

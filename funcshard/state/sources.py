@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcshard.functional.initialise import check_nothing_left, initialise
 from funcshard.functional.messages import listing
+from funcshard.functional.quantised import FourBit
 from funcshard.functional.select import Selector, select
 from funcshard.functional.slots import Slots, Tree, alias
 from funcshard.ops import foreach
@@ -26,7 +27,7 @@ from funcshard.weights.files import (
     weights_file,
 )
 from funcshard.weights.matching import Match, loadable, match
-from funcshard.weights.writing import same_bits
+from funcshard.weights.writing import DTYPES, same_bits
 
 logger = logging.getLogger("funcshard")
 
@@ -75,6 +76,7 @@ def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tupl
     storage.coordinator.agree(list(stored), message)
     # Rank 0 decides, so that the others may build their copy on the meta device.
     blank = storage.coordinator.exchange([name for name, t in rest.items() if t.is_meta])[0]
+    _take_unpacked_dtypes(storage)
     if weights is not None:
         absent = [name for name in loadable(slots) if name in rest]
         absent += [key for key in extra_state.holders(slots.model) if key not in stored]
@@ -92,6 +94,14 @@ def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tupl
             flat = shard_group.broadcast(list(batch.values()), 0)
         parts = flat.split([tensor.numel() for tensor in batch.values()])
         yield from ((n, part.view(batch[n].shape)) for n, part in zip(batch, parts, strict=True))
+
+
+def _take_unpacked_dtypes(storage: Storage) -> None:
+    """Rank 0's, since a layer on the meta device cannot know what its weight was quantised from."""
+    if weights := [w for w in storage.model.slots.quantised.values() if isinstance(w, FourBit)]:
+        names = [str(weight.settings.dtype).removeprefix("torch.") for weight in weights]
+        for weight, name in zip(weights, storage.coordinator.exchange(names)[0], strict=True):
+            weight.settings.dtype = DTYPES[name]
 
 
 def _look_up(slots: Slots, weights: Weights, grow: list[str]) -> Match:

@@ -56,6 +56,7 @@ class Call:
             stack.enter_context(seeded(storage.shard_group.device, *key))
             for each in self.arguments.storages:
                 if self.compiler:
+                    _check_can_compile(each)
                     sharded = bool(each.flat_shards)
                     stack.enter_context(self.compiler.compiling(each.model.compiled, sharded))
                 stack.enter_context(each.model.own_copies.unreadable(each.group_of))
@@ -114,6 +115,14 @@ class Call:
             )
         plain = {name: b.fetch() if isinstance(b, Lazy) else b for name, b in buffers.items()}
         return {name: torch.func.debug_unwrap(buffer).detach() for name, buffer in plain.items()}
+
+
+def _check_can_compile(storage: Storage) -> None:
+    if storage.model.slots.quantised and storage.config.shard == "params":
+        raise ValueError(
+            "compile=True would keep quantised weights gathered until backward, which undoes "
+            "shard='params'. Use compile=False, or shard='grads'."
+        )
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from torch import Tensor
 from funcshard.data.batch import Split
 from funcshard.functional.messages import digest, listing
 from funcshard.functional.overlaps import sharing_pairs
+from funcshard.functional.quantised import Int8
 from funcshard.functional.remat import HOST_GENERATORS, accessors
 from funcshard.functional.slots import writes_to_each
 from funcshard.functional.watched import memory_of
@@ -170,6 +171,7 @@ class Capturer:
         return entries
 
     def _warm_up(self, program: Program[T, Any], inputs: Inputs, kind: Kind) -> T:
+        _check_no_outliers(inputs.arguments)
         _, split = kind.with_tensors(kind.tensors)
         guard, end = Guard(inputs.storage.shard_group.device), self._kinds.watch(inputs.arguments)
         try:
@@ -322,6 +324,16 @@ def _plain(value: Any) -> Any:
 def _listed(split: Callable[[], Split]) -> Split:
     parts, size = split()
     return Split(list(parts), size)
+
+
+def _check_no_outliers(arguments: Arguments) -> None:
+    """bitsandbytes reads the device inside an operator of its own, where the guard cannot see."""
+    for weight in (w for each in arguments.storages for w in each.model.slots.quantised.values()):
+        if isinstance(weight, Int8) and weight.finds_outliers():
+            refuse(
+                f"has int8 weights such as {weight.name}, whose layers ask the device for "
+                "outliers. Load the model with llm_int8_threshold=0, or in 4 bits"
+            )
 
 
 def _check_backend(arguments: Arguments) -> None:
