@@ -5,6 +5,7 @@ The ranks are forked from this process, which has paid for the imports and joins
 
 import itertools
 import json
+import logging
 import os
 import random
 import signal
@@ -22,12 +23,24 @@ import torch.distributed.tensor
 
 import funcshard as fs
 from tests.models import mlp
+from tests.saving import Holder
 
 RANKS = 2
 
 
 def fresh():
     return fs.init(mlp(sizes=(200, 300, 3)), ema=fs.EMA(0.9))
+
+
+def has_parts(step):
+    """So that each form is saved over itself and over the other."""
+    return step % 4 > 1
+
+
+def parts(step, state):
+    if not has_parts(step):
+        return state
+    return {"state": state, "shared": Holder(step), "own": Holder(fs.rank())}
 
 
 def tensors(state):
@@ -42,11 +55,11 @@ def save_for_ever(path, overwrite, background, report):
         state = state.replace(step=step).clone()
         for leaf in tensors(state):
             (leaf.to_local() if hasattr(leaf, "to_local") else leaf).fill_(step)
-        started = time.monotonic()
+        saved, started = parts(step, state), time.monotonic()
         if overwrite:
-            fs.save(state, path, metadata={"step": step}, background=background).wait()
+            fs.save(saved, path, metadata={"step": step}, background=background).wait()
         else:
-            run.save(state, metadata={"step": step}).wait()
+            run.save(saved, metadata={"step": step}).wait()
         if fs.rank() == 0:
             os.write(report, f"{step} {time.monotonic() - started}\n".encode())
 
@@ -82,16 +95,23 @@ def kill_once(root, number, rng):
             os.waitpid(pid, 0)
         promised = int([*lines, *reports][-1].split()[0])
 
-    state = fs.load(path, like=fresh()) if overwrite else fs.RunFolder(path).resume(fresh())
+    step = fs.read_metadata(path if overwrite else fs.RunFolder(path).latest())["step"]
+    like = {"state": fresh(), "shared": Holder()} if has_parts(step) else fresh()
+    state = fs.load(path, like=like) if overwrite else fs.RunFolder(path).resume(like)
+    if has_parts(step):
+        state = state["state"]
+        assert like["shared"].value == step
+    assert state.step == step
     assert state.step in (promised, promised + 1), (state.step, promised)
     assert all((leaf == state.step).all() for leaf in tensors(state))
     files = len(list(path.rglob("funcshard*")))
-    assert files <= 2 * (RANKS + 1), "what killed saves leave must not pile up"
-    return files > RANKS + 1
+    assert files <= 2 * (2 * RANKS + 2), "what killed saves leave must not pile up"
+    return files > (2 * RANKS + 2 if has_parts(step) else RANKS + 1)
 
 
 def main(root, count):
     torch.set_num_threads(1)
+    logging.getLogger("funcshard").setLevel(logging.ERROR)  # Each resume leaves a part out.
     fs.save(fresh(), root / "one", metadata={"step": 0})
     fs.RunFolder(root / "run").save(fresh(), metadata={"step": 0})
     rng = random.Random(0)

@@ -1,9 +1,17 @@
-"""What a data loader's `state_dict` does not tell: whose data its position is in."""
+"""What a data loader's `state_dict` does not tell, such as whose data its position is in."""
 
 from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 _MAX_NESTING = 8
 
@@ -28,6 +36,19 @@ def examples(part: Any) -> int | None:
     dataset = part.dataset if isinstance(part, DataLoader) else None
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
     return len(dataset) if indexed else None  # type: ignore[arg-type]
+
+
+def why_reshuffled(part: Any) -> str | None:
+    """Why torchdata's loader will not go on in the order of an unbroken run, if that is known."""
+    if not loads_lazily(part):
+        return None
+    sampler = getattr(part.batch_sampler, "sampler", part.sampler)
+    if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+        return f"torch's {type(sampler).__name__} does not save its order"
+    shared = part.generator is not None and getattr(sampler, "generator", None) is part.generator
+    if shared and not part.num_workers:  # Each pass draws a seed from it, which a load takes back.
+        return "without workers, torchdata misplaces a generator that loader and sampler share"
+    return None
 
 
 def loads_lazily(part: Any) -> bool:

@@ -70,6 +70,12 @@ def _read(
     if saved.kind != type(part).__name__ and world.rank == 0:
         message = "The part %r of %s was saved from a %s, and is loaded into a %s."
         logger.warning(message, name, folder, saved.kind, type(part).__name__)
+    if world.rank == 0 and (cause := loaders.why_reshuffled(part)):
+        message = (
+            "The part %r will shuffle otherwise than in an unbroken run, since %s. Give it "
+            "torchdata.stateful_dataloader.sampler.RandomSampler, with a generator of its own."
+        )
+        logger.warning(message, name, cause)
     reader, row = PartReader(folder, saved, saved), world.rank if saved.shards > 1 else 0
     reader.check_files(range(row, row + 1))
     data = torch.empty(saved.tensors[STATE_DICT].row_bytes, dtype=torch.uint8, device="cpu")
@@ -94,9 +100,11 @@ def _check_portable(
             f"at {world.size}: {cause}. Leave {name!r} out of the dict to load the rest, or run "
             f"at world size {ranks}."
         )
-    if loaders.reads_data(part):
+    reads_data = loaders.reads_data(part)
+    digests = world.coordinator.exchange(None if reads_data else _digest(name, part))
+    if reads_data:
         doubt = "Its position is right only if every rank reads the same global batches, as then."
-    elif len(set(world.coordinator.exchange(_digest(name, part)))) > 1:
+    elif len(set(digests)) > 1:
         doubt = "It differs by rank now, and all ranks get the one that was saved."
     else:
         return

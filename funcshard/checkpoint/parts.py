@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from funcshard.checkpoint.manifest import Manifest, PartsManifest
+from funcshard.checkpoint.manifest import MAX_SHARDS, Manifest, PartsManifest
 from funcshard.data.sampler import BatchSampler
 from funcshard.functional.messages import listing
 from funcshard.parallel.world import World, connect
@@ -40,6 +40,9 @@ def opened_parts(given: State | Mapping[str, Any], call: str) -> Iterator[Parts]
     timeout = max(timeouts, default=world.timeout)
     with world.collective_call(f"{call} of parts", timeout) as coordinator, ExitStack() as stack:
         _check(given)
+        for name, state in states.items():
+            with blaming(name):  # Here a state that is stale on one rank is reported as that.
+                state._valid()
         coordinator.agree(
             (list(given), list(states)),
             f"The ranks gave {call} different parts. This one has {listing(map(repr, given))}. "
@@ -94,6 +97,8 @@ def stored_states(
 def _check(given: Mapping[str, Any]) -> None:
     if not given:
         raise ValueError("The dict of parts is empty. Name them, as in {'model': state}.")
+    if len(given) > MAX_SHARDS:
+        raise ValueError(f"The limit is {MAX_SHARDS:,} parts. Gather small objects into one.")
     for name, part in given.items():
         if not isinstance(name, str):
             raise TypeError(f"The name of a part must be a str, not {name!r}.")
