@@ -177,8 +177,9 @@ def adamw_block(
     grad, exp_avg, exp_avg_sq, factor = state
     sign, mean_weight, beta2 = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     square_weight, correction, eps = tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
-    shrink, rate = tl.load(row + 6), tl.load(row + 7)
+    shrink, rate, l2 = tl.load(row + 6), tl.load(row + 7), tl.load(row + 8)
     g = load_as(grad + at, inside, weights.dtype) * (sign * tl.load(factor).to(weights.dtype))
+    g = tl.where(l2 == 0, g, g + l2 * weights)  # A weight may be infinite, as a mask's is.
     m = lerp(tl.load(exp_avg + at, mask=inside, other=0.0), g, mean_weight)
     v = tl.load(exp_avg_sq + at, mask=inside, other=1.0) * beta2 + square_weight * g * g
     tl.store(exp_avg + at, m, mask=inside)
@@ -209,7 +210,7 @@ def update_block(
             tl.store(master + master_at + lanes, weights, mask=inside)
     for i in tl.static_range(AVERAGES):
         average = tl.load(averages[i] + at, mask=inside, other=0.0)
-        tl.store(averages[i] + at, lerp(average, weights, tl.load(row + 8 + i)), mask=inside)
+        tl.store(averages[i] + at, lerp(average, weights, tl.load(row + 9 + i)), mask=inside)
     for i in tl.static_range(DESTINATIONS):
         store_rounded(destinations[i] + target_at + lanes, weights, inside)
 
@@ -234,7 +235,7 @@ def update_kernel(
             return
     block = blocks + tl.program_id(0).to(tl.int64) * 5
     leaf = tl.load(block)
-    row, buffers = rows + leaf * (8 + AVERAGES), (master, state, averages, destinations)
+    row, buffers = rows + leaf * (9 + AVERAGES), (master, state, averages, destinations)
     # `x // 16 * 16` changes nothing here, but proves the alignment that 128-bit accesses need.
     state_at = tl.load(block + 1) // 16 * 16
     master_at, target_at = tl.load(block + 2), tl.load(block + 3)

@@ -4,7 +4,7 @@ No kernel takes one of them as an argument, so a captured update follows its sch
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.runtime.device import as_array, upload
 
-_LABEL, _LR, _COUNT, _ADAMW, _COEFFICIENTS, _AVERAGES = 0, 1, 2, 3, 8, 16
+_LABEL, _LR, _COUNT, _UPDATES, _NUMBERS, _COEFFICIENTS, _AVERAGES = 0, 1, 2, 3, 4, 10, 19
 
 
 def settings_table(
@@ -23,9 +23,12 @@ def settings_table(
     rows = np.zeros((len(steps), _AVERAGES + len(decays)))
     rows[:, _AVERAGES:] = [1 - decay for decay in decays]
     for label, (rule, step) in enumerate(steps):
-        rows[label, :_ADAMW] = label, step.lr, step.count
+        rows[label, :_NUMBERS] = label, step.lr, step.count, step.updates
         if rule is not None:
-            rows[label, _ADAMW:_AVERAGES] = *rule, *_coefficients(rule, step)
+            rule = rule._replace(**step._numbers)  # type: ignore[arg-type]
+            rows[label, _NUMBERS:_AVERAGES] = *rule, *_coefficients(rule, step)
+        else:
+            rows[label, _NUMBERS:_COEFFICIENTS][: len(step._numbers)] = [*step._numbers.values()]
     return torch.from_numpy(rows[labels])
 
 
@@ -33,8 +36,9 @@ def _coefficients(rule: FusedAdamW, step: Step) -> list[float]:
     """What the kernel reads from the start of a leaf's row, worked out in double."""
     sign = -1 if rule.maximize else 1
     correction = (1 - rule.beta2**step.count) ** -0.5
-    shrink, rate = 1 - step.lr * rule.weight_decay, step.lr / (1 - rule.beta1**step.count)
-    return [sign, 1 - rule.beta1, rule.beta2, 1 - rule.beta2, correction, rule.eps, shrink, rate]
+    l2, shrink = (rule.weight_decay, 1) if rule.coupled else (0, 1 - step.lr * rule.weight_decay)
+    moments = 1 - rule.beta1, rule.beta2, 1 - rule.beta2
+    return [sign, *moments, correction, rule.eps, shrink, step.lr / (1 - rule.beta1**step.count), l2]
 
 
 class Settings(NamedTuple):
@@ -56,16 +60,19 @@ class Settings(NamedTuple):
         return self.host[:, _LABEL]
 
     def adamw(self, leaf: int) -> FusedAdamW:
-        beta1, beta2, eps, weight_decay, maximize = self.host[leaf, _ADAMW:_COEFFICIENTS].tolist()
-        return FusedAdamW(beta1, beta2, eps, weight_decay, bool(maximize))
+        *numbers, maximize, coupled = self.host[leaf, _NUMBERS:_COEFFICIENTS].tolist()
+        return FusedAdamW._make([*numbers, bool(maximize), bool(coupled)])
 
-    def step(self, leaf: int) -> Step:
-        lr, count = self.host[leaf, _LR:_ADAMW].tolist()
-        return Step(lr, int(count))
+    def step(self, leaf: int, varying: Sequence[str] = ()) -> Step:
+        """`varying` names the rule's other numbers."""
+        lr, count, updates, *numbers = self.host[leaf, _LR:_COEFFICIENTS].tolist()
+        return Step(lr, int(count), int(updates), dict(zip(varying, numbers, strict=False)))
 
-    def step_on_device(self, leaf: int) -> Step:
+    def step_on_device(self, leaf: int, varying: Sequence[str] = ()) -> Step:
         """With tensors in the place of numbers."""
-        return Step(self.rows[leaf, _LR].clone(), self.rows[leaf, _COUNT].clone())  # type: ignore[arg-type]
+        row: Any = self.rows[leaf, _LR : _NUMBERS + len(varying)]
+        lr, count, updates, *numbers = (number.clone() for number in row)
+        return Step(lr, count, updates, dict(zip(varying, numbers, strict=True)))
 
     def decays(self, applied: Tensor) -> tuple[Tensor, ...]:
         """Each average's, or 1 if the step is skipped."""

@@ -46,9 +46,10 @@ def twin(
 def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
     settings, scalars = adamw.settings, adamw.scalars
     rule, step = settings.adamw(chunk.leaf), settings.step(chunk.leaf)
-    # The private operator behind `torch.optim.AdamW(fused=True)`. The public entry regroups its
+    # The private operators behind `torch.optim.AdamW(fused=True)`. The public entry regroups its
     # arguments on every call, which costs as much as a chunk does.
-    torch._fused_adamw_(
+    options = rule._asdict()
+    (torch._fused_adam_ if options.pop("coupled") else torch._fused_adamw_)(
         [weights],
         [adamw.grad[chunk.state].to(weights.dtype) * scalars.factor],
         [adamw.exp_avg[chunk.state]],
@@ -58,7 +59,7 @@ def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
         lr=step.lr,
         amsgrad=False,
         found_inf=(~scalars.updated[chunk.leaf]).float(),
-        **rule._asdict(),
+        **options,
     )
     decays = settings.decays(scalars.applied) if adamw.averages else ()
     for average, decay in zip(adamw.averages, decays, strict=True):

@@ -20,6 +20,10 @@ class Step:
     lr: float
     count: int
     """How many times this leaf has been updated, this time included."""
+    updates: int = 0
+    """How many updates the state has had before this one, which is what a schedule takes."""
+    _numbers: Mapping[str, float] = field(default_factory=dict, repr=False)
+    """This step's values of the rule's `_varying` numbers."""
 
 
 class FusedAdamW(NamedTuple):
@@ -30,6 +34,8 @@ class FusedAdamW(NamedTuple):
     eps: float
     weight_decay: float
     maximize: bool
+    coupled: bool = False
+    """Whether the decay is added to the gradient, as in `torch.optim.Adam`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +69,22 @@ class Rule:
     _fused: FusedAdamW | None = field(default=None, init=False, repr=False)
     _settings: tuple = field(default=(), init=False, repr=False)
     """The fixed numbers of a built-in rule, which all ranks must agree on."""
+    _varying: tuple[str, ...] = field(default=(), init=False, repr=False)
+    """The numbers besides `lr` that change from step to step, and so travel with each `Step`."""
+    _schedules: Mapping[str, Schedule] = field(default_factory=dict, init=False, repr=False)
+    _eager: bool = field(default=False, init=False, repr=False)
+    """Whether `update` reads Python state, so that it can be neither compiled nor captured."""
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
             value_at("lr", self.lr, 0)
+
+
+def annotated(rule: Rule, **private: object) -> Rule:
+    """Set the fields that only funcshard's own rules have."""
+    for name, value in private.items():
+        object.__setattr__(rule, f"_{name}", value)
+    return rule
 
 
 def checked_update(

@@ -1,30 +1,79 @@
-"""AdamW, SGD and Muon, with the argument names, defaults and results of `torch.optim`."""
+"""AdamW, SGD and Muon, with the argument names, defaults and results of `torch.optim`.
+
+Any of their real numbers may be a schedule.
+"""
 
 import math
 from collections.abc import Sized
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcshard.functional.messages import check_choice, check_count
-from funcshard.optim.rule import FusedAdamW, LeafState, Rule, Step
+from funcshard.optim.rule import FusedAdamW, LeafState, Rule, Step, annotated
 from funcshard.optim.schedules import Schedule
+
+Number = float | Schedule
+
+_COEFFICIENTS = tuple(f"ns_coefficients[{place}]" for place in range(3))
+
+
+class _Numbers:
+    """A rule's numbers by name. Each is checked now if it is fixed, or else at every step."""
+
+    def __init__(self, **numbers: Number) -> None:
+        self.schedules: dict[str, Schedule] = {
+            name: partial(_scheduled, name, number)
+            for name, number in numbers.items()
+            if callable(number)
+        }
+        self.fixed = {
+            name: math.nan if callable(number) else _checked(name, number)
+            for name, number in numbers.items()
+        }
+
+    def at(self, step: Step) -> list[Any]:
+        """A rule that wraps this one passes on a `step` without them."""
+        values = self.fixed | dict(step._numbers)
+        for name, schedule in self.schedules.items():
+            if name not in step._numbers:
+                values[name] = schedule(step.updates)
+        return [values[name] for name in self.fixed]
+
+    def of(self, rule: Rule, *options: float) -> Rule:
+        settings = tuple(map(float, (*self.fixed.values(), *options)))
+        varying = tuple(self.schedules)
+        return annotated(rule, settings=settings, varying=varying, schedules=self.schedules)
 
 
 def adamw(
-    lr: float | Schedule = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: float = 1e-2,
+    lr: Number = 1e-3,
+    betas: tuple[Number, Number] = (0.9, 0.999),
+    eps: Number = 1e-8,
+    weight_decay: Number = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
 ) -> Rule:
     """`torch.optim.AdamW`. Without `amsgrad`, it runs in the fused update kernel."""
-    _check_not_negative(eps=eps, weight_decay=weight_decay)
-    if not _is_sequence(betas, 2) or not all(0 <= beta < 1 for beta in betas):
+    return adam(lr, betas, eps, weight_decay, amsgrad, maximize, coupled=False)
+
+
+def adam(
+    lr: Number,
+    betas: tuple[Number, Number],
+    eps: Number,
+    weight_decay: Number,
+    amsgrad: bool,
+    maximize: bool,
+    *,
+    coupled: bool,
+) -> Rule:
+    if not _is_sequence(betas, 2):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1, not {betas!r}.")
-    beta1, beta2 = betas
+    numbers = _Numbers(beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=weight_decay)
     keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
 
     def init(param: Tensor) -> LeafState:
@@ -33,34 +82,37 @@ def adamw(
     def update(
         param: Tensor, grad: Tensor, state: LeafState, step: Step
     ) -> tuple[Tensor, LeafState]:
-        mean = state["exp_avg"].lerp(-grad if maximize else grad, 1 - beta1)
-        square = (state["exp_avg_sq"] * beta2).addcmul(grad, grad, value=1 - beta2)
+        beta1, beta2, eps, weight_decay = numbers.at(step)
+        grad = -grad if maximize else grad
+        if coupled:
+            grad = _add(grad, param, weight_decay)
+        mean = state["exp_avg"].lerp(grad, 1 - beta1)
+        square = _add(state["exp_avg_sq"] * beta2, grad * grad, 1 - beta2)
         new = {"exp_avg": mean, "exp_avg_sq": square}
         if amsgrad:
             square = new["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
         spread = square.sqrt() / (1 - beta2**step.count) ** 0.5 + eps
-        decayed = param * (1 - step.lr * weight_decay)
+        decayed = param if coupled else param * (1 - step.lr * weight_decay)
         return decayed - step.lr / (1 - beta1**step.count) * mean / spread, new
 
     rule = Rule(init, update, lr=lr, elementwise=True, name="adamw")
-    _record(rule, beta1, beta2, eps, weight_decay, amsgrad, maximize)
-    if not amsgrad:
-        fused = FusedAdamW(beta1, beta2, eps, weight_decay, bool(maximize))
-        object.__setattr__(rule, "_fused", fused)
-    return rule
+    fused = FusedAdamW(**numbers.fixed, maximize=bool(maximize), coupled=coupled)
+    return annotated(numbers.of(rule, amsgrad, maximize, coupled), fused=None if amsgrad else fused)
 
 
 def sgd(
-    lr: float | Schedule = 1e-3,
-    momentum: float = 0,
-    dampening: float = 0,
-    weight_decay: float = 0,
+    lr: Number = 1e-3,
+    momentum: Number = 0,
+    dampening: Number = 0,
+    weight_decay: Number = 0,
     nesterov: bool = False,
     *,
     maximize: bool = False,
 ) -> Rule:
     """`torch.optim.SGD`."""
-    _check_not_negative(momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+    if callable(momentum) and dampening:
+        momentum = partial(_never_zero, momentum)
+    numbers = _Numbers(momentum=momentum, dampening=dampening, weight_decay=weight_decay)
     if nesterov and (not momentum or dampening):
         raise ValueError("nesterov=True needs a positive momentum and dampening=0.")
 
@@ -70,44 +122,45 @@ def sgd(
     def update(
         param: Tensor, grad: Tensor, state: LeafState, step: Step
     ) -> tuple[Tensor, LeafState]:
-        direction = -grad if maximize else grad
-        if weight_decay:
-            direction = direction.add(param, alpha=weight_decay)
-        if momentum:
+        momentum, dampening, weight_decay = numbers.at(step)
+        direction = _add(-grad if maximize else grad, param, weight_decay)
+        if state:
             later = step.count > 1  # No branch, since a compiled rule's count is a tensor.
-            velocity = state["momentum_buffer"] * (momentum * later)
-            velocity = velocity + direction * (1 - dampening * later)
-            direction = direction.add(velocity, alpha=momentum) if nesterov else velocity
-            state = {"momentum_buffer": velocity}
+            before = state["momentum_buffer"]
+            velocity = before * (momentum * later) + direction * (1 - dampening * later)
+            direction = _add(direction, velocity, momentum) if nesterov else velocity
+            # At a momentum of 0, torch leaves the buffer as it is.
+            state = {"momentum_buffer": _where(momentum > 0, velocity, before)}
         return param - step.lr * direction, state
 
     rule = Rule(init, update, lr=lr, elementwise=True, name="sgd")
-    return _record(rule, momentum, dampening, weight_decay, nesterov, maximize)
+    return numbers.of(rule, nesterov, maximize)
 
 
 def muon(
-    lr: float | Schedule = 1e-3,
-    weight_decay: float = 0.1,
-    momentum: float = 0.95,
+    lr: Number = 1e-3,
+    weight_decay: Number = 0.1,
+    momentum: Number = 0.95,
     nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-    eps: float = 1e-7,
+    ns_coefficients: tuple[Number, Number, Number] = (3.4445, -4.775, 2.0315),
+    eps: Number = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
 ) -> Rule:
     """`torch.optim.Muon`. It takes matrices only, and the ranks share them out."""
-    _check_not_negative(weight_decay=weight_decay, momentum=momentum, eps=eps)
     check_count("ns_steps", ns_steps)
     if adjust_lr_fn is not None:
         check_choice("adjust_lr_fn", adjust_lr_fn, ("original", "match_rms_adamw"))
     if not _is_sequence(ns_coefficients, 3):
         raise ValueError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}.")
-    linear, cubic, quintic = ns_coefficients
+    powers = dict(zip(_COEFFICIENTS, ns_coefficients, strict=True))
+    numbers = _Numbers(weight_decay=weight_decay, momentum=momentum, eps=eps, **powers)
 
-    def orthogonalize(matrix: Tensor) -> Tensor:
+    def orthogonalize(matrix: Tensor, eps: float, *coefficients: float) -> Tensor:
         """Newton-Schulz iteration in bf16, which drives the singular values towards 1."""
         if matrix.shape[0] > matrix.shape[1]:
-            return orthogonalize(matrix.T).T
+            return orthogonalize(matrix.T, eps, *coefficients).T
+        linear, cubic, quintic = coefficients
         x = matrix.bfloat16()
         x = x / x.norm().clamp(min=eps)
         for _ in range(ns_steps):
@@ -126,8 +179,9 @@ def muon(
     def update(
         param: Tensor, grad: Tensor, state: LeafState, step: Step
     ) -> tuple[Tensor, LeafState]:
+        weight_decay, momentum, *rest = numbers.at(step)
         velocity = state["momentum_buffer"].lerp(grad, 1 - momentum)
-        direction = orthogonalize(grad.lerp(velocity, momentum) if nesterov else velocity)
+        direction = orthogonalize(grad.lerp(velocity, momentum) if nesterov else velocity, *rest)
         rows, columns = param.shape
         if adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
@@ -136,21 +190,44 @@ def muon(
         decayed = param * (1 - step.lr * weight_decay)
         return decayed - direction.to(param.dtype) * (step.lr * gain), {"momentum_buffer": velocity}
 
-    rule, matches_rms = Rule(init, update, lr=lr, name="muon"), adjust_lr_fn == "match_rms_adamw"
-    numbers = weight_decay, momentum, nesterov, *ns_coefficients, eps, ns_steps, matches_rms
-    return _record(rule, *numbers)
+    rule = Rule(init, update, lr=lr, name="muon")
+    return numbers.of(rule, nesterov, ns_steps, adjust_lr_fn == "match_rms_adamw")
 
 
-def _record(rule: Rule, *settings: float) -> Rule:
-    object.__setattr__(rule, "_settings", tuple(map(float, settings)))
-    return rule
+def _add(tensor: Tensor, other: Tensor, alpha: float | Tensor) -> Tensor:
+    """A scheduled number is a tensor in a compiled or captured rule."""
+    if isinstance(alpha, Tensor):
+        return tensor + other * alpha
+    return tensor.add(other, alpha=alpha) if alpha else tensor
+
+
+def _where(condition: bool | Tensor, first: Tensor, second: Tensor) -> Tensor:
+    if isinstance(condition, Tensor):
+        return torch.where(condition, first, second)
+    return first if condition else second
 
 
 def _is_sequence(value: object, length: int) -> bool:
     return isinstance(value, Sized) and len(value) == length
 
 
-def _check_not_negative(**options: float) -> None:
-    for option, value in options.items():
-        if not hasattr(value, "__float__") or not 0 <= value < math.inf:
-            raise ValueError(f"{option} must be a number, finite and not negative, not {value!r}.")
+def _scheduled(name: str, schedule: Schedule, updates: int) -> float:
+    return _checked(name, schedule(updates), f" (its schedule's value after {updates} updates)")
+
+
+def _checked(name: str, value: Any, source: str = "") -> float:
+    least, below, wanted = 0.0, math.inf, "a number, finite and not negative"
+    if name.startswith("beta"):
+        name, below, wanted = "betas", 1, "two numbers, at least 0 and below 1"
+    elif name in _COEFFICIENTS:
+        least, wanted = -math.inf, "a finite number"
+    if not hasattr(value, "__float__") or not (least <= value < below and math.isfinite(value)):
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}{source}.")
+    return float(value)
+
+
+def _never_zero(momentum: Schedule, updates: int) -> float:
+    """torch leaves out the dampening when a buffer starts, and only a leaf's count shows that."""
+    if (value := momentum(updates)) == 0:
+        raise ValueError("With dampening, a momentum that changes must stay above 0.")
+    return value

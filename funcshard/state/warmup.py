@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcshard import ops
 from funcshard.ops import backend
-from funcshard.optim.rule import Step
+from funcshard.optim.rule import FusedAdamW, Step
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 
@@ -60,7 +60,7 @@ def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
     factor = exp_avg.new_ones((), dtype=torch.float64)
     scalars = ops.StepScalars(updated.new_zeros(()), updated, factor)
     averages = list(group.averages.values())
-    fused = next(rule._fused for rule in group.rules.values() if rule._fused)
+    fused = FusedAdamW(0.0, 0.0, 0.0, 0.0, maximize=False)
     labels = np.zeros(len(updated), dtype=np.int64)
     table = ops.settings_table([(fused, Step(0.0, 1))], labels, [1.0] * len(averages))
     settings = ops.Settings.of(table, exp_avg.device)

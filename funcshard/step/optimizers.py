@@ -67,21 +67,20 @@ class GroupOptimizer:
         return errors
 
     def _apply(self, rule: Rule, settings: ops.Settings, number: int, *arguments: Any) -> None:
-        if self._compile and rule.elementwise and rule not in self._compiled:
+        if self._compile and rule.elementwise and not rule._eager and rule not in self._compiled:
             self._compiled[rule] = Compiler().compile(_apply, fullgraph=True)
         if compiled := self._compiled.get(rule):
             updated, factor, leaf = arguments
             # As tensors, a new rate or count compiles nothing. Nor does a detached view.
             leaf = optree.tree_map(Tensor.detach, leaf)
             try:
-                return compiled(
-                    rule, settings.step_on_device(number), updated.clone(), factor, leaf
-                )
+                step = settings.step_on_device(number, rule._varying)
+                return compiled(rule, step, updated.clone(), factor, leaf)
             except Exception as error:  # If the rule is at fault, the eager update says so.
                 logger.warning("The %s rule is not compiled: %.300s", rule.name, error)
                 self._compiled[rule] = None
         step_of = settings.step_on_device if is_recording() else settings.step
-        _apply(rule, step_of(number), *arguments)
+        _apply(rule, step_of(number, rule._varying), *arguments)
 
 
 def _fused(group: ParamGroup, update: Update) -> ops.AdamW:
