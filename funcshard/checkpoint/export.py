@@ -56,7 +56,7 @@ def export(
     Args:
         path: A file that ends in `.safetensors`, or else a folder. For a model of transformers,
             diffusers or peft, the folder is one that its `from_pretrained` reads.
-        weights: `"params"` or `"ema"`. Frozen leaves and buffers are the same in both.
+        weights: As in `fs.bind`. Frozen leaves and buffers are the same for any.
         only: A selector of the parameters and buffers to write, by their names in the state.
         module: The name of a submodule, such as `"unet"`, to export as if it were the model.
         dtype: What to convert floating-point tensors to. By default each keeps the dtype that the
@@ -107,7 +107,7 @@ def export(
 
 @filtered
 def to_module(state: State, *, weights: str = "params") -> nn.Module:
-    """Put the state's `"params"` or `"ema"` weights and its buffers into its module, for good.
+    """Put the state's `weights`, named as in `fs.bind`, and its buffers into its module, for good.
 
     Returns that module, which then shares no memory with any state. All ranks must call this, and
     the state stays valid. Each tensor keeps its dtype and device, or goes to the CPU if it was on
@@ -144,7 +144,7 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
 
 def _leaves(storage: Storage, weights: str) -> Tree:
     check_weights(storage, weights)
-    trained = storage.masters if weights == "params" else storage.ema or {}
+    trained = storage.masters if weights == "params" else storage.average(weights)
     return storage.frozen.tree | trained | storage.buffers
 
 

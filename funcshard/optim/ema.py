@@ -1,8 +1,11 @@
 """The exponential moving average of the weights."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import optree
 from torch import Tensor
 
@@ -23,6 +26,57 @@ class EMA:
     def __post_init__(self) -> None:
         if not callable(self.decay):
             decay_at(self.decay, 0)
+
+    @staticmethod
+    def power(length: float) -> "EMA":
+        """The power-function average of Karras et al. (arXiv 2312.02696), for `fs.posthoc_ema`.
+
+        It grows with the run. `length` is their sigma_rel: the standard deviation of the averaging
+        profile, as a fraction of the updates so far. They track 0.05 and 0.1.
+
+        >>> [round(EMA.power(0.1).decay(updates), 3) for updates in (0, 9, 999)]
+        [0.0, 0.433, 0.992]
+        """
+        return EMA(PowerDecay(exponent_of(length)))
+
+
+@dataclass(frozen=True)
+class PowerDecay:
+    """It weighs the weights after update `t` by about `t ** exponent`."""
+
+    exponent: float
+
+    def __call__(self, updates: int) -> float:
+        return (updates / (updates + 1)) ** (self.exponent + 1)
+
+
+def exponent_of(length: float) -> float:
+    """The root of `length**2 = (g + 1) / ((g + 2)**2 * (g + 3))`. An even mean has 12**-0.5."""
+    if not hasattr(length, "__float__") or not 0.001 <= length <= 0.28:
+        raise ValueError(
+            f"length is a fraction of the run, from 0.001 to 0.28, such as 0.1, not {length!r}."
+        )
+    inverse = float(length) ** -2
+    return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
+
+
+Averages = EMA | Mapping[str, EMA]
+
+
+def checked_averages(ema: object) -> Averages | None:
+    if ema is None or isinstance(ema, EMA):
+        return ema
+    if not isinstance(ema, Mapping) or not all(isinstance(each, EMA) for each in ema.values()):
+        raise TypeError(
+            f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), or a dict of them, not {ema!r}."
+        )
+    for name in ema:
+        if not isinstance(name, str) or name == "params" or not re.fullmatch(r"[\w.=+-]+", name):
+            raise ValueError(
+                f"{name!r} cannot name an average. Use a string of letters, digits and `_.=+-`, "
+                "other than 'params'."
+            )
+    return dict(ema) or None
 
 
 def decay_at(decay: float | Schedule, updates: int) -> float:

@@ -139,7 +139,8 @@ def checked(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             "An optimizer is a rule such as fs.optim.adamw(1e-4), or an fs.optim.partition of "
-            f"rules. This is a {type(optimizer).__name__}."
+            "rules. fs.init also takes one torch.optim.Optimizer that is already built. "
+            f"This is a {type(optimizer).__name__}."
         )
     return optimizer
 
@@ -171,7 +172,7 @@ def assign(
     if homeless := [name for name in leaves if name not in rules]:
         raise ValueError(
             f"These trainable leaves are in no group of the partition: {listing(homeless)}. "
-            "Freeze them, or end the partition with a '*' group."
+            "Freeze them, end the partition with a '*' group, or give them to the torch optimizer."
         )
     return rules
 

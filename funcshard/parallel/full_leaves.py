@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from funcshard.ops import foreach
 from funcshard.parallel.layout import Layout, Leaf
 from funcshard.parallel.shard_group import ShardGroup
 
@@ -35,9 +36,7 @@ def spread_over_ranks(
             function(assignment.mine.name, *full)
         for tensor, buffer in zip(full[1:], written, strict=True):
             assignment.scatter(tensor, buffer)
-        for owner, leaf in enumerate(assignment.leaves):
-            for tensor in replicated[leaf.name].values():
-                shard_group.copy_from(owner, tensor)
+        assignment.share(replicated)
 
 
 class _Assignment:
@@ -60,3 +59,16 @@ class _Assignment:
         flat = self._shard_group.all_to_all(full.view(-1), self._received, self._sent)
         for leaf, shard in zip(self.leaves, flat.split(self._sent), strict=False):
             self._layout.shard(leaf, buffer).view(-1).copy_(shard)
+
+    def share(self, replicated: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Give all ranks what each has for its leaf, in one collective."""
+        ranks, index = self._layout.ranks, self._layout.index
+        parts = [
+            [tensor.view(-1).view(torch.uint8) for tensor in replicated[leaf.name].values()]
+            for leaf in self.leaves
+        ] + [[]] * (ranks - len(self.leaves))
+        if everything := [part for own in parts for part in own]:
+            sizes = [sum(map(len, own)) for own in parts]
+            flat = torch.cat([everything[0][:0], *parts[index] * ranks])
+            flat = self._shard_group.all_to_all(flat, [sizes[index]] * ranks, sizes)
+            foreach.split_columns(flat, everything)

@@ -1,6 +1,7 @@
 """What `fs.init` fixes for good. Every state that descends from that call shares it."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,8 +19,9 @@ from funcshard.functional.precision import Precision, leaf_specs
 from funcshard.functional.remat import blocks_to_recompute, dequantising_layers
 from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.stale import OwnCopies
-from funcshard.optim.ema import EMA
+from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
+from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.parallel.world import TIMEOUT, rank
 from funcshard.weights import extra_state
 
@@ -33,7 +35,9 @@ class Config:
     """The options of `fs.init`, with no tensor and no process group among them."""
 
     optimizer: Optimizer
-    ema: EMA | None
+    torch_optimizer: TorchOptimizer | None
+    """What `optimizer` was made from, if the user gave one."""
+    ema: Averages | None
     shard: str
     precision: Precision
     transport: str
@@ -46,12 +50,16 @@ class Config:
 
     def __post_init__(self) -> None:
         checked(self.optimizer)
-        if self.ema is not None and not isinstance(self.ema, EMA):
-            raise TypeError(f"ema must be an fs.EMA, as in ema=fs.EMA(0.999), not {self.ema!r}.")
+        object.__setattr__(self, "ema", checked_averages(self.ema))
         check_choice("shard", self.shard, SHARD_LEVELS)
         check_count("bucket_size", self.bucket_size)
         check_flag("offload", self.offload)
         check_flag("keep_gathered", self.keep_gathered)
+
+    @cached_property
+    def averages(self) -> Mapping[str, EMA]:
+        """By the name that `weights=` takes."""
+        return {"ema": self.ema} if isinstance(self.ema, EMA) else self.ema or {}
 
 
 class ModelSpec:

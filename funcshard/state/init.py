@@ -1,6 +1,7 @@
 """`fs.init`: from a module to a state that all ranks agree on."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from funcshard.functional.slots import Slots, Tree
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
 from funcshard.optim.elementwise import check_elementwise
-from funcshard.optim.ema import EMA
+from funcshard.optim.ema import Averages
 from funcshard.optim.rule import (
     Optimizer,
     Step,
@@ -25,6 +26,7 @@ from funcshard.optim.rule import (
     unmatched_globs,
 )
 from funcshard.optim.schedules import value_at
+from funcshard.optim.trial import check_class
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.parallel.transport import TRANSPORTS, choose_transport, gpu_bucket_size
@@ -35,6 +37,7 @@ from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
+from funcshard.state.torch_state import as_rules, held_by, import_state
 from funcshard.state.warmup import compile_kernels, warm_collectives
 
 logger = logging.getLogger("funcshard")
@@ -43,10 +46,10 @@ logger = logging.getLogger("funcshard")
 @filtered
 def init(
     model: nn.Module,
-    optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
     *,
     trainable: Selector | None = None,
-    ema: EMA | None = None,
+    ema: Averages | None = None,
     shard: str = "grads",
     precision: str | Precision = "fp32",
     seed: int = 0,
@@ -65,10 +68,11 @@ def init(
     """Make a sharded state from `model`, which is left as it was. Rank 0's weights win.
 
     Args:
-        optimizer: A rule from `fs.optim`, or a partition of rules.
+        optimizer: A rule from `fs.optim`, a partition of rules, or a `torch.optim.Optimizer` over
+            the model's parameters. Each step reads that one's groups, so its scheduler works.
         trainable: A glob, a list of globs or `predicate(name, tensor)`. By default, the
-            parameters that require a gradient.
-        ema: Keeps a moving average of the trainable leaves.
+            parameters that require a gradient, and that a torch optimizer has.
+        ema: Keeps a moving average of the trainable leaves, or several by name.
         shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"` also
             splits gradients, as backward produces them. `"params"` also splits all weights.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
@@ -98,7 +102,8 @@ def init(
         check_count("seed", seed, least=0)
         slots = Slots(model)
         leaves = slots.leaves()
-        names = trainable_names(slots, leaves, trainable)
+        rules, source = as_rules(optimizer, slots)
+        names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
         _check_tensors(leaves | slots.buffers())
         wanted = getattr(mesh, "device_type", None) if device is None else device
         device = _choose_device(wanted, leaves)
@@ -115,7 +120,8 @@ def init(
         elif bucket_size is None:
             bucket_size = gpu_bucket_size(sum(leaves[name].numel() for name in names))
         config = Config(
-            optimizer=optimizer,
+            optimizer=rules,
+            torch_optimizer=source,
             ema=ema,
             shard=shard,
             precision=as_precision(precision),
@@ -130,25 +136,30 @@ def init(
         spec = ModelSpec(slots, config)
         _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
         _warn_of_unscaled_fp16(config, spec, names)
-        _warn_of_unmatched_globs(optimizer, slots)
+        _warn_of_unmatched_globs(rules, slots)
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
+        if source:
+            check_class(source, set(names), torch.device("cpu") if offload else device)
+            progress = replace(progress, group_state=source.first_group_state())
         storage = Storage(config, spec, shard_group, names, progress)
         compile_kernels(storage)
         fill(storage, weights, grow)
         _try_rules(storage)
         warm_collectives(storage)
+        if source:
+            import_state(storage, source)
     return State(storage)
 
 
 def _try_rules(storage: Storage) -> None:
     """Try each rule on a copy of a small leaf, so that a mistake in it shows before training."""
     for group in storage.groups:
-        if (rule := group.key.rule) is not None:
+        if (rule := group.key.rule) is not None and not rule._eager:
             shape = min((leaf.shape for leaf in group.layout.leaves.values()), key=torch.Size.numel)
             param = group.master.new_ones((1,) if rule.elementwise else shape)
             checked_update(rule, param, param.clone(), rule.init(param.clone()), Step(1e-3, 1))
     for rule, master in {group.key.rule: group.master for group in storage.groups}.items():
-        if rule is not None and rule.elementwise:
+        if rule is not None and rule.elementwise and not rule._eager:
             check_elementwise(rule, master)
 
 
@@ -199,7 +210,7 @@ def _facts(config: Config, model: ModelSpec, trainable: list[str]) -> dict[str, 
     rules = assign(config.optimizer, {name: slots.read(name) for name in trainable}, slots.aliases)
     first_lr = {rule: value_at("lr", rule.lr, 0) for rule in set(rules.values())}
     facts = {key: getattr(config, key) for key in ("shard", "bucket_size", "offload")}
-    facts |= {"ema": config.ema is not None, "remat": bool(model.recomputed)}
+    facts |= {"ema": list(config.averages) or False, "remat": bool(model.recomputed)}
     facts |= {"precision": (precision.compute, precision.buffers, precision.loss_scale)}
     facts |= {"growth_interval": precision.growth_interval}
     facts |= {

@@ -1,5 +1,6 @@
 """A parameter group: the flat buffers of the trainable leaves that one kernel launch updates."""
 
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -131,10 +132,10 @@ class ParamGroup:
 
         self.host_grad = zeros(key.master, pinned=True) if self.offload else None
         self.moments = {entry: zeros(dtype) for entry, dtype in key.moments}
-        self.averages = {} if config.ema is None else {"ema": zeros(key.master)}
+        self.averages = {name: zeros(key.master) for name in config.averages}
         self.extras = {
             name: {
-                entry: torch.zeros_like(tensor, device=self.master_group.device)
+                entry: tensor.new_zeros(tensor.shape, device=self.master_group.device)
                 for entry, tensor in state.items()
                 if entry not in self.moments
             }
@@ -155,17 +156,19 @@ class ParamGroup:
         return self.layout.shard(leaf, buffer)
 
     def place(
-        self, name: str, master: Rows, state: Tree | None = None, ema: Rows | None = None
+        self, name: str, master: Rows, state: Tree | None = None, averages: Mapping[str, Rows] = {}
     ) -> None:
-        """Set a leaf. Without `state` or `ema`, they start fresh from `master`."""
+        """Set a leaf. Its `state` and `averages`, where not given, start fresh from `master`."""
         group, rule = self.master_group, self.rules[name]
 
         def write(buffer: Tensor, value: Rows) -> Tensor:
             return self.shard(name, buffer).copy_(take_shard(group, self.layout, name, value))
 
         shard = write(self.master, master)
-        for average in self.averages.values():
-            self.shard(name, average).copy_(shard) if ema is None else write(average, ema)
+        for key, buffer in self.averages.items():
+            write(buffer, averages[key]) if key in averages else self.shard(name, buffer).copy_(shard)
+        if state is None and rule._eager:  # A torch.optim class makes its own at the first update.
+            return
         if state is None and rule.elementwise:
             for entry, value in rule.init(shard.view(-1)).items():
                 self.shard(name, self.moments[entry]).view(-1).copy_(value)

@@ -16,7 +16,7 @@ from funcshard.functional.select import Selector
 from funcshard.functional.slots import Slots
 from funcshard.functional.split import trainable_names
 from funcshard.optim import adamw
-from funcshard.optim.ema import EMA
+from funcshard.optim.ema import Averages
 from funcshard.optim.rule import Optimizer
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import gpu_bucket_size
@@ -24,6 +24,7 @@ from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
+from funcshard.state.torch_state import as_rules, held_by
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,11 +135,11 @@ _AS_ON_A_GPU = _Default(gpu_bucket_size(0))
 
 def plan(
     model: nn.Module,
-    optimizer: Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
     *,
     world_size: int,
     trainable: Selector | None = None,
-    ema: EMA | None = None,
+    ema: Averages | None = None,
     precision: str | Precision = "fp32",
     offload: bool = False,
     replicas: int = 1,
@@ -166,8 +167,11 @@ def plan(
         check_count(option, count)
     if world_size % replicas:
         raise ValueError(f"replicas={replicas} must divide world_size={world_size}.")
+    slots = Slots(model)
+    rules, source = as_rules(optimizer, slots)
     config = Config(
-        optimizer=optimizer,
+        optimizer=rules,
+        torch_optimizer=source,
         ema=ema,
         shard="grads",
         precision=as_precision(precision),
@@ -176,9 +180,9 @@ def plan(
         offload=offload,
         keep_gathered=keep_gathered,
     )
-    spec = ModelSpec(Slots(model), config)
-    leaves = spec.slots.leaves()
-    names = trainable_names(spec.slots, leaves, trainable)
+    spec = ModelSpec(slots, config)
+    leaves = slots.leaves()
+    names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
 
     trained = sum(leaves[name].numel() for name in names)
     if isinstance(bucket_size, _Default):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from funcshard.functional.slots import Attributes
+from funcshard.optim.torch_optimizer import GroupState
 from funcshard.parallel.schedule import Schedules
 
 
@@ -19,6 +20,8 @@ class Progress:
     # The rest depends on whether steps were skipped, which the device decides.
     updates: int = 0
     """Updates applied so far. Schedules read this."""
+    group_state: GroupState = ()
+    """What a `torch.optim` class keeps in its groups, such as Prodigy's `d`."""
     loss_scale: float | None = None
     streak: int = 0
     """Updates since the loss scale last changed."""

@@ -95,9 +95,13 @@ class State(Displayed):
         return {name: dict(state) for name, state in tree.items()}
 
     @property
-    def ema(self) -> Tree | None:
-        """The averaged weights, like `trainable`. `None` unless `fs.init` was given `ema`."""
-        return self._tree("ema", lambda storage: storage.ema)
+    def ema(self) -> dict[str, Any] | None:
+        """The averaged weights, like `trainable`, or a dict of such trees if they have names.
+
+        `None` unless `fs.init` was given `ema`.
+        """
+        tree = self._tree("ema", lambda storage: storage.ema)
+        return tree and {k: dict(v) if isinstance(v, dict) else v for k, v in tree.items()}
 
     @property
     def step(self) -> int:
@@ -198,6 +202,7 @@ class State(Displayed):
         if isinstance(content, Storage):
             if content.version != self._version:
                 raise RuntimeError(_DONATED)
+            content.follow_mode()
         elif content.has_views and content.origin.storage.version != content.origin.version:
             raise RuntimeError(_OVERWRITTEN)
         return content
@@ -218,7 +223,9 @@ class State(Displayed):
 
 def _warn_of_schedules(origin: _Origin, step: int) -> None:
     config, updates = origin.storage.config, origin.progress.updates
-    settings = [config.ema and config.ema.decay, *(r.lr for r in all_rules(config.optimizer))]
+    settings = [ema.decay for ema in config.averages.values()]
+    for rule in () if config.torch_optimizer else all_rules(config.optimizer):
+        settings += [rule.lr, *rule._schedules.values()]
     if step > origin.progress.step and any(map(callable, settings)) and rank() == 0:
         message = (
             "replace(step=%d) leaves the schedules at %d updates. To take over a run at that "
@@ -297,12 +304,21 @@ def set_trainable(state: State, selector: Selector) -> State:
             {name: leaf for name, leaf in leaves.items() if name not in chosen},
             old.buffers,
             {name: moments for name, moments in old.opt_state.items() if name in chosen},
-            old.ema and {name: leaf for name, leaf in old.ema.items() if name in chosen},
+            old.ema and _only(old.ema, chosen),
         )
         successor = from_trees(storage, trees, storage.resolve().progress)
         with coordinator.lockstep():
             storage.retire(successor)
     return State(successor)
+
+
+def _only(tree: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """The leaves of a tree, or of each in a dict of trees, that have one of `names`."""
+    return {
+        key: _only(value, names) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if isinstance(value, dict) or key in names
+    }
 
 
 def _rebuild(origin: _Origin, children: Any) -> State:

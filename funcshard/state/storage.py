@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import accumulate, compress, pairwise
 from operator import attrgetter, getitem
@@ -14,11 +15,13 @@ from torch import Tensor
 from funcshard.functional.messages import digest, listing
 from funcshard.functional.slots import Tree, alias
 from funcshard.ops import foreach
+from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState, all_rules
 from funcshard.parallel.coordinator import Coordinator
 from funcshard.parallel.shard_group import ShardGroup
 from funcshard.parallel.transport import TRANSPORTS
 from funcshard.parallel.units import FlatShard, Units
+from funcshard.runtime.interrupts import held
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.edits import Edits, Key, PlainViews, describe, spread
 from funcshard.state.frozen import FrozenLeaves
@@ -70,7 +73,7 @@ class Storage:
         self.version = 0
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Storage | None = None
-        self.in_bind = False
+        self.in_bind = self._switched = False
         self._serial = self.coordinator.serial
         self._altered = set(altered)
         self._edits, self._plain_views = Edits(config.timeout, self._serial), PlainViews()
@@ -243,11 +246,17 @@ class Storage:
 
     @property
     def masters(self) -> Tree:
-        return self._views("trainable", lambda group: group.master)
+        return self._views(("trainable",), lambda group: group.master)
 
     @property
-    def ema(self) -> Tree | None:
-        return self._views("ema", lambda group: group.averages["ema"]) if self.config.ema else None
+    def ema(self) -> dict[str, Any] | None:
+        """As `State.ema`."""
+        trees = {name: self.average(name) for name in self.config.averages}
+        return trees["ema"] if isinstance(self.config.ema, EMA) else trees or None
+
+    def average(self, name: str) -> Tree:
+        path = ("ema",) if isinstance(self.config.ema, EMA) else ("ema", name)
+        return self._views(path, lambda group: group.averages[name])
 
     @property
     def opt_state(self) -> dict[str, LeafState]:
@@ -267,17 +276,17 @@ class Storage:
         edits.watch({("buffers", name): buffer for name, buffer in self.buffers.items()})
         return self.buffers
 
-    def _views(self, field: str, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
-        if field not in self._trees:
+    def _views(self, path: Key, buffer_of: Callable[[ParamGroup], Tensor]) -> Tree:
+        if (field := "/".join(path)) not in self._trees:
             self.full_weights.wait()
             buffers = ((name, buffer_of(self.group_of[name])) for name in self.names)
-            self._trees[field] = {name: self._view((field, name), flat) for name, flat in buffers}
+            self._trees[field] = {n: self._view((*path, n), n, flat) for n, flat in buffers}
         return self._trees[field]
 
     @torch.inference_mode(False)
-    def _view(self, key: Key, buffer: Tensor) -> Tensor:
-        group = self.group_of[key[1]]
-        shard, shape = group.shard(key[1], buffer), group.layout.leaves[key[1]].shape
+    def _view(self, key: Key, name: str, buffer: Tensor) -> Tensor:
+        group = self.group_of[name]
+        shard, shape = group.shard(name, buffer), group.layout.leaves[name].shape
         if self.shard_group.mesh is None:
             return self._plain_views.expose(key, shard)
         return self._edits.expose(key, group.master_group, shard, shape)
@@ -293,18 +302,37 @@ class Storage:
 
         group, count = self.group_of[name], self._outcome.counts[self.number_of[name], ...]
         state = {"step": replicated("step", torch.from_numpy(count))}
-        state |= {e: self._view(("opt_state", name, e), flat) for e, flat in group.moments.items()}
+        for entry, flat in group.moments.items():
+            state[entry] = self._view(("opt_state", name, entry), name, flat)
         return state | {entry: replicated(entry, t) for entry, t in group.extras[name].items()}
+
+    def follow_mode(self) -> None:
+        """Do to this rank's masters what a schedule-free optimizer's `eval` or `train` asks for.
+
+        Like an edit, it reaches the weights and the other ranks at the next call.
+        """
+        source = self.config.torch_optimizer
+        if source is None or not source.mode_differs(self._outcome.progress.group_state):
+            return
+        progress, counts, _ = self.resolve()
+        self.full_weights.wait()
+        leaves = (
+            (g.rules[n], g.shard(n, g.master), {k: g.shard(n, t) for k, t in g.moments.items()})
+            for n, g in compress(self.group_of.items(), counts)
+        )
+        with held():
+            progress = replace(progress, group_state=source.switch_mode(progress.group_state, leaves))
+            self._outcome, self._switched = self._outcome._replace(progress=progress), True
 
     def edited(self) -> bool:
         """Whether this rank may have changed a leaf of `state.trainable` in place."""
         keys = self._plain_views.handed_out or self._edits.found()
-        return any(key[0] == "trainable" for key in keys)
+        return self._switched or any(key[0] == "trainable" for key in keys)
 
     def edits(self) -> str:
         """What this rank tells the others of its edits. It is empty if there are none."""
         found = self._found()
-        return digest(sorted(found.items())) if found or self._plain_views.handed_out else ""
+        return digest(sorted(found.items())) if found or self._switched or self._plain_views.handed_out else ""
 
     def _trackers(self) -> list[Edits]:
         return [each for each in (self._edits, self.frozen.edits, self._buffer_edits) if each]
@@ -318,6 +346,9 @@ class Storage:
             return
         self.full_weights.wait()
         found, alone = [self._found()], self.shard_group.mesh is None
+        if group_state := self._outcome.progress.group_state:
+            message = "Call the optimizer's `eval` and `train` on all ranks, or on none."
+            self.coordinator.agree(group_state[0].get("train_mode"), message)
         if len(set(edits)) > 1:
             everyone = self.coordinator.exchange(list(found[0].items()))
             found = [{tuple(key): count for key, count in items} for items in everyone]
@@ -330,8 +361,10 @@ class Storage:
                 uneven = spread(self.shard_group, {key: self._leaf(key) for key in keys}, found)
             self._altered.update(key[1] for key in keys if key[0] == "trainable")
             self.frozen.edited.update(key[1] for key in keys if key[0] == "frozen")
-            if self.edited() or any(key[0] in ("trainable", "frozen") for key in keys):
+            changed = self.edited() or any(key[0] in ("trainable", "frozen") for key in keys)
+            if changed or group_state:  # Only some ranks may have switched modes, and back.
                 self.refresh()
+            self._switched = False
             for tracker in self._trackers():
                 tracker.clear()
             self._plain_views.release()

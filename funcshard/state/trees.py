@@ -1,12 +1,13 @@
 """A state as plain trees, and the way back from those to a storage."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from funcshard.functional.messages import listing
 from funcshard.functional.slots import Tree
 from funcshard.ops import foreach
+from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
@@ -19,7 +20,7 @@ class Trees(NamedTuple):
     frozen: Tree
     buffers: Tree
     opt_state: dict[str, LeafState]
-    ema: Tree | None
+    ema: dict[str, Any] | None
 
 
 def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
@@ -31,7 +32,8 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
     if trees.ema is None:
         config = replace(config, ema=None)
     with shard_group.world.collective_call("copying a state", config.timeout) as coordinator:
-        _check_leaves(config, model, trees)
+        averages = _averages(config, trees.ema)
+        _check_leaves(model, trees, averages)
         names = [name for name in model.leaves if name in trees.trainable]
         retired = origin.successor is not None
         if not retired:
@@ -48,9 +50,8 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         for name in names:
             if (state := trees.opt_state.get(name)) is not None:
                 _check_opt_state(name, state, storage.group_of[name])
-            storage.group_of[name].place(
-                name, trees.trainable[name], state, (trees.ema or {}).get(name)
-            )
+            own = {key: tree[name] for key, tree in averages.items() if name in tree}
+            storage.group_of[name].place(name, trees.trainable[name], state, own)
         counts = {name: _count(name, state) for name, state in trees.opt_state.items()}
         buffers = {name: b.detach().to(shard_group.device) for name, b in trees.buffers.items()}
         storage.start(foreach.clone(buffers), counts)
@@ -65,7 +66,22 @@ def _count(name: str, state: LeafState) -> int:
     return int(count)
 
 
-def _check_leaves(config: Config, model: ModelSpec, trees: Trees) -> None:
+def _averages(config: Config, ema: dict[str, Any] | None) -> dict[str, Tree]:
+    if ema is None:
+        return {}
+    if config.ema is None:
+        raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
+    if isinstance(config.ema, EMA):
+        return {"ema": ema}
+    if not all(name in config.averages and isinstance(ema[name], Mapping) for name in ema):
+        raise ValueError(
+            f"`ema` must be a dict of trees under this state's names, {listing(config.averages)}. "
+            f"It has {listing(ema, 3)}."
+        )
+    return ema
+
+
+def _check_leaves(model: ModelSpec, trees: Trees, averages: dict[str, Tree]) -> None:
     def check_names(what: str, found: Iterable[str], expected: Iterable[str]) -> None:
         if odd := sorted(set(found) ^ set(expected)):
             raise ValueError(f"{what} do not fit this state. Missing or unknown: {listing(odd)}.")
@@ -75,15 +91,14 @@ def _check_leaves(config: Config, model: ModelSpec, trees: Trees) -> None:
     check_names("`trainable` and `frozen`", [*trees.trainable, *trees.frozen], model.leaves)
     late = [name for name in trees.buffers if model.slots.may_be_late(name)]
     check_names("The `buffers`", trees.buffers, [*model.slots.buffer_names, *late])
-    if trees.ema is not None and config.ema is None:
-        raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
-    for field in ("opt_state", "ema"):
-        if odd := (getattr(trees, field) or {}).keys() - trees.trainable.keys():
+    emas = [("ema", tree) for tree in averages.values()]
+    for field, keyed in [("opt_state", trees.opt_state), *emas]:
+        if odd := (keyed or {}).keys() - trees.trainable.keys():
             raise ValueError(
                 f"`{field}` has leaves that are not trainable: {listing(sorted(odd))}."
             )
-    for field in ("trainable", "frozen", "ema"):
-        for name, leaf in (getattr(trees, field) or {}).items():
+    for field, tree in [("trainable", trees.trainable), ("frozen", trees.frozen), *emas]:
+        for name, leaf in tree.items():
             _check_shape(f"{field}[{name!r}]", leaf, model.leaves[name].shape)
 
 

@@ -32,8 +32,6 @@ from funcshard.step.writes import agree_on_writes, changed_values, refuse
 
 T = TypeVar("T")
 
-WEIGHTS = ("params", "ema")
-
 
 @filtered
 def gather(tree: T) -> T:
@@ -55,8 +53,9 @@ def gather(tree: T) -> T:
 @filtered_context
 @contextmanager
 def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
-    """The module with the state's `"params"` or `"ema"` weights, in eval mode, without gradients.
+    """The module with the state's weights, in eval mode, without gradients.
 
+    `weights` is `"params"`, `"ema"`, or the name of one of several averages.
     One rank alone may bind the live weights, below `shard="params"`. Sharded weights need all
     ranks to enter the block, though each may then run whatever it likes, or nothing. Buffer writes
     are dropped, and the module gets its own tensors and modes back on exit.
@@ -65,7 +64,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     slots, device = storage.model.slots, storage.shard_group.device
     check_weights(storage, weights)
     with guarded(), ExitStack() as stack:
-        if weights == "ema" or storage.flat_shards or storage.edited():
+        if weights != "params" or storage.flat_shards or storage.edited():
             stack.enter_context(opened(state, f"bind of {weights}"))
         check_unchanged(storage)
         leaves = stack.enter_context(unsharded(storage, weights))
@@ -98,7 +97,6 @@ def eval_step(
     With `capture`, a batch is replayed as in `train_step`, and so is each item of a loader.
     """
     splitter = Splitter(microbatches)
-    check_choice("weights", weights, WEIGHTS)
     check_flag("capture", capture)
     if loss_fn is None:
         return partial(eval_step, microbatches=microbatches, weights=weights, capture=capture)
@@ -199,6 +197,6 @@ def _keep_writes(storage: Storage, bound: list[Weights]) -> None:
 
 
 def check_weights(storage: Storage, weights: str) -> None:
-    check_choice("weights", weights, WEIGHTS)
     if weights == "ema" and storage.config.ema is None:
         raise ValueError("This state keeps no EMA. Pass ema=fs.EMA(decay) to fs.init.")
+    check_choice("weights", weights, ("params", *storage.config.averages))

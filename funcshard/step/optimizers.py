@@ -6,7 +6,7 @@ half-way or leave other ranks waiting. It is returned, and the elements concerne
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,17 +98,23 @@ def _apply(rule: Rule, step: Step, updated: Tensor, factor: Tensor, leaf: _Leaf)
         old.copy_(torch.where(updated, new.to(old), old))
 
 
-def _elementwise(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
-    """Neighbours with one label go as one slice, padding and all."""
+def slices(
+    group: ParamGroup, labels: np.ndarray, reached: np.ndarray
+) -> Iterator[tuple[int, slice]]:
+    """Neighbours with one label go as one slice, padding and all, under the first one's number."""
     size = chunk_size(group.master)
     starts = [leaf.shard_at for leaf in group.layout.leaves.values()]
-    firsts = np.flatnonzero(np.diff(update.settings.labels, prepend=-1)).tolist()
+    firsts = np.flatnonzero(np.diff(labels, prepend=-1)).tolist()
     stops = [*(starts[leaf] for leaf in firsts[1:]), group.layout.shard_size]
     for leaf, stop in zip(firsts, stops, strict=True):
-        for at in range(starts[leaf], stop, size) if update.reached[leaf] else ():
-            span = slice(at, min(at + size, stop))
-            state = {key: buffer[span] for key, buffer in group.moments.items()}
-            step(leaf, (group.master[span], update.grad[span], state))
+        for at in range(starts[leaf], stop, size) if reached[leaf] else ():
+            yield leaf, slice(at, min(at + size, stop))
+
+
+def _elementwise(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:
+    for leaf, span in slices(group, update.settings.labels, update.reached):
+        state = {key: buffer[span] for key, buffer in group.moments.items()}
+        step(leaf, (group.master[span], update.grad[span], state))
 
 
 def _by_leaf(group: ParamGroup, update: Update, step: Callable[..., None]) -> None:

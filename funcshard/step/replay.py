@@ -101,6 +101,9 @@ class TrainReplay(Replay):
         weights = storage.groups[0].weights.mine
         if storage.config.offload or not (weights.is_cpu or backend.uses_triton(weights)):
             return None  # The host runs it, or torch's fused AdamW takes its numbers from there.
+        if eager := [rule.name for rule in storage.rules if rule._eager]:
+            self.note = f"The update runs eagerly, after the captured backward, as {eager[0]} must."
+            return None
         totals, piece = self.reduced.totals, _Piece(storage)
         table = table_of(storage, totals.usage, wait_for_rates(storage))
         self._settings = ops.Settings.of(table, storage.shard_group.device)

@@ -23,6 +23,7 @@ from funcshard.runtime.interrupts import guard_new_handlers, held
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage
+from funcshard.step import group_state
 from funcshard.step.buffers import Buffers
 from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
@@ -43,22 +44,38 @@ class Rates(NamedTuple):
     loss_scale: float
     decays: dict[str, float]
     updates: int
+    numbers: dict[Rule, dict[str, float]]
+    """The others that change, for the rules that have any."""
+    options: dict[str, Any]
+    """Those in the groups of a `torch.optim` class."""
 
     def settings(self, clip_norm: float | None) -> dict[str, Any]:
         """What must be the same on all ranks. `fs.init` has compared the fixed numbers."""
         lrs = {f"the lr of rule {n} ({r.name})": lr for n, (r, lr) in enumerate(self.lrs.items())}
+        for n, rule in enumerate(self.lrs if self.numbers else ()):
+            numbers = self.numbers.get(rule, {}).items()
+            lrs |= {f"the {key} of rule {n} ({rule.name})": value for key, value in numbers}
         averages = {f"the decay of {name!r}": decay for name, decay in self.decays.items()}
         counts = {"the number of updates": self.updates, "the loss scale": self.loss_scale}
-        return counts | lrs | averages | {"clip_norm": clip_norm}
+        return counts | lrs | self.options | averages | {"clip_norm": clip_norm}
 
 
 def wait_for_rates(storage: Storage) -> Rates:
     """This needs the outcome of the step before. By now the device has this step's forward and
     backward in its queue, so it stays busy even if the host has to wait."""
     config, progress = storage.config, storage.resolve().progress
-    lrs = {rule: value_at("lr", rule.lr, progress.updates) for rule in storage.rules}
-    decays = {"ema": decay_at(config.ema.decay, progress.updates)} if config.ema else {}
-    return Rates(lrs, progress.loss_scale or 1.0, decays, progress.updates)
+    source, updates = config.torch_optimizer, progress.updates
+    if source:
+        source.check_unchanged()
+    lrs = {rule: value_at("lr", rule.lr, updates) for rule in storage.rules}
+    decays = {name: decay_at(ema.decay, updates) for name, ema in config.averages.items()}
+    numbers = {
+        rule: {name: schedule(updates) for name, schedule in rule._schedules.items()}
+        for rule in storage.rules
+        if rule._schedules
+    }
+    options = source.settings() if source else {}
+    return Rates(lrs, progress.loss_scale or 1.0, decays, updates, numbers, options)
 
 
 def check_clip_norm(clip_norm: float | None) -> None:
@@ -116,7 +133,13 @@ def commit(
     tensors, attributes = buffers
     progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
     progress = replace(progress, schedules=with_latest(storage.schedules, storage.learned))
-    pending, table = _pending(storage, progress, totals), table_of(storage, totals.usage, rates)
+    applied = progress.after_update(storage.config.precision.growth_interval)
+    if progress.group_state and (source := storage.config.torch_optimizer):
+        numbers, kept = group_state.advance(storage, source, gradients, totals)
+        rates, applied = rates._replace(numbers=numbers), replace(applied, group_state=kept)
+        source.show(kept)
+    pending = _pending(storage, progress, applied, totals)
+    table = table_of(storage, totals.usage, rates)
     guard_new_handlers()
     with held():
         # If one rank has failed since the last round, the counts show that it missed the update.
@@ -167,14 +190,16 @@ def table_of(storage: Storage, usage: np.ndarray, rates: Rates) -> Tensor:
     _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
     rules = [storage.rules[number] for number in storage.rule_numbers[firsts].tolist()]
     pairs = zip(rules, counts[firsts].tolist(), strict=True)
-    steps = [(rule._fused, Step(rates.lrs[rule], count + 1)) for rule, count in pairs]
+    steps = [
+        (rule._fused, Step(rates.lrs[rule], count + 1, rates.updates, rates.numbers.get(rule, {})))
+        for rule, count in pairs
+    ]
     return ops.settings_table(steps, labels, rates.decays.values())
 
 
-def _pending(storage: Storage, idle: Progress, totals: Totals) -> Pending:
+def _pending(storage: Storage, idle: Progress, applied: Progress, totals: Totals) -> Pending:
     """The host works out the progress for each way that the step can end. The device picks the
     next loss scale from them now, and the host picks the rest when it hears the result."""
-    applied = idle.after_update(storage.config.precision.growth_interval)
     overflow, scale = idle.after_overflow(), storage.loss_scale
     if scale is not None:
         scale = scale.masked_fill(totals.scalars.applied, applied.loss_scale or 0)

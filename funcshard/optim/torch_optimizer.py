@@ -1,0 +1,241 @@
+"""A `torch.optim.Optimizer` as a partition of rules, which read its groups at every step."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from funcshard.functional.messages import listing
+from funcshard.optim import prodigy, rules
+from funcshard.optim.classes import ClassRule, Group, for_training, refusal, stand_in
+from funcshard.optim.rule import Partition, Rule
+
+GroupState = tuple[dict[str, Any], ...]
+"""For each group, the entries that the class keeps there and changes as it steps."""
+
+_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adamax", "RAdam", "RMSprop", "Rprop")
+)
+_SCHEDULE_FREE = {f"schedulefree.{name}ScheduleFree" for name in ("AdamW", "RAdam", "SGD")}
+_SCHEDULE_FREE_KEPT = ("k", "lr_max", "weight_sum", "scheduled_lr")
+_FIXED = ("amsgrad", "maximize", "decoupled_weight_decay", "nesterov", "dampening")
+"""The options of Adam and SGD that decide what their rules are."""
+
+
+class TorchOptimizer:
+    """The user's optimizer, of which only the groups are in use after `fs.init`.
+
+    Args:
+        leaves: The module's own parameters.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, leaves: Mapping[str, Tensor]) -> None:
+        kind, self.optimizer = type(optimizer), optimizer
+        path = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+        self.is_prodigy, self.has_modes = path == "prodigyopt.Prodigy", path in _SCHEDULE_FREE
+        self.is_built_in = kind in (*_FUSED, torch.optim.SGD)
+        self._check_class()
+        self.params = _named(self.groups, leaves)
+        """Those of each group, by name."""
+        self.index_of: dict[Rule, int] = {}
+        if hasattr(optimizer, "check_overrides"):  # As bitsandbytes does at its first step.
+            optimizer.check_overrides()
+        parts = [part for index in range(len(self.groups)) for part in self._parts(index)]
+        self.partition = Partition(tuple((partial(_is_in, names), rule) for names, rule in parts))
+        self._fixed, self._had_state = self._fixed_now(), self._has_state()
+        self._still = [self._is_still(group) for group in self.groups]
+
+    @property
+    def groups(self) -> list[Group]:
+        """Not to be kept, since `load_state_dict` replaces them."""
+        return self.optimizer.param_groups
+
+    def _parts(self, index: int) -> Iterable[tuple[set[str], Rule]]:
+        """The rules of a group, each with its leaves."""
+        alike: dict[str, tuple[set[str], Rule]] = {}
+        for place, (name, param) in enumerate(self.params[index].items()):
+            marks = self._marks(index, place, param)
+            if repr(marks) not in alike:
+                alike[repr(marks)] = set(), (rule := self._rule(index, *marks))
+                self.index_of[rule] = index
+            alike[repr(marks)][0].add(name)
+        return alike.values()
+
+    def _marks(self, index: int, place: int, param: Tensor) -> tuple[dict, dict]:
+        """What else the class may tell a parameter by: its attributes, and its overrides."""
+        if type(self.optimizer).__module__.startswith("torch.optim.") or self.is_prodigy:
+            return {}, {}
+        attributes = {k: v for k, v in vars(param).items() if isinstance(v, int | float | str)}
+        if (manager := getattr(self.optimizer, "mng", None)) is None:
+            return attributes, {}
+        by_place = manager.index2config.get((index, place), {})
+        return attributes, by_place | manager.pid2config.get(id(param), {})
+
+    def _rule(self, index: int, attributes: dict, overrides: dict) -> Rule:
+        kind, group = type(self.optimizer), self.groups[index]
+
+        def now(key: str, *item: int) -> Callable[[int], float]:
+            return partial(self._value, index, key, item)
+
+        if kind in _FUSED:
+            betas, coupled = (now("betas", 0), now("betas", 1)), not group["decoupled_weight_decay"]
+            options = now("eps"), now("weight_decay"), group["amsgrad"], group["maximize"]
+            return rules.adam(now("lr"), betas, *options, coupled=coupled)
+        if kind is torch.optim.SGD:
+            momentum = now("momentum") if group["momentum"] else 0
+            numbers = momentum, group["dampening"], now("weight_decay")
+            return rules.sgd(now("lr"), *numbers, group["nesterov"], maximize=group["maximize"])
+        if self.is_prodigy:
+            return prodigy.rule(lambda: self.groups, index, now("lr"))
+        kept = _SCHEDULE_FREE_KEPT if self.has_modes else ()
+        elementwise = self.has_modes or kind in _ELEMENTWISE
+        arguments = lambda: self.groups[index], attributes, overrides, kept, elementwise
+        return ClassRule(self.optimizer, *arguments).rule(now("lr"), kind.__name__)
+
+    def _value(self, index: int, key: str, item: tuple[int, ...], updates: int) -> float:
+        value = self.groups[index].get(key)
+        return 0.0 if value is None else value[item[0]] if item else value
+
+    def _check_class(self) -> None:
+        optimizer = self.optimizer
+        params = {id(p) for group in self.groups for p in group["params"]}
+        for name, value in vars(optimizer).items():
+            keys = list(value) if isinstance(value, dict | set) else []
+            held = optree.tree_leaves([value, keys]) if name not in ("param_groups", "state") else []
+            if any(isinstance(each, torch.optim.Optimizer) for each in held):
+                raise refusal(optimizer, "it wraps another optimizer, which fs.init may take")
+            if any((each if type(each) is int else id(each)) in params for each in held):
+                raise refusal(optimizer, f"it keeps parameters outside its groups, in {name!r}")
+        if any(group.get("differentiable") for group in self.groups):
+            raise refusal(optimizer, "it has differentiable=True")
+        if hasattr(optimizer, "eval") and not self.has_modes:
+            raise refusal(optimizer, "its `eval` may change the weights")
+        self._check_no_hooks()
+
+    def _check_no_hooks(self) -> None:
+        """Private: the dicts of step hooks, and the mark on a scheduler's wrapper of `step`."""
+        optimizer, own = self.optimizer, vars(self.optimizer)
+        replaced = "step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")
+        if replaced or own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"):
+            raise ValueError(
+                f"This {type(optimizer).__name__} has step hooks or a replaced `step`, which "
+                "funcshard would not run. Remove them, and call that code around the step."
+            )
+
+    def take_over(self) -> None:
+        """Call this once the state has been made."""
+        # Private: a scheduler warns unless the optimizer's own `step` has set this.
+        vars(self.optimizer)["_opt_called"] = True
+        states = self.optimizer.state.values()
+        if type(self.optimizer) is torch.optim.Adagrad and not any(s["step"] for s in states):
+            self.optimizer.state.clear()  # Its constructor fills a full-sized copy.
+            self._had_state = False
+
+    def _has_state(self) -> bool:
+        return any(self.optimizer.state.values())
+
+    def _is_still(self, group: Group) -> bool:
+        return type(self.optimizer) is torch.optim.SGD and not group["momentum"]
+
+    def _fixed_now(self) -> list[list[Any]]:
+        keys = _FIXED if self.is_built_in else ()
+        return [[len(group["params"]), *map(group.get, keys)] for group in self.groups]
+
+    def check_unchanged(self) -> None:
+        self._check_no_hooks()
+        if self._fixed_now() != self._fixed:
+            raise ValueError(
+                f"The optimizer's groups, or one of {listing(_FIXED)}, changed after fs.init. Give "
+                "it all parameters at the start, and unfreeze them with fs.set_trainable."
+            )
+        if any(s and group["momentum"] for s, group in zip(self._still, self.groups, strict=True)):
+            raise ValueError(
+                "This SGD had no momentum at fs.init, so the state has no buffer for it. Give it "
+                "one, or make the scheduler, before fs.init."
+            )
+        if not self._had_state and self._has_state():
+            raise ValueError(
+                "The optimizer was stepped or loaded after fs.init, but its state lives in the "
+                "State. Call its `load_state_dict` before fs.init, and never its `step`."
+            )
+
+    def settings(self) -> dict[str, Any]:
+        """What the ranks must agree on, beyond the rules' schedules."""
+        groups = [] if self.is_built_in else enumerate(self.groups)
+        return {
+            f"{'.'.join(map(str, path))} of group {index}": value
+            for index, group in groups
+            for path, value in zip(*optree.tree_flatten_with_path(options(group))[:2], strict=True)
+            if isinstance(value, int | float)
+        }
+
+    def first_group_state(self) -> GroupState:
+        keys = (*_SCHEDULE_FREE_KEPT, "train_mode") if self.has_modes else prodigy.KEPT
+        groups = self.groups if self.has_modes or self.is_prodigy else []
+        return tuple({key: group[key] for key in keys} for group in groups)
+
+    def advance(
+        self, state: GroupState, total: prodigy.Total
+    ) -> tuple[dict[Rule, dict[str, float]], GroupState]:
+        """Each rule's numbers for this update, and the group state after it."""
+        groups = [group | kept for group, kept in zip(self.groups, state, strict=True)]
+        if self.is_prodigy:
+            numbers, kept = prodigy.advance(groups, total)
+            return dict.fromkeys(self.index_of, numbers), (kept,) * len(groups)
+        if not all(group["train_mode"] for group in groups):
+            raise ValueError("A schedule-free optimizer steps in train mode. Call its `train()`.")
+        # These numbers depend on no gradient, so a step without parameters gives the next ones.
+        empty = stand_in(self.optimizer, [for_training(g, [], float(g["lr"])) for g in groups])
+        empty.step()
+        pairs = zip(empty.param_groups, state, strict=True)
+        after = tuple({key: _plain(group[key]) for key in kept} for group, kept in pairs)
+        numbers_of = [{key: kept[key] for key in _SCHEDULE_FREE_KEPT} for kept in state]
+        return {rule: numbers_of[index] for rule, index in self.index_of.items()}, after
+
+    def show(self, state: GroupState) -> None:
+        """Copy `state` into the groups, where users log it from."""
+        for group, kept in zip(self.groups, state, strict=False):
+            group.update(kept)
+
+    def mode_differs(self, state: GroupState) -> bool:
+        return self.has_modes and state[0]["train_mode"] != self.groups[0]["train_mode"]
+
+    def switch_mode(
+        self, state: GroupState, leaves: Iterable[tuple[Rule, Tensor, dict[str, Tensor]]]
+    ) -> GroupState:
+        """Do to `leaves` what `train()` or `eval()` would have done to the module's parameters."""
+        pairs = zip(self.groups, state, strict=True)
+        other = stand_in(self.optimizer, [group | kept | {"params": []} for group, kept in pairs])
+        for rule, weights, moments in leaves:
+            other.param_groups[self.index_of[rule]]["params"].append(weights)
+            other.state[weights] = moments
+        other.train() if (mode := self.groups[0]["train_mode"]) else other.eval()
+        return tuple(kept | {"train_mode": mode} for kept in state)
+
+
+def options(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _is_in(names: set[str], name: str, leaf: Tensor) -> bool:
+    return name in names
+
+
+def _named(groups: Sequence[Group], leaves: Mapping[str, Tensor]) -> list[dict[str, nn.Parameter]]:
+    names = {id(leaf): name for name, leaf in leaves.items()}
+    if foreign := [p for group in groups for p in group["params"] if id(p) not in names]:
+        raise ValueError(
+            f"The optimizer has {len(foreign)} parameters that are not the model's, of the shapes "
+            f"{listing((tuple(p.shape) for p in foreign), 3)}. Build it from this very model, or "
+            "put all that it trains into one module, such as an nn.ModuleDict."
+        )
+    return [{names[id(param)]: param for param in group["params"]} for group in groups]

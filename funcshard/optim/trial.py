@@ -1,0 +1,97 @@
+"""Finding out that a `torch.optim` class would give other results when it is sharded.
+
+It is run as usual on two small parameters, and then as funcshard runs it. A class that takes a
+norm over all its parameters, or needs a closure, shows that here and not in training.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcshard.functional.randomness import seeded
+from funcshard.optim.classes import for_training, refusal, stand_in
+from funcshard.optim.prodigy import Piece
+from funcshard.optim.rule import Step, checked_update
+from funcshard.optim.torch_optimizer import TorchOptimizer
+
+_SCALES = [(1.0, 1.0), (1e3, 1.0), (1e-3, 1.0), (1.0, 1e3)]
+"""Of the two gradients at each step. Large ones set off any clipping."""
+_MOST = 64
+"""Elements along a dimension. A matrix of that size gets 8-bit state."""
+
+
+def check_class(source: TorchOptimizer, trainable: Collection[str], device: torch.device) -> None:
+    if source.is_built_in:
+        return
+    firsts = [[p for name, p in group.items() if name in trainable][:1] for group in source.params]
+    # Groups of one class rarely differ in kind, and a model may have one for each layer.
+    for index, [param] in [pair for pair in enumerate(firsts) if pair[1]][:4]:
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                usual, sharded = (_run(way, source, index, param, device) for way in _WAYS)
+        except Exception as error:
+            if str(error).startswith(type(source.optimizer).__name__ + " cannot"):
+                raise
+            cause = f"a step on dense gradients, without a closure, raised {error!r:.200}"
+            raise refusal(source.optimizer, cause) from error
+        if not torch.allclose(usual, sharded, rtol=1e-3, atol=1e-3 * float(usual.abs().max())):
+            raise refusal(source.optimizer, "its update of one parameter depends on the others")
+
+
+def _run(
+    way: Callable[[Any, list[nn.Parameter]], Callable[[], None]],
+    source: TorchOptimizer,
+    index: int,
+    like: Tensor,
+    device: torch.device,
+) -> Tensor:
+    """How far the weights move."""
+    with seeded(device):
+        shape = [min(size, _MOST if dim < 2 else 3) for dim, size in enumerate(like.shape)]
+        # Small weights, so that even Prodigy's first steps are not lost in rounding.
+        start, grads = torch.randn(2, 2, *shape, device=device) * 1e-2
+        params = [nn.Parameter(weights.clone()) for weights in start]
+        for param in params:
+            vars(param).update(vars(like))
+        step = way(stand_in(source.optimizer, [for_training(source.groups[index], params, 0.5)]), params)
+        for scales in _SCALES:
+            for param, grad, scale in zip(params, grads, scales, strict=True):
+                param.grad = grad * (100 * scale)
+            step()
+        return torch.stack([*params]) - start
+
+
+def _as_usual(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
+    return optimizer.step
+
+
+def _as_sharded(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
+    source = TorchOptimizer(optimizer, {str(place): param for place, param in enumerate(params)})
+    rule, kept, count = next(iter(source.index_of)), source.first_group_state(), 0
+
+    def form(tensor: Any) -> Tensor:
+        return tensor.detach().view(-1) if rule.elementwise else tensor.detach()
+
+    states = [rule.init(form(param)) for param in params]
+
+    def step() -> None:
+        nonlocal kept, count
+        pieces = [
+            Piece(0, form(param), form(param.grad), state, not count, 0)
+            for param, state in zip(params, states, strict=True)
+        ]
+        numbers, count = {rule: dict[str, float]()}, count + 1
+        if kept:
+            numbers, kept = source.advance(kept, lambda f: torch.add(*map(f, pieces)).tolist())
+        for _, param, grad, state, *_ in pieces:
+            told = Step(0.5, count, count - 1, numbers[rule])
+            new, after = checked_update(rule, param.clone(), grad, state, told)
+            param.copy_(new)
+            state.update({key: after[key].to(old) for key, old in state.items()})
+
+    return step
+
+
+_WAYS = _as_usual, _as_sharded
