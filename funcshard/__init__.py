@@ -5,6 +5,7 @@ import sys
 from funcshard import optim
 from funcshard.checkpoint.export import export, to_module
 from funcshard.checkpoint.load import load, read_metadata
+from funcshard.checkpoint.posthoc import posthoc_ema
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.save import save
 from funcshard.data.batch import Microbatches, shard_batch
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "optim",
     "plan",
+    "posthoc_ema",
     "profile",
     "rank",
     "read_metadata",

@@ -4,7 +4,14 @@ import gc
 import importlib
 
 gc.disable()  # The server only forks, and its children need not search these modules for garbage.
-for name in ("architectures", "quantised", "test_export", "test_faults", "test_jobs"):
+for name in (
+    "architectures",
+    "quantised",
+    "test_export",
+    "test_faults",
+    "test_jobs",
+    "test_torch_optim",
+):
     importlib.import_module(f"tests.{name}")
 importlib.import_module("torch.distributed.tensor")
 gc.freeze()

@@ -30,7 +30,7 @@ both_transports = pytest.mark.parametrize("transport", ["peer", "collective"])
         ({"seed": 1.5}, ValueError, "seed must be an integer"),
         ({"bucket_size": 0}, ValueError, "bucket_size"),
         ({"timeout": 0}, ValueError, "timeout"),
-        ({"optimizer": torch.optim.SGD(mlp().parameters())}, TypeError, r"fs\.optim\.adamw"),
+        ({"optimizer": torch.optim.SGD}, TypeError, r"fs\.optim\.adamw"),
         ({"precision": fs.Precision(keep_fp32="norm*")}, ValueError, "matches no parameter"),
     ],
 )

@@ -101,11 +101,12 @@ def test_the_tour_finds_the_wrong_labels_and_recovers(kernel):
 
 def test_diffusion_learns_on_live_ranks_and_recovers(kernel):
     diffusion = Notebook("diffusion", kernel, STEPS=40)
-    assert diffusion.pictures == 3
+    assert diffusion.pictures == 4
     kernel.run("""
         assert len(losses) == 81 and losses[-10:].mean() < 0.7 * losses[0]
         assert ranks.pull("fs.world_size()") == 2
         assert ranks.pull("state.ema")["label.weight"].any()
+        assert abs(posthoc[0.1] / measured[0.1] - 1) < 1e-4 < abs(posthoc[0.2] / measured[0.1] - 1)
     """)
 
     train, look, unfreeze, plot = "%px state = fit", "def show_samples", "set_trainable", "axvline"

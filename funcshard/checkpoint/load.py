@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,12 +24,14 @@ from funcshard.checkpoint.modules import (
     warn_of_custom_code,
 )
 from funcshard.checkpoint.objects import read_objects
+from funcshard.checkpoint.param_groups import load_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts, stored_states
 from funcshard.checkpoint.shards import Reader
 from funcshard.checkpoint.undo import Undo
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import first_loss_scale
 from funcshard.functional.slots import Tree
+from funcshard.optim.ema import exponents_of
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
@@ -95,6 +98,9 @@ def load(
             undo.touching(name)
             with blaming(name, parts.named):
                 commits[name] = _prepare(readers[name], old, donate)
+                # A look at an old checkpoint must not turn back the rates of a run that goes on.
+                resumes = donate or bool(parts.objects) or not old.step
+                load_groups(folder, readers[name].manifest, old, on_failure, resumes)
         for name, part in parts.objects.items():
             undo.touching(name)
             with blaming(name):
@@ -170,10 +176,23 @@ def _open(folder: Path, stored: Manifest, old: Storage) -> Reader:
 
 
 def _report_ema(folder: Path, manifest: Manifest, config: Config) -> None:
-    if manifest.tree("ema") and config.ema is None:
-        logger.warning("The EMA in %s is not loaded, since `like` keeps none.", folder)
-    elif manifest.trained and not manifest.tree("ema") and config.ema is not None:
-        logger.warning("%s has no EMA, so the average starts from its weights.", folder)
+    stored, exponents = manifest.averages(), exponents_of(config.averages)
+    for name in dict.fromkeys([*stored, *config.averages]) if manifest.trained else ():
+        label = "EMA" if name == "ema" else f"EMA {name!r}"
+        if name not in config.averages:
+            lack = "none of that name" if config.averages else "none"
+            logger.warning(
+                "The %s in %s is not loaded, since `like` keeps %s.", label, folder, lack
+            )
+        elif name not in stored:
+            logger.warning("%s has no %s, so the average starts from its weights.", folder, label)
+        elif name in exponents and not math.isclose(
+            exponents[name], manifest.exponents.get(name, -1)
+        ):
+            message = (
+                "The %s in %s has another length, so fs.posthoc_ema would misread it from now on."
+            )
+            logger.warning(message, label, folder)
 
 
 def _progress(saved: Progress, config: Config) -> Progress:
@@ -227,7 +246,7 @@ def _fill(storage: Storage, reader: Reader, buffers: Tree) -> None:
         if key in reader.manifest.tensors:
             reader.read(key, shard.first_row, shard.tensor)
         else:
-            shard.tensor.copy_(shards[key.replace("ema/", "trainable/", 1)].tensor)
+            shard.tensor.copy_(shards["trainable/" + key.partition("/")[2]].tensor)
     storage.start(buffers, {name: leaf.step for name, leaf in reader.manifest.trained.items()})
 
 

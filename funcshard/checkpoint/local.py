@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import Entry, moment_key
+from funcshard.checkpoint.manifest import Entry, average_tree, moment_key
 from funcshard.parallel.layout import Layout
 from funcshard.state.storage import Storage
 from funcshard.weights.writing import chunks
@@ -41,7 +41,7 @@ def trained_shards(storage: Storage) -> dict[str, LocalShard]:
     for name in storage.names:
         group = storage.group_of[name]
         buffers = {f"trainable/{name}": group.master}
-        buffers |= {f"{key}/{name}": buffer for key, buffer in group.averages.items()}
+        buffers |= {f"{average_tree(key)}/{name}": flat for key, flat in group.averages.items()}
         buffers |= {moment_key(name, key): buffer for key, buffer in group.moments.items()}
         for key, buffer in buffers.items():
             shards[key] = _sharded(group.layout, name, group.shard(name, buffer))

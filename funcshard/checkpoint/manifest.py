@@ -114,9 +114,17 @@ class Manifest(Part):
     omitted: dict[str, Omitted]
     late: tuple[str, ...] = ()
     """The buffers that the module did not have before its forward ran."""
+    param_groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The settings in a torch optimizer's groups, which its scheduler has changed."""
+    exponents: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Those of the power-function averages, by name."""
+
+    def averages(self) -> list[str]:
+        trees = dict.fromkeys(key.partition("/")[0] for key in self.tensors)
+        return [tree.removeprefix("ema:") for tree in trees if tree.partition(":")[0] == "ema"]
 
     def tree(self, field: str) -> dict[str, Entry]:
-        """The entries of `"trainable"`, `"frozen"`, `"buffers"` or `"ema"`, by leaf."""
+        """The entries of `"trainable"`, `"frozen"`, `"buffers"` or an average, by leaf."""
         pairs = ((key.partition("/"), entry) for key, entry in self.tensors.items())
         return {name: entry for (tree, _, name), entry in pairs if tree == field}
 
@@ -182,7 +190,12 @@ def _state_fields(manifest: Manifest) -> dict[str, Any]:
     fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
     fields |= {"late": manifest.late} if manifest.late else {}
     fields |= {"schedules": progress.schedules} if progress.schedules else {}
-    return fields
+    optional = {
+        "param_groups": manifest.param_groups,
+        "group_state": progress.group_state,
+        "exponents": manifest.exponents,
+    }
+    return fields | {name: value for name, value in optional.items() if value}
 
 
 def _lines(value: Any, depth: int, indent: str = "") -> str:
@@ -273,7 +286,9 @@ def _decode(fields: dict[str, Any]) -> Manifest:
     scale, attributes = fields["loss_scale"], fields["notes"]
     _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
     _require(all(type(v) in _SCALARS for row in attributes.values() for v in row.values()), "notes")
-    counts = {name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")}
+    counts: dict[str, Any] = {
+        name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")
+    }
     counts["seed"] = _integer(fields, "seed", 0, math.inf)
     tensors = {
         key: Entry(*_form(key, row), _integer(row, "rows"))
@@ -283,10 +298,17 @@ def _decode(fields: dict[str, Any]) -> Manifest:
         _require(entry.rows * shards >= (entry.shape[0] if entry.shape else 1), f"rows of {key}")
     schedules = schedule.with_latest({}, fields.get("schedules", {}))
     _require(all(map(schedule.parse, schedules.values())), "schedules")
+    groups, kept = (list(map(dict, fields.get(f, ()))) for f in ("param_groups", "group_state"))
+    _require(all(type(v) in _SCALARS for row in kept for v in row.values()), "group_state")
+    exponents = {name: float(value) for name, value in fields.get("exponents", {}).items()}
+    _require(all(0 <= value < math.inf for value in exponents.values()), "exponents")
+    progress = Progress(loss_scale=scale, attributes=attributes, schedules=schedules, **counts)
     manifest = Manifest(
         id=fields["id"],
         shards=shards,
-        progress=Progress(loss_scale=scale, attributes=attributes, schedules=schedules, **counts),
+        progress=dataclasses.replace(progress, group_state=tuple(kept)),
+        param_groups=groups,
+        exponents=exponents,
         metadata=fields["metadata"],
         trained={
             name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))
@@ -304,13 +326,15 @@ def _decode(fields: dict[str, Any]) -> Manifest:
 
 
 def _check_complete(manifest: Manifest) -> None:
-    trainable, frozen, ema = map(manifest.tree, ("trainable", "frozen", "ema"))
+    trainable, frozen = map(manifest.tree, ("trainable", "frozen"))
     _require(trainable.keys() == manifest.trained.keys(), "trained")
     leaves = [*trainable, *frozen, *manifest.omitted]
     _require(len(set(leaves)) == len(leaves), "omitted")
-    _require(not ema or ema.keys() == trainable.keys(), "ema")
+    for tree in map(average_tree, manifest.averages()):
+        _require((average := manifest.tree(tree)).keys() == trainable.keys(), tree)
+        for name, entry in average.items():
+            _require(entry.shape == trainable[name].shape, f"shape of {tree}/{name}")
     for name, trained in manifest.trained.items():
-        _require(not ema or ema[name].shape == trainable[name].shape, f"shape of ema/{name}")
         for key in trained.state:
             _require(moment_key(name, key) in manifest.tensors, f"state of {name}")
 
@@ -334,6 +358,11 @@ def renamed(manifest: Manifest, rename: Callable[[str], str]) -> Manifest:
         tensors={key(old): entry for old, entry in manifest.tensors.items()},
         late=tuple(map(rename, manifest.late)),
     )
+
+
+def average_tree(name: str) -> str:
+    """What the keys of an average start with."""
+    return name if name == "ema" else f"ema:{name}"
 
 
 def moment_key(name: str, key: str) -> str:

@@ -16,10 +16,12 @@ from funcshard.checkpoint.local import fingerprints, replicated, trained_shards,
 from funcshard.checkpoint.manifest import Manifest, Omitted, PartsManifest, SavedObject, Trained
 from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_code
 from funcshard.checkpoint.objects import plan_object
+from funcshard.checkpoint.param_groups import saved_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts
 from funcshard.functional.messages import check_flag, listing
 from funcshard.functional.precision import templates
 from funcshard.functional.select import Selector, as_predicate, select, unmatched
+from funcshard.optim.ema import exponents_of
 from funcshard.parallel.world import check_not_rehearsing
 from funcshard.runtime.interrupts import being_handled
 from funcshard.runtime.tracebacks import filtered
@@ -191,6 +193,8 @@ def _plan(
         trained={name: _trained(storage, name) for name in storage.names},
         omitted=omitted,
         tensors=entries,
+        param_groups=saved_groups(storage),
+        exponents=exponents_of(storage.config.averages),
         late=tuple(sorted(storage.buffers.keys() - storage.model.slots.buffer_names)),
     )
     mine = (key for key, entry in entries.items() if entry.piece(shard_group.index)[1].numel())

@@ -38,7 +38,15 @@ def _coefficients(rule: FusedAdamW, step: Step) -> list[float]:
     correction = (1 - rule.beta2**step.count) ** -0.5
     l2, shrink = (rule.weight_decay, 1) if rule.coupled else (0, 1 - step.lr * rule.weight_decay)
     moments = 1 - rule.beta1, rule.beta2, 1 - rule.beta2
-    return [sign, *moments, correction, rule.eps, shrink, step.lr / (1 - rule.beta1**step.count), l2]
+    return [
+        sign,
+        *moments,
+        correction,
+        rule.eps,
+        shrink,
+        step.lr / (1 - rule.beta1**step.count),
+        l2,
+    ]
 
 
 class Settings(NamedTuple):

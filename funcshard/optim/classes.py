@@ -59,13 +59,15 @@ def _numbers_in(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(state: Any) -> dict[str, Any]:
-    """A leaf's state by path, with each tensor subclass, such as torchao's, as its inner tensors."""
+    """A leaf's state by path. A tensor subclass, such as torchao's, gives its inner tensors."""
     paths, values, _ = optree.tree_flatten_with_path(state)
-    flat = {}
+    flat: dict[str, Any] = {}
     for path, value in zip(paths, values, strict=True):
         key = ".".join(map(str, path))
         if hasattr(value, "__tensor_flatten__"):
-            flat |= {f"{key}.{name}": getattr(value, name) for name in value.__tensor_flatten__()[0]}
+            flat |= {
+                f"{key}.{name}": getattr(value, name) for name in value.__tensor_flatten__()[0]
+            }
         elif isinstance(value, Tensor | int | float) and key != "step":
             flat[key] = value
     return flat
@@ -93,7 +95,7 @@ def _unflatten(template: Any, flat: LeafState, count: int) -> Any:
             return flat[key]
         if not isinstance(like, int | float):
             return like
-        value = flat[key].item()
+        value = float(flat[key])
         return type(like)(value) if value.is_integer() else value
 
     return optree.tree_map_with_path(restore, template)
@@ -161,7 +163,7 @@ class ClassRule:
     ) -> tuple[Tensor, LeafState]:
         before = _unflatten(self._template(param), state, step.count - 1) if step.count > 1 else {}
         param, after = self._step(param, grad, before, step)
-        if float(after.get("step", step.count)) != step.count:
+        if not self._elementwise and float(after.get("step", step.count)) != step.count:
             raise refusal(self._optimizer, "its 'step' is not the number of a parameter's updates")
         return param, as_tensors(flatten(after))
 

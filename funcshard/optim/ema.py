@@ -60,6 +60,11 @@ def exponent_of(length: float) -> float:
     return float(np.roots([1, 7, 16 - inverse, 12 - inverse]).real.max())
 
 
+def exponents_of(averages: Mapping[str, EMA]) -> dict[str, float]:
+    decays = ((name, ema.decay) for name, ema in averages.items())
+    return {name: decay.exponent for name, decay in decays if isinstance(decay, PowerDecay)}
+
+
 Averages = EMA | Mapping[str, EMA]
 
 

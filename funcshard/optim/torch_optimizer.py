@@ -1,5 +1,6 @@
 """A `torch.optim.Optimizer` as a partition of rules, which read its groups at every step."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from funcshard.functional.messages import listing
 from funcshard.optim import prodigy, rules
-from funcshard.optim.classes import ClassRule, Group, for_training, refusal, stand_in
+from funcshard.optim.classes import ClassRule, Group, flatten, for_training, refusal, stand_in
 from funcshard.optim.rule import Partition, Rule
 
 GroupState = tuple[dict[str, Any], ...]
@@ -103,10 +104,15 @@ class TorchOptimizer:
 
     def _check_class(self) -> None:
         optimizer = self.optimizer
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise refusal(optimizer, "its step needs a closure")
         params = {id(p) for group in self.groups for p in group["params"]}
         for name, value in vars(optimizer).items():
-            keys = list(value) if isinstance(value, dict | set) else []
-            held = optree.tree_leaves([value, keys]) if name not in ("param_groups", "state") else []
+            inside: Any = [value, list(value) if isinstance(value, dict | set) else []]
+            held: list[Any] = (
+                optree.tree_leaves(inside) if name not in ("param_groups", "state") else []
+            )
             if any(isinstance(each, torch.optim.Optimizer) for each in held):
                 raise refusal(optimizer, "it wraps another optimizer, which fs.init may take")
             if any((each if type(each) is int else id(each)) in params for each in held):
@@ -121,7 +127,11 @@ class TorchOptimizer:
         """Private: the dicts of step hooks, and the mark on a scheduler's wrapper of `step`."""
         optimizer, own = self.optimizer, vars(self.optimizer)
         replaced = "step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")
-        if replaced or own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"):
+        if (
+            replaced
+            or own.get("_optimizer_step_pre_hooks")
+            or own.get("_optimizer_step_post_hooks")
+        ):
             raise ValueError(
                 f"This {type(optimizer).__name__} has step hooks or a replaced `step`, which "
                 "funcshard would not run. Remove them, and call that code around the step."
@@ -168,9 +178,9 @@ class TorchOptimizer:
         """What the ranks must agree on, beyond the rules' schedules."""
         groups = [] if self.is_built_in else enumerate(self.groups)
         return {
-            f"{'.'.join(map(str, path))} of group {index}": value
+            f"the {key} of group {index}": value
             for index, group in groups
-            for path, value in zip(*optree.tree_flatten_with_path(options(group))[:2], strict=True)
+            for key, value in flatten(options(group)).items()
             if isinstance(value, int | float)
         }
 

@@ -55,7 +55,9 @@ def _run(
         params = [nn.Parameter(weights.clone()) for weights in start]
         for param in params:
             vars(param).update(vars(like))
-        step = way(stand_in(source.optimizer, [for_training(source.groups[index], params, 0.5)]), params)
+        step = way(
+            stand_in(source.optimizer, [for_training(source.groups[index], params, 0.5)]), params
+        )
         for scales in _SCALES:
             for param, grad, scale in zip(params, grads, scales, strict=True):
                 param.grad = grad * (100 * scale)

@@ -321,7 +321,9 @@ class Storage:
             for n, g in compress(self.group_of.items(), counts)
         )
         with held():
-            progress = replace(progress, group_state=source.switch_mode(progress.group_state, leaves))
+            progress = replace(
+                progress, group_state=source.switch_mode(progress.group_state, leaves)
+            )
             self._outcome, self._switched = self._outcome._replace(progress=progress), True
 
     def edited(self) -> bool:
@@ -332,7 +334,11 @@ class Storage:
     def edits(self) -> str:
         """What this rank tells the others of its edits. It is empty if there are none."""
         found = self._found()
-        return digest(sorted(found.items())) if found or self._switched or self._plain_views.handed_out else ""
+        return (
+            digest(sorted(found.items()))
+            if found or self._switched or self._plain_views.handed_out
+            else ""
+        )
 
     def _trackers(self) -> list[Edits]:
         return [each for each in (self._edits, self.frozen.edits, self._buffer_edits) if each]

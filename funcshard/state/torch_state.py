@@ -23,7 +23,9 @@ def as_rules(
     return source.partition, source
 
 
-def held_by(source: TorchOptimizer | None, names: list[str], selector: Selector | None) -> list[str]:
+def held_by(
+    source: TorchOptimizer | None, names: list[str], selector: Selector | None
+) -> list[str]:
     """As in plain PyTorch, a parameter that the optimizer does not have stays as it is."""
     if source is None:
         return names

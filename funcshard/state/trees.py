@@ -92,8 +92,9 @@ def _check_leaves(model: ModelSpec, trees: Trees, averages: dict[str, Tree]) -> 
     late = [name for name in trees.buffers if model.slots.may_be_late(name)]
     check_names("The `buffers`", trees.buffers, [*model.slots.buffer_names, *late])
     emas = [("ema", tree) for tree in averages.values()]
-    for field, keyed in [("opt_state", trees.opt_state), *emas]:
-        if odd := (keyed or {}).keys() - trees.trainable.keys():
+    keyed: list[tuple[str, Iterable[str]]] = [("opt_state", trees.opt_state or ()), *emas]
+    for field, keys in keyed:
+        if odd := set(keys) - trees.trainable.keys():
             raise ValueError(
                 f"`{field}` has leaves that are not trainable: {listing(sorted(odd))}."
             )

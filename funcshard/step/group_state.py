@@ -42,7 +42,7 @@ def _total(
         apart = np.arange(len(layout)) * (source.groups[index]["slice_p"] > 1)
         traits = np.vstack([apart, counts[leaves] == 0, totals.usage[:, leaves]])
         labels = np.unique(traits, axis=1, return_inverse=True)[1]
-        for leaf, span in slices(group, labels, totals.usage[:, leaves].any(axis=0)):
+        for leaf, span in slices(group, labels, totals.usage[:, leaves].sum(axis=0) > 0):
             param, number = group.master[span], leaves.start + leaf
             grad = gradients.shards[group][span].to(group.key.master) * scalars.factor
             state = {key: buffer[span] for key, buffer in group.moments.items()}
