@@ -9,7 +9,7 @@ from pathlib import Path
 import funcshard
 
 LAYERS = [
-    {"notebook"},
+    {"integrations", "notebook"},
     {"launcher"},
     {"checkpoint"},
     {"step"},
@@ -35,7 +35,7 @@ def imports():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for parts in (f"{prefix}{name.name}".split(".") for name in node.names):
-                    if parts[0] == "funcshard":
+                    if parts[0] == "funcshard" and parts[1:]:
                         yield file.relative_to(root), parts[1], node in lazy
 
 
@@ -50,6 +50,7 @@ def test_no_folder_imports_from_one_above_or_beside_it():
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():
     heavy = {"triton", "torch.distributed.tensor", "funcshard.notebook", "IPython"}
+    heavy |= {"transformers", "lightning", "bitsandbytes", "torchao"}
     code = f"import funcshard, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60).strip() == b"set()"
 

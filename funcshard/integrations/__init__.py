@@ -1,0 +1,1 @@
+"""Other libraries' trainers, on funcshard. `import funcshard` loads none of these."""
