@@ -1,20 +1,11 @@
 """A tiny Llama, quantised by the real libraries, with peft's adapters."""
 
-import sys
 from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torchao import quantization as ao
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, TorchAoConfig
-
-# On some CPUs, bitsandbytes would ask the Hub for a kernel as it is imported.
-_kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None
-import bitsandbytes as bnb  # noqa: E402, F401
-
-del sys.modules["kernels"]
-sys.modules.update({"kernels": _kernels} if _kernels else {})
-
-from torchao import quantization as ao  # noqa: E402
 
 CONFIG = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 CONFIG |= {"num_attention_heads": 2, "use_cache": False}

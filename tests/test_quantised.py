@@ -4,12 +4,14 @@ import gc
 import json
 import weakref
 
+import bitsandbytes as bnb
 import pytest
 import torch
 from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
+from torchao import quantization as ao
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers import AutoHfQuantizer
 
@@ -18,7 +20,7 @@ from examples.lora import free_own_weights
 from funcshard.functional import quantised
 from tests.plain import Plain, assert_identical, sgd_pair
 from tests.pool import run_on
-from tests.quantised import FORMATS, ao, bnb, load, loss_fn, save_base, tokens, with_adapters
+from tests.quantised import FORMATS, load, loss_fn, save_base, tokens, with_adapters
 
 PARAMS = {"shard": "params", "transport": "collective"}
 
@@ -123,9 +125,10 @@ def test_a_run_resumes_at_another_world_size_and_exports_its_adapter(base, kind,
     assert_close(exported(tokens(9)).logits, plain.model(tokens(9)).logits)
 
 
-def test_a_checkpoint_of_another_base_or_format_is_refused(base, tmp_path):
+def test_a_checkpoint_of_another_base_or_format_is_refused(base, tmp_path, caplog):
     state = init(with_adapters(load(base, "nf4")))
     fs.save(state, tmp_path, frozen=False)
+    assert "_save_to_state_dict" not in caplog.text
     with pytest.raises(ValueError, match=r"another model.*fp4_map"):
         fs.load(tmp_path, like=init(with_adapters(load(base, "fp4"))))
     state.frozen[next(name for name in state.frozen if name.endswith("absmax"))].mul_(2)

@@ -11,6 +11,8 @@ from torch import nn
 
 # Theirs read old files or handle wrappers. A name that is missed for that is reported anyway.
 _LIBRARIES = frozenset({"diffusers", "peft", "torch", "torchvision", "transformers"})
+# Its layers store and load the scales, which are leaves of a state.
+_QUANTISED_LAYERS = "bitsandbytes.nn.modules"
 
 
 class Side(NamedTuple):
@@ -29,7 +31,7 @@ def custom_code(model: nn.Module, side: Side) -> list[str]:
     """The names of the methods and hooks that are the user's."""
     functions = (_unwrapped(f) for module in model.modules() for f in _functions(module, side))
     own = (f for f in functions if str(f.__module__).partition(".")[0] not in _LIBRARIES)
-    return list(dict.fromkeys(f.__qualname__ for f in own))
+    return list(dict.fromkeys(f.__qualname__ for f in own if f.__module__ != _QUANTISED_LAYERS))
 
 
 def _functions(module: nn.Module, side: Side) -> Iterator[Any]:
