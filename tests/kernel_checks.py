@@ -39,6 +39,7 @@ class Leaf(NamedTuple):
     eps: float = 1e-3
     weight_decay: float = 0.1
     maximize: bool = False
+    coupled: bool = False
 
 
 def wide(dtype):
@@ -172,7 +173,7 @@ def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
 
 def _plain_adamw(leaf, weights, grad, exp_avg, exp_avg_sq):
     weights.grad = grad.to(weights) * FACTOR
-    optimizer = torch.optim.AdamW(
+    optimizer = (torch.optim.Adam if leaf.coupled else torch.optim.AdamW)(
         [weights],
         leaf.lr,
         (leaf.beta1, leaf.beta2),

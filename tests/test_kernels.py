@@ -18,6 +18,7 @@ leaves = st.builds(
     gap=st.sampled_from([0, 0, 16, 3]),
     count=st.sampled_from([1, 0, 2, 1000]),
     maximize=st.booleans(),
+    coupled=st.booleans(),
     lr=st.sampled_from([0.01, 0.1, 0.0]),
     beta1=st.sampled_from([0.9, 0.3, 0.0]),
     beta2=st.sampled_from([0.999, 0.5]),

@@ -21,6 +21,7 @@ from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.shards import Reader
 from funcshard.functional.messages import listing
 from funcshard.optim.ema import exponent_of
+from funcshard.parallel.world import rank
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
@@ -63,7 +64,7 @@ def posthoc_ema(
     mix = np.linalg.lstsq(gram, overlap)[0]
     mix /= mix.sum()  # Or what the weights have had in common all along would be scaled.
     error = (1 + (mix @ gram @ mix - 2 * mix @ overlap) / _inner(wanted, wanted).item()).clip(0)
-    if error**0.5 > _POOR_FIT:
+    if error**0.5 > _POOR_FIT and rank() == 0:
         logger.warning(
             "These %d saved averages give the weighting of length %g only to within %.0f%%. Save "
             "more often, or track a length closer to it.",

@@ -9,6 +9,7 @@ import torch
 
 from tests.gpu import checks, graphs
 from tests.gpu.checkpoints import checkpoint
+from tests.gpu.optimizers import torch_optimizer
 from tests.interpreter import INTERPRET
 from tests.kernel_checks import DTYPES
 from tests.plain import LEVELS
@@ -91,7 +92,7 @@ def _one_process(no_cuda=None):
     cases += [Case(graphs.compiled_blocks, (engine,), no_cuda) for engine in ENGINES]
     cases += [Case(graphs.padding_mask, ()), Case(graphs.shared_pool, (), no_cuda)]
     cases += [Case(graphs.replay, ("adamw", "func", options)) for options in ({}, _OFFLOAD)]
-    return cases + _captured({}, None, no_cuda)
+    return cases + _captured({}, None, no_cuda) + _torch_optimizers({}, None, True)
 
 
 def _several_ranks(backend, no_peer=None, no_cuda=None):
@@ -105,6 +106,7 @@ def _several_ranks(backend, no_peer=None, no_cuda=None):
         cases.append(Case(checks.late_stream, (options,), skip))
         if shard != "optimizer":
             cases.append(Case(checkpoint, (options,), skip))
+            cases += _torch_optimizers(options, skip, backend == "nccl")
             cases.append(Case(checks.side_stream, (options,), skip or no_cuda))
             cases.append(Case(checks.recurrent, ("fp32", options), skip))
         cases += _large_models(options, skip, no_cuda)
@@ -124,6 +126,12 @@ def _captured(options, skip, no_cuda):
         Case(graphs.after_a_failure, (options,), skip),
         Case(graphs.replay_syncs, (options,), skip or no_cuda),
     ]
+
+
+def _torch_optimizers(options, skip, can_capture):
+    runs = [(name, False) for name in ("Adam", "SGD", "RMSprop", "NAdam", "Adafactor")]
+    runs += [(name, True) for name in ("Adam", "SGD", "RMSprop") if can_capture]
+    return [Case(torch_optimizer, (*run, options), skip) for run in runs]
 
 
 def _two_hosts():

@@ -34,6 +34,7 @@ def update_kernel(device, dtype):
         Leaf(2 * BLOCK + 16),
         Leaf(32, count=0),
         Leaf(0),
+        Leaf(48, coupled=True),
         Leaf(7, count=1000, lr=0.1, beta1=0.3),
         Leaf(2 * BLOCK + 5, gap=3, count=2, maximize=True, eps=1e-8),
     ]
