@@ -211,11 +211,9 @@ def test_muon_names_the_leaf_that_is_no_matrix():
         fs.init(Leaves(), muon())
 
 
-def test_a_torch_optimizer_is_refused():
+def test_a_torch_optimizer_is_no_part_of_a_partition():
     model = Leaves()
     optimizer = torch.optim.AdamW(model.parameters())
-    with pytest.raises(TypeError, match=r"fs\.optim\.adamw.*AdamW"):
-        fs.init(model, optimizer)
     with pytest.raises(TypeError, match=r"fs\.optim\.adamw.*AdamW"):
         partition({"*": optimizer})
 

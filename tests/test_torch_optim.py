@@ -18,6 +18,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import funcshard as fs
+from tests.capture import logged
 from tests.hostile import late_device, no_host_reads
 from tests.models import regression
 from tests.plain import assert_identical, snapshot
@@ -95,6 +96,7 @@ CASES = {
     "Rprop": case(optim.Rprop),
     "transformers": case(transformers.Adafactor, None),
     "bitsandbytes": case(bnb.optim.AdamW8bit, one_cycle, 2e-2, **ADAM),
+    "LAMB": case(bnb.optim.LAMB, **ADAM),
     "torchao": case(torchao.optim.AdamW8bit, decaying, 2e-2, **ADAM),
     "Prodigy": case(Prodigy, from_zero, d0=1e-3, use_bias_correction=True, d_coef=9, **DECAY),
     "sliced": case(Prodigy, d0=1e-3, slice_p=11, decouple=False, safeguard_warmup=True, d_coef=9),
@@ -285,6 +287,67 @@ class Counting(optim.SGD):
         super().step()
 
 
+class LayerWise(optim.SGD):
+    def step(self):
+        for index, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                param.data -= param.grad * group["lr"] * 0.5**index
+
+
+class Noisy(optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data += 0.1 * torch.randn_like(param)
+
+
+def marked(params):
+    optimizer = Noisy(params)
+    optimizer.state[params[0]]["kind"] = "special"
+    return optimizer
+
+
+@pytest.mark.ranks(2)
+def test_replicas_draw_the_same_noise():
+    model, mesh = Net(), torch.distributed.init_device_mesh("cpu", (2, 1))
+    state = fs.init(model, Noisy(model.parameters()), mesh=mesh)
+    torch.manual_seed(fs.rank())
+    state, _ = fs.train_step(loss)(state, regression(inputs=64), True)
+    with fs.bind(state) as bound:
+        moved = bound.first.bias - Net().first.bias
+    torch.distributed.broadcast(first := moved.clone(), 0)
+    assert torch.equal(first, moved)
+    assert moved.std() > 0.05
+
+
+def test_an_imported_state_leaves_the_optimizer():
+    run = Run("AdamW").steps([0]).shard()
+    assert not run.optimizer.state_dict()["state"]
+    with pytest.raises(RuntimeError, match="opt_state"):
+        run.optimizer.state.clear()
+    with logged() as messages:
+        run.shard()
+    assert "starts afresh" in messages[0]
+
+
+def test_a_checkpoint_of_other_groups_is_refused(tmp_path):
+    model = Net()
+    fs.save(fs.init(model, optim.AdamW(groups(model))), tmp_path)
+    for optimizer, message in [
+        (optim.AdamW(groups(model)[::-1]), "parameters, elements"),
+        (optim.Adam(groups(model)), "decoupled_weight_decay"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fs.load(tmp_path, like=fs.init(model, optimizer))
+
+
+def test_schedule_free_refuses_what_would_miss_its_average():
+    run = Run("schedule-free").shard().steps(range(2))
+    with pytest.raises(ValueError, match="eval"):
+        fs.set_trainable(run.state, "last.*")
+    with pytest.raises(RuntimeError, match="outside"), fs.bind(run.state):
+        run.optimizer.eval()
+
+
 def hooked(params):
     optimizer = optim.AdamW(params)
     optimizer.register_step_post_hook(print)
@@ -301,6 +364,8 @@ def hooked(params):
         (schedulefree.AdamWScheduleFreeReference, "Reference cannot be sharded.*eval"),
         (partial(optim.Adam, differentiable=True), "Adam cannot be sharded.*differentiable"),
         (hooked, "step hooks"),
+        (lambda p: LayerWise([{"params": p[:2]}, {"params": p[2:]}]), "LayerWise cannot"),
+        (marked, "holds kind"),
         (lambda params: optim.SGD([*params, torch.zeros(7)]), r"not the model's.*\(7,\)"),
     ],
 )

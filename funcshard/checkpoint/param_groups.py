@@ -1,5 +1,6 @@
 """The settings of a torch optimizer, which most schedulers keep nowhere else but in its groups."""
 
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,31 @@ import torch
 from torch import Tensor
 
 from funcshard.checkpoint.manifest import Manifest
+from funcshard.functional.messages import listing
 from funcshard.optim.classes import IMPLEMENTATION, Group
 from funcshard.optim.torch_optimizer import options
+from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
+
+logger = logging.getLogger("funcshard")
 
 
 def saved_groups(storage: Storage) -> list[dict[str, Any]]:
     """Their numbers and flags. Anything else, such as a function, comes from the user's code."""
     source = storage.config.torch_optimizer
     return [
-        {
+        {"params": _size(group)}
+        | {
             key: plain
             for key, value in options(group).items()
             if key not in IMPLEMENTATION and (plain := _plain(value)) is not None
         }
         for group in (source.groups if source else ())
     ]
+
+
+def _size(group: Group) -> list[int]:
+    return [len(group["params"]), sum(param.numel() for param in group["params"])]
 
 
 def _plain(value: Any) -> Any:
@@ -43,20 +53,30 @@ def load_groups(
     source, saved = storage.config.torch_optimizer, manifest.param_groups
     if source is None or not saved:
         return
-    if len(saved) != len(source.groups):
-        raise ValueError(
-            f"{folder} was saved with an optimizer of {len(saved)} groups, and this one has "
-            f"{len(source.groups)}. Build it as that run did."
-        )
+    own = saved_groups(storage)
+    for key in ("params", *source.fixed_options()):
+        then, now = ([group.get(key) for group in groups] for groups in (saved, own))
+        if then != now and (key == "params" or None not in then + now):
+            what = "[parameters, elements]" if key == "params" else key
+            raise ValueError(
+                f"In {folder}, the optimizer's groups have the {what} {listing(then, 4)}, and "
+                f"these have {listing(now, 4)}. Build the optimizer as that run did."
+            )
     if resumes:
-        on_failure.callback(_put, source.groups, saved_groups(storage))
+        on_failure.callback(_put, source.groups, own)
         _put(source.groups, saved)
         source.show(manifest.progress.group_state)
+    elif [g.get("lr") for g in saved] != [g.get("lr") for g in own] and rank() == 0:
+        message = (
+            "The optimizer keeps its current rates, and not those in %s. To go back to them, load "
+            "the scheduler in the same call, or pass donate=True."
+        )
+        logger.warning(message, folder)
 
 
 def _put(groups: list[Group], saved: list[dict[str, Any]]) -> None:
     for group, settings in zip(groups, saved, strict=True):
-        group.update({key: _like(group.get(key), value) for key, value in settings.items()})
+        group.update({k: _like(group.get(k), value) for k, value in options(settings).items()})
 
 
 def _like(old: Any, value: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import is_checkpoint
 from funcshard.checkpoint.manifest import Manifest, average_tree, read
 from funcshard.checkpoint.run import RunFolder
@@ -25,6 +26,8 @@ from funcshard.parallel.world import rank
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
+
+Checkpoints = RunFolder | PathLike | Iterable[PathLike]
 
 _POOR_FIT = 0.1
 """The error of the weighting, relative to its norm, past which users are warned."""
@@ -38,18 +41,20 @@ class _Snapshot(NamedTuple):
 
 
 def posthoc_ema(
-    checkpoints: PathLike | Iterable[PathLike], length: float, *, part: str | None = None
+    checkpoints: Checkpoints, length: float, *, part: str | None = None
 ) -> Mapping[str, Tensor]:
     """The average that `fs.EMA.power(length)` would have held at the latest of `checkpoints`.
 
     The result is like `state.trainable`. Each leaf is read when you ask for it, as a full tensor on
-    the CPU, and none is kept. One rank alone may call this.
+    the CPU, and none is kept. It waits for a background save, which needs all ranks. Otherwise one
+    rank alone may call this.
 
     Args:
-        checkpoints: The path of an `fs.RunFolder`, or a list of one run's checkpoints.
+        checkpoints: An `fs.RunFolder` or its path, or a list of one run's checkpoints.
         length: As in `fs.EMA.power`.
         part: The state's name, if the checkpoints have several with power-function averages.
     """
+    wait_for_save()
     exponent, folders = exponent_of(length), _folders(checkpoints)
     snapshots = [snapshot for folder in folders for snapshot in _snapshots(folder, part)]
     if not snapshots:
@@ -103,7 +108,9 @@ class _Mix(Mapping[str, Tensor]):
         return len(self._entries)
 
 
-def _folders(checkpoints: PathLike | Iterable[PathLike]) -> list[Path]:
+def _folders(checkpoints: Checkpoints) -> list[Path]:
+    if isinstance(checkpoints, RunFolder):
+        checkpoints = checkpoints._path
     if not isinstance(checkpoints, str | os.PathLike):
         return list(map(as_path, checkpoints))
     path = as_path(checkpoints)

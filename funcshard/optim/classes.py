@@ -5,6 +5,7 @@ the leaf's state as the class keeps it. The user's optimizer never steps.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,9 +28,9 @@ def stand_in(optimizer: torch.optim.Optimizer, groups: Sequence[Group]) -> Any:
     """A copy of `optimizer` with other groups, and without state."""
     other: Any = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
-        if name != "step":  # A scheduler has put a wrapper there, which steps the original.
+        if name not in ("step", "state"):  # A scheduler's wrapper of `step` steps the original.
             vars(other)[name] = copy.copy(value) if isinstance(value, dict | list) else value
-    other.state.clear()
+    other.state = defaultdict(dict)
     other.param_groups = [
         group | dict.fromkeys(group.keys() & IMPLEMENTATION, False) for group in groups
     ]
@@ -184,7 +185,18 @@ class ClassRule:
         """The state after one update, on the meta device."""
         key = torch.Size([2] if self._elementwise else param.shape), param.dtype
         if key not in self._templates:
-            param = torch.empty(key[0], dtype=key[1], device="meta")
-            with _AnyValue(), seeded(param.device), torch.compiler.set_stance("force_eager"):
-                self._templates[key] = self._step(param, param.clone(), {}, Step(1e-3, 1))[1]
+            try:
+                self._templates[key] = self._first_state(*key, "meta")
+            except (RuntimeError, TypeError):  # The class has a kernel that needs real memory.
+                state = self._first_state(*key, "cuda" if torch.cuda.is_available() else "cpu")
+                self._templates[key] = optree.tree_map(_on_meta, state)
         return self._templates[key]
+
+    def _first_state(self, shape: torch.Size, dtype: torch.dtype, device: str) -> Any:
+        param = torch.ones(shape, dtype=dtype, device=device)
+        with _AnyValue(), seeded(param.device), torch.compiler.set_stance("force_eager"):
+            return self._step(param, param.clone(), {}, Step(1e-3, 1))[1]
+
+
+def _on_meta(value: Any) -> Any:
+    return value.to("meta") if isinstance(value, Tensor) else value

@@ -16,6 +16,7 @@ from funcshard.optim.classes import Group
 from funcshard.optim.rule import LeafState, Rule, Step, annotated
 
 KEPT = ("d", "d_max", "d_numerator", "k")
+_VARYING = ("d", "rate", "new_d", "moves")
 
 
 class Piece(NamedTuple):
@@ -45,7 +46,8 @@ def rule(groups: Callable[[], list[Group]], index: int, lr: Callable[[int], floa
         param: Tensor, grad: Tensor, state: LeafState, step: Step
     ) -> tuple[Tensor, LeafState]:
         first, group = groups()[0], groups()[index]
-        (beta1, beta2), (d, rate, new_d, moves) = first["betas"], step._numbers.values()
+        beta1, beta2 = first["betas"]
+        d, rate, new_d, moves = (step._numbers[key] for key in _VARYING)
         grad = _with_decay(first, group, param, grad)
         if step.count == 1:
             state["p0"] = param
@@ -63,7 +65,7 @@ def rule(groups: Callable[[], list[Group]], index: int, lr: Callable[[int], floa
         return param.addcdiv(direction, spread, value=-rate), state
 
     result = Rule(init, update, lr=lr, elementwise=True, name="Prodigy")
-    return annotated(result, eager=True, varying=("d", "rate", "new_d", "moves"))
+    return annotated(result, eager=True, varying=_VARYING)
 
 
 def advance(groups: list[Group], total: Total) -> tuple[dict[str, float], dict[str, float]]:

@@ -1,6 +1,7 @@
 """A `torch.optim.Optimizer` as a partition of rules, which read its groups at every step."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +29,16 @@ _FIXED = ("amsgrad", "maximize", "decoupled_weight_decay", "nesterov", "dampenin
 """The options of Adam and SGD that decide what their rules are."""
 
 
+class _Emptied(defaultdict):
+    """The `state` of an optimizer that has been taken over."""
+
+    def clear(self) -> None:
+        raise RuntimeError(
+            "This optimizer's state lives in the State. Reset it with "
+            "`state = state.replace(opt_state={})`."
+        )
+
+
 class TorchOptimizer:
     """The user's optimizer, of which only the groups are in use after `fs.init`.
 
@@ -48,7 +59,7 @@ class TorchOptimizer:
             optimizer.check_overrides()
         parts = [part for index in range(len(self.groups)) for part in self._parts(index)]
         self.partition = Partition(tuple((partial(_is_in, names), rule) for names, rule in parts))
-        self._fixed, self._had_state = self._fixed_now(), self._has_state()
+        self._fixed = self._fixed_now()
         self._still = [self._is_still(group) for group in self.groups]
 
     @property
@@ -138,23 +149,20 @@ class TorchOptimizer:
             )
 
     def take_over(self) -> None:
-        """Call this once the state has been made."""
+        """Call this once the state has been made, and has all that the optimizer held."""
         # Private: a scheduler warns unless the optimizer's own `step` has set this.
         vars(self.optimizer)["_opt_called"] = True
-        states = self.optimizer.state.values()
-        if type(self.optimizer) is torch.optim.Adagrad and not any(s["step"] for s in states):
-            self.optimizer.state.clear()  # Its constructor fills a full-sized copy.
-            self._had_state = False
-
-    def _has_state(self) -> bool:
-        return any(self.optimizer.state.values())
+        self.optimizer.state = _Emptied(dict)
 
     def _is_still(self, group: Group) -> bool:
         return type(self.optimizer) is torch.optim.SGD and not group["momentum"]
 
     def _fixed_now(self) -> list[list[Any]]:
-        keys = _FIXED if self.is_built_in else ()
+        keys = self.fixed_options()
         return [[len(group["params"]), *map(group.get, keys)] for group in self.groups]
+
+    def fixed_options(self) -> tuple[str, ...]:
+        return _FIXED if self.is_built_in else ()
 
     def check_unchanged(self) -> None:
         self._check_no_hooks()
@@ -168,7 +176,7 @@ class TorchOptimizer:
                 "This SGD had no momentum at fs.init, so the state has no buffer for it. Give it "
                 "one, or make the scheduler, before fs.init."
             )
-        if not self._had_state and self._has_state():
+        if any(self.optimizer.state.values()):
             raise ValueError(
                 "The optimizer was stepped or loaded after fs.init, but its state lives in the "
                 "State. Call its `load_state_dict` before fs.init, and never its `step`."

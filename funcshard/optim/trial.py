@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from funcshard.functional.randomness import seeded
 from funcshard.optim.classes import for_training, refusal, stand_in
 from funcshard.optim.prodigy import Piece
-from funcshard.optim.rule import Step, checked_update
+from funcshard.optim.rule import Rule, Step, assign, checked_update
 from funcshard.optim.torch_optimizer import TorchOptimizer
 
 _SCALES = [(1.0, 1.0), (1e3, 1.0), (1e-3, 1.0), (1.0, 1e3)]
@@ -37,7 +37,10 @@ def check_class(source: TorchOptimizer, trainable: Collection[str], device: torc
             cause = f"a step on dense gradients, without a closure, raised {error!r:.200}"
             raise refusal(source.optimizer, cause) from error
         if not torch.allclose(usual, sharded, rtol=1e-3, atol=1e-3 * float(usual.abs().max())):
-            raise refusal(source.optimizer, "its update of one parameter depends on the others")
+            raise refusal(
+                source.optimizer,
+                "its update of one parameter depends on the others, or on its place",
+            )
 
 
 def _run(
@@ -55,9 +58,9 @@ def _run(
         params = [nn.Parameter(weights.clone()) for weights in start]
         for param in params:
             vars(param).update(vars(like))
-        step = way(
-            stand_in(source.optimizer, [for_training(source.groups[index], params, 0.5)]), params
-        )
+        groups = [for_training(group, [], 0.5) for group in source.groups]
+        groups[index]["params"] = params
+        step = way(stand_in(source.optimizer, groups), params)
         for scales in _SCALES:
             for param, grad, scale in zip(params, grads, scales, strict=True):
                 param.grad = grad * (100 * scale)
@@ -70,25 +73,28 @@ def _as_usual(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
 
 
 def _as_sharded(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
-    source = TorchOptimizer(optimizer, {str(place): param for place, param in enumerate(params)})
-    rule, kept, count = next(iter(source.index_of)), source.first_group_state(), 0
+    leaves = {str(place): param for place, param in enumerate(params)}
+    source = TorchOptimizer(optimizer, leaves)
+    rules = assign(source.partition, leaves, {name: [name] for name in leaves}).values()
+    kept, count = source.first_group_state(), 0
 
-    def form(tensor: Any) -> Tensor:
+    def form(rule: Rule, tensor: Any) -> Tensor:
         return tensor.detach().view(-1) if rule.elementwise else tensor.detach()
 
-    states = [rule.init(form(param)) for param in params]
+    states = [rule.init(form(rule, param)) for rule, param in zip(rules, params, strict=True)]
 
     def step() -> None:
         nonlocal kept, count
         pieces = [
-            Piece(0, form(param), form(param.grad), state, not count, 0)
-            for param, state in zip(params, states, strict=True)
+            Piece(source.index_of[rule], form(rule, p), form(rule, p.grad), state, not count, 0)
+            for rule, p, state in zip(rules, params, states, strict=True)
         ]
-        numbers, count = {rule: dict[str, float]()}, count + 1
+        numbers: dict[Rule, dict[str, float]] = {}
         if kept:
             numbers, kept = source.advance(kept, lambda f: torch.add(*map(f, pieces)).tolist())
-        for _, param, grad, state, *_ in pieces:
-            told = Step(0.5, count, count - 1, numbers[rule])
+        count += 1
+        for rule, (_, param, grad, state, *_) in zip(rules, pieces, strict=True):
+            told = Step(0.5, count, count - 1, numbers.get(rule, {}))
             new, after = checked_update(rule, param.clone(), grad, state, told)
             param.copy_(new)
             state.update({key: after[key].to(old) for key, old in state.items()})

@@ -166,9 +166,10 @@ class ParamGroup:
 
         shard = write(self.master, master)
         for key, buffer in self.averages.items():
-            write(buffer, averages[key]) if key in averages else self.shard(name, buffer).copy_(
-                shard
-            )
+            if key in averages:
+                write(buffer, averages[key])
+            else:
+                self.shard(name, buffer).copy_(shard)
         if state is None and rule._eager:  # A torch.optim class makes its own at the first update.
             return
         if state is None and rule.elementwise:

@@ -292,6 +292,12 @@ def set_trainable(state: State, selector: Selector) -> State:
             raise TypeError("set_trainable needs a selector, such as '*' for every leaf.")
         names = trainable_names(model.slots, templates(model.leaves), selector)
         coordinator.agree(names, "The ranks chose different leaves. Give all the same selector.")
+        group_state = storage.resolve().progress.group_state
+        if group_state and group_state[0].get("train_mode") and set(storage.names) - set(names):
+            raise ValueError(
+                "A leaf that is frozen in train mode would miss its schedule-free average. Call "
+                "the optimizer's `eval()` first, and its `train()` afterwards."
+            )
         model.slots.paused.clear()
         if names == storage.names:
             with coordinator.lockstep():

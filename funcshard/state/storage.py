@@ -306,13 +306,17 @@ class Storage:
             state[entry] = self._view(("opt_state", name, entry), name, flat)
         return state | {entry: replicated(entry, t) for entry, t in group.extras[name].items()}
 
+    def mode_differs(self) -> bool:
+        source = self.config.torch_optimizer
+        return source is not None and source.mode_differs(self._outcome.progress.group_state)
+
     def follow_mode(self) -> None:
         """Do to this rank's masters what a schedule-free optimizer's `eval` or `train` asks for.
 
         Like an edit, it reaches the weights and the other ranks at the next call.
         """
         source = self.config.torch_optimizer
-        if source is None or not source.mode_differs(self._outcome.progress.group_state):
+        if source is None or self.in_bind or not self.mode_differs():
             return
         progress, counts, _ = self.resolve()
         self.full_weights.wait()

@@ -1,6 +1,8 @@
 """What passes between a `torch.optim.Optimizer` and a storage, apart from the update."""
 
+import logging
 from collections.abc import Collection
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -11,7 +13,12 @@ from funcshard.functional.slots import Slots
 from funcshard.optim.classes import as_tensors, flatten
 from funcshard.optim.rule import Optimizer
 from funcshard.optim.torch_optimizer import TorchOptimizer
+from funcshard.parallel.world import rank
 from funcshard.state.storage import Storage
+
+logger = logging.getLogger("funcshard")
+
+_imported: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def as_rules(
@@ -44,9 +51,10 @@ def import_state(storage: Storage, source: TorchOptimizer) -> None:
     for name, group in storage.group_of.items():
         state = source.optimizer.state.get(params[name], {})
         given = as_tensors(flatten(state))
-        if not given or not (count := int(state.get("step", 1))):
-            continue
-        _check_keys(name, given, [*group.moments, *group.extras[name]])
+        count = int(state.get("step", 1)) if any(v is not None for v in state.values()) else 0
+        if not count and (not given or type(source.optimizer) is torch.optim.Adagrad):
+            continue  # Adagrad's constructor makes what its first step would.
+        _check_keys(name, given or state, [*group.moments, *group.extras[name]])
         leaf = group.layout.leaves[name]
         for key, buffer in group.moments.items():
             rows = _shaped(name, key, given[key], leaf.shape)[group.layout.rows(leaf)]
@@ -57,6 +65,10 @@ def import_state(storage: Storage, source: TorchOptimizer) -> None:
     storage.coordinator.agree(
         counts.tolist(), "The ranks' optimizers hold different states. Load the same on all."
     )
+    if source.optimizer in _imported and not counts.any() and rank() == 0:
+        logger.warning("An earlier fs.init took this optimizer's state, so this one starts afresh.")
+    if counts.any():
+        _imported.add(source.optimizer)
     source.take_over()
 
 

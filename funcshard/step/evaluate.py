@@ -75,6 +75,8 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
         views = storage.model.own_copies.unreadable(storage.group_of, parameters=False)
         with storage.binding(), leaves.watching(), leaves.evaluating(), cast, views:
             yield slots.model
+        if storage.mode_differs():
+            raise RuntimeError("Call the optimizer's `eval()` or `train()` outside fs.bind.")
         if values := changed_values(leaves)[0]:
             if storage.shard_group.world.size > 1:
                 refuse(list(values), "the other ranks cannot follow a write in fs.bind")

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from funcshard import ops
 from funcshard.functional.messages import listing
+from funcshard.functional.randomness import seeded
 from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
@@ -175,9 +177,19 @@ def update_groups(
             if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
                 grad = group.host_grad.copy_(grad.to(group.key.master))
             own = scalars._replace(updated=scalars.updated[leaves])
-            errors += optimizer(group, Update(grad, own, settings.part(leaves), reached[leaves]))
+            update = Update(grad, own, settings.part(leaves), reached[leaves])
+            with _draws_of(storage, group):
+                errors += optimizer(group, update)
         storage.all_gather_weights(schedule)
     return errors
+
+
+def _draws_of(storage: Storage, group: ParamGroup) -> AbstractContextManager[None]:
+    """A torch class may add noise, which must be the same wherever a leaf has copies."""
+    if group.key.rule is None or not group.key.rule._eager:
+        return nullcontext()
+    place = storage.numbers_of[group].start, group.layout.index * group.is_split
+    return seeded(group.master.device, -1, storage.seed, storage.step, *place)
 
 
 def table_of(storage: Storage, usage: np.ndarray, rates: Rates) -> Tensor:
@@ -190,10 +202,10 @@ def table_of(storage: Storage, usage: np.ndarray, rates: Rates) -> Tensor:
     _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
     rules = [storage.rules[number] for number in storage.rule_numbers[firsts].tolist()]
     pairs = zip(rules, counts[firsts].tolist(), strict=True)
-    steps = [
-        (rule._fused, Step(rates.lrs[rule], count + 1, rates.updates, rates.numbers.get(rule, {})))
-        for rule, count in pairs
-    ]
+    steps = []
+    for rule, count in pairs:
+        numbers = {key: rates.numbers[rule][key] for key in rule._varying}  # In the row's order.
+        steps.append((rule._fused, Step(rates.lrs[rule], count + 1, rates.updates, numbers)))
     return ops.settings_table(steps, labels, rates.decays.values())
 
 
