@@ -106,12 +106,16 @@ def export(
 
 
 @filtered
-def to_module(state: State, *, weights: str = "params") -> nn.Module:
+def to_module(state: State, *, weights: str = "params", share_frozen: bool = False) -> nn.Module:
     """Put the state's `weights`, named as in `fs.bind`, and its buffers into its module, for good.
 
     Returns that module, which then shares no memory with any state. All ranks must call this, and
     the state stays valid. Each tensor keeps its dtype and device, or goes to the CPU if it was on
     the meta device. Tied weights stay tied.
+
+    Args:
+        share_frozen: Leaves alone each frozen weight that the module has already, so that a large
+            base is not held twice. An edit of such a weight may then reach the state.
     """
     with opened(state, f"to_module of {weights}") as storage:
         if storage.in_bind:
@@ -127,9 +131,10 @@ def to_module(state: State, *, weights: str = "params") -> nn.Module:
             # A frozen leaf may have come from `own`, which is then the more precise of the two.
             frozen = name in storage.frozen.tree and not own.is_meta
             unchanged = frozen and same_bits(own.to(value.dtype), value)
-            slots.assign({name: _with_value(own, own.data if unchanged else value)})
+            if not (unchanged and share_frozen):
+                slots.assign({name: _with_value(own, own.data if unchanged else value)})
         for weight in slots.quantised.values():
-            _put_quantised(storage, weight)
+            _put_quantised(storage, weight, share_frozen)
         for path, attributes in storage.attributes.items():
             vars(slots.named_modules[path]).update(attributes)
     return slots.model
@@ -165,11 +170,15 @@ def _put_buffer(slots: Slots, name: str, buffer: Tensor) -> None:
     owner.register_buffer(key, buffer.to(device, copy=True), is_persistent(owner, key))
 
 
-def _put_quantised(storage: Storage, weight: Quantised) -> None:
+def _put_quantised(storage: Storage, weight: Quantised, share: bool) -> None:
     slots, name = storage.model.slots, weight.name
     device = "cpu" if slots.read(name).is_meta else slots.read(name).device
     leaves = {suffix: storage.frozen.tree[name + suffix] for suffix in weight.suffixes}
     parts = {suffix: _full(storage, leaf).to(device, copy=True) for suffix, leaf in leaves.items()}
+    if share and not (own := slots.read(name)).is_meta:
+        held = weight.take_apart(own)
+        if all(same_bits(held[suffix], part) for suffix, part in parts.items()):
+            return
     slots.assign({name: (parameter := weight.parameter(parts))})
     weight.tell_layers(parameter, parts[weight.suffixes[0]])
 
