@@ -1,0 +1,74 @@
+"""What a trainer's checkpoint holds in place of its pickles, and finding one to resume from."""
+
+import json
+import logging
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import funcshard as fs
+
+logger = logging.getLogger("funcshard")
+
+
+class RandomState:
+    """The global generators, from which samplers and collators draw."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpus = [device] if device.type == "cuda" else []
+
+    def state_dict(self) -> dict[str, Any]:
+        gpus = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+        on_host = {"python": random.getstate(), "numpy": np.random.get_state()}
+        return on_host | {"torch": torch.get_rng_state(), "gpus": gpus}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        random.setstate(saved["python"])
+        np.random.set_state(saved["numpy"])
+        torch.set_rng_state(saved["torch"])
+        for gpu, generator in zip(self._gpus, saved["gpus"], strict=False):
+            torch.cuda.set_rng_state(generator, gpu)
+
+
+def parts_of(checkpoint: str) -> Path:
+    """A folder of its own, since `from_pretrained` and the Hub take the files beside it."""
+    return Path(checkpoint, "funcshard")
+
+
+def check_resumable(checkpoint: str) -> None:
+    if not _is_finished(Path(checkpoint)):
+        raise FileNotFoundError(
+            f"{checkpoint} is no finished checkpoint, since it has no whole trainer_state.json. "
+            "Pass resume_from_checkpoint=True for the newest that is."
+        )
+    foreign = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "global_step*")
+    pickles = [file for pattern in foreign for file in Path(checkpoint).glob(pattern)]
+    if pickles and not parts_of(checkpoint).exists():
+        raise ValueError(
+            f"{pickles[0]} is a pickle from another trainer, which funcshard does not read. Load "
+            "that checkpoint's weights with from_pretrained, and train without resuming."
+        )
+
+
+def newest(output_dir: str) -> str:
+    """The stock trainer would take a folder that a kill has left half written."""
+    found = Path(output_dir).glob("checkpoint-*")
+    steps = {int(step): f for f in found if (step := f.name.partition("-")[2]).isdecimal()}
+    for _, folder in sorted(steps.items(), reverse=True):
+        if _is_finished(folder):
+            return str(folder)
+        if fs.rank() == 0:
+            logger.warning("%s was never finished, so it is passed over.", folder)
+    raise ValueError(f"{output_dir} has no finished checkpoint. Train without resuming.")
+
+
+def _is_finished(folder: Path) -> bool:
+    """The trainer writes this file last."""
+    try:
+        json.loads((folder / "trainer_state.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
+        return False
+    return True
