@@ -66,7 +66,12 @@ def value_and_grad(
                 shard = gradients.shards.pop(group).to(group.key.master)
                 shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
             metrics = deferred_metrics(totals, wait_for_rates(storage), engine)
-            unused = set(metrics.unused)  # The keys of `grads` depend on it, so the host waits.
+            # A weight on the device may be 0. The keys of `grads` depend on it, so the host waits.
+            if totals.usage_is_final:
+                used = totals.usage.sum(axis=0)
+                unused = {name for name in storage.names if not used[storage.number_of[name]]}
+            else:
+                unused = set(metrics.unused)
             groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
             grads = {name: _gradient(storage, name, shards[g]) for name, g in groups.items()}
         return (metrics, buffers), grads

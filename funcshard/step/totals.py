@@ -113,6 +113,8 @@ class Totals:
     grad_norm: Tensor
     usage: np.ndarray
     """A row for each set of leaves that some microbatch used, and a column for each leaf."""
+    usage_is_final: bool
+    """Whether the host knows that each of those counts, since no weight is on the device."""
     first_rank_with_data: int | None
     values: Tensor
     paths: list[Path]
@@ -177,7 +179,7 @@ def sum_over_ranks(
             announce_columns(storage, outputs, bool(gradients))
         )
     paths, masks, first = _agree_on_columns(announced)
-    packing = Packing([forms for _, _, forms in announced])
+    packing = Packing([forms for _, _, forms, _ in announced])
     _check_distinct(paths, packing.forms)
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
@@ -206,7 +208,8 @@ def sum_over_ranks(
     packed = [total[size:], *gathered[:, len(total) :].unbind()] if packing.size else []
     values = torch.cat([head, sums[:count], weights[:count], used.double(), *packed])
     scalars = StepScalars(applied, used & applied, factor)
-    totals = Totals(scalars, norm, usage, first, values, paths, packing)
+    is_final = not any(on_device for *_, on_device in announced)
+    totals = Totals(scalars, norm, usage, is_final, first, values, paths, packing)
     return totals if is_recording() else totals.downloaded(storage)
 
 
@@ -229,7 +232,8 @@ def announce_columns(
     keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
     columns = [f"{key:x}" if isinstance(key, int) else key for key in keys]
     forms = aggregates.announce(output.aggregates for output in outputs)
-    return [has_data and bool(rows), columns, forms]
+    on_device = any(isinstance(weight, Tensor) for weight, _ in rows)
+    return [has_data and bool(rows), columns, forms, on_device]
 
 
 def _check_distinct(means: Collection[Path | None], forms: Mapping[Path, object]) -> None:
@@ -250,10 +254,10 @@ def _rows(storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool) ->
 
 def _agree_on_columns(everyone: Sequence[list[Any]]) -> tuple[list[Path], list[int], int | None]:
     """All ranks' paths and masks, and the first rank whose data may have weight."""
-    found = [key for _, keys, _ in everyone for key in keys]
+    found = [key for _, keys, *_ in everyone for key in keys]
     paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
     masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))
-    first = next((rank for rank, (has, _, _) in enumerate(everyone) if has), None)
+    first = next((rank for rank, (has, *_) in enumerate(everyone) if has), None)
     return list(paths), list(masks), first
 
 
