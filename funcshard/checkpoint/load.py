@@ -51,12 +51,14 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
 
 
 @overload
-def load(path: PathLike, *, like: State, donate: bool = False) -> State: ...
+def load(path: PathLike, *, like: State, donate: bool = False, optimizer: bool = True) -> State: ...
 @overload
-def load(path: PathLike, *, like: Mapping[str, Any], donate: bool = False) -> dict[str, Any]: ...
+def load(
+    path: PathLike, *, like: Mapping[str, Any], donate: bool = False, optimizer: bool = True
+) -> dict[str, Any]: ...
 @filtered
 def load(
-    path: PathLike, *, like: State | Mapping[str, Any], donate: bool = False
+    path: PathLike, *, like: State | Mapping[str, Any], donate: bool = False, optimizer: bool = True
 ) -> State | dict[str, Any]:
     """The state that was saved in the folder `path`, with its split, step and seed.
 
@@ -70,24 +72,26 @@ def load(
             keys, with new states, and the same objects after their `load_state_dict`.
         donate: Reuse the memory of `like`, which is then stale, so that two states need not fit
             at once. The files are then read twice: to check them, and to load them.
+        optimizer: With `False`, the optimizer's state starts afresh, and `like` may have any rule.
     """
     with opened_parts(like, "load") as parts, ExitStack() as on_failure:
         coordinator = parts.world.coordinator
         check_flag("donate", donate)
+        check_flag("optimizer", optimizer)
         if donate:
             _check_donation(parts)
         wait_for_save()
         revalidate(folder := as_path(path))
         manifest = read(folder)
         coordinator.agree(
-            (manifest.id, donate),
-            f"The ranks found different checkpoints at {folder}, or differ in `donate`. All must "
-            "pass the same folder, on a file system that they share.",
+            (manifest.id, donate, optimizer),
+            f"The ranks found different checkpoints at {folder}, or differ in `donate` or "
+            "`optimizer`. All must pass the same folder, on a file system that they share.",
         )
         readers, commits = {}, {}
         for name, stored in stored_states(folder, manifest, parts).items():
             with blaming(name, parts.named):
-                readers[name] = _open(folder, stored, parts.storages[name])
+                readers[name] = _open(folder, stored, parts.storages[name], optimizer)
         state_dicts = {}
         if isinstance(manifest, PartsManifest):
             state_dicts = read_objects(folder, manifest, parts)
@@ -97,10 +101,11 @@ def load(
             coordinator.serial += bool(number)
             undo.touching(name)
             with blaming(name, parts.named):
-                commits[name] = _prepare(readers[name], old, donate)
+                commits[name] = _prepare(readers[name], old, donate, optimizer)
                 # A look at an old checkpoint must not turn back the rates of a run that goes on.
                 resumes = donate or bool(parts.objects) or not old.step
-                load_groups(folder, readers[name].manifest, old, on_failure, resumes)
+                if optimizer:
+                    load_groups(folder, readers[name].manifest, old, on_failure, resumes)
         for name, part in parts.objects.items():
             undo.touching(name)
             with blaming(name):
@@ -123,10 +128,14 @@ def _check_donation(parts: Parts) -> None:
             )
 
 
-def _prepare(reader: Reader, old: Storage, donate: bool) -> Callable[[], Storage]:
+def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Callable[[], Storage]:
     """Load all that leaves the tensors of `old` whole. Returns what does the rest, in lockstep."""
     manifest = reader.manifest
     progress = _progress(manifest.progress, old.config)
+    if not optimizer:
+        source = old.config.torch_optimizer
+        group_state = source.first_group_state() if source else ()
+        progress = dataclasses.replace(progress, group_state=group_state)
     model = old.model
     names = [name for name in model.leaves if name in manifest.trained]
     reused = _reusable_frozen(reader, old)
@@ -144,7 +153,7 @@ def _prepare(reader: Reader, old: Storage, donate: bool) -> Callable[[], Storage
             old.retire(storage)
         return storage
 
-    if donate and same:
+    if donate and same and optimizer:
         _verify(old, reader)
         set_extra_state(old, buffers, extra)  # If it is refused, `like` must still be whole.
         return overwrite
@@ -152,16 +161,17 @@ def _prepare(reader: Reader, old: Storage, donate: bool) -> Callable[[], Storage
     storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
     for name in () if same else storage.frozen.tree:
         _freeze(storage, name, reader, old, name in reused)
-    _fill(storage, reader, buffers)
+    _fill(storage, reader, buffers, optimizer)
     set_extra_state(storage, buffers, extra)
     return replace
 
 
-def _open(folder: Path, stored: Manifest, old: Storage) -> Reader:
+def _open(folder: Path, stored: Manifest, old: Storage, optimizer: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
     manifest, world = under_names_of(old.model.slots, stored), old.shard_group.world
     _check_model(folder, manifest, old)
-    _check_rules(folder, manifest, old)
+    if optimizer:
+        _check_rules(folder, manifest, old)
     reader = Reader(folder, manifest, stored)
     reader.check_files(range(world.rank, manifest.shards, world.size))
     old.coordinator.exchange()
@@ -239,15 +249,21 @@ def _freeze(storage: Storage, name: str, reader: Reader, old: Storage, reuse: bo
         storage.frozen.place(name, saved, borrow=False, like=before)
 
 
-def _fill(storage: Storage, reader: Reader, buffers: Tree) -> None:
+def _fill(storage: Storage, reader: Reader, buffers: Tree, optimizer: bool = True) -> None:
     """Read straight into the flat buffers."""
+    for name in () if optimizer else storage.names:  # A rule's first state depends on the weight.
+        saved = _Saved(reader, f"trainable/{name}", storage.model.leaves[name].shape)
+        storage.group_of[name].place(name, saved)
     shards = trained_shards(storage)
     for key, shard in shards.items():
+        if key.startswith("opt_state/") and not optimizer:
+            continue
         if key in reader.manifest.tensors:
             reader.read(key, shard.first_row, shard.tensor)
         else:
             shard.tensor.copy_(shards["trainable/" + key.partition("/")[2]].tensor)
-    storage.start(buffers, {name: leaf.step for name, leaf in reader.manifest.trained.items()})
+    trained = reader.manifest.trained if optimizer else {}
+    storage.start(buffers, {name: leaf.step for name, leaf in trained.items()})
 
 
 def _verify(storage: Storage, reader: Reader) -> None:
