@@ -1,0 +1,95 @@
+"""A checkpoint is a folder of two parts: the state, and Lightning's dict without the weights."""
+
+import json
+from collections.abc import Iterator, MutableMapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, NoReturn
+
+import optree
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from torch import Tensor, nn
+
+import funcshard as fs
+from funcshard.integrations.lightning import _private
+from funcshard.integrations.lightning._settings import Refused
+
+
+class Weights(MutableMapping):
+    """Stands in for `checkpoint["state_dict"]`. An empty dict would let edits pass unheeded."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Refused(
+            "an on_save_checkpoint or on_load_checkpoint that uses checkpoint['state_dict']",
+            "The weights are saved beside that dict. Remove that code, and write other weights "
+            "with fs.export(trainer.strategy.state, path, only=...).",
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __len__ = _refuse
+
+    def __iter__(self) -> Iterator[str]:
+        self._refuse()
+
+
+class Part:
+    """Lightning's dict, as `fs.save` and `fs.load` take it."""
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self.checkpoint = checkpoint
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.checkpoint
+
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        self.checkpoint = checkpoint
+
+
+def without_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What is saved of Lightning's dict, with its tensors on the CPU."""
+    checkpoint = dict(checkpoint)
+    if not isinstance(checkpoint.pop("state_dict", Weights()), Weights):
+        Weights().clear()
+    # No restore reads the hyperparameters, so an object among them is kept as text.
+    for kind in (LightningModule, LightningDataModule):
+        checkpoint.pop(kind.CHECKPOINT_HYPER_PARAMS_TYPE, None)
+        if (key := kind.CHECKPOINT_HYPER_PARAMS_KEY) in checkpoint:
+            text = json.dumps(dict(checkpoint[key]), skipkeys=True, default=str)
+            checkpoint[key] = json.loads(text)
+
+    def to_cpu(value: Any) -> Any:
+        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+    return optree.tree_map(to_cpu, checkpoint)  # type: ignore[arg-type, return-value]
+
+
+def rehearse_save(trainer: Trainer) -> None:
+    """Find a hook that needs the weights now, and not when the first epoch has ended."""
+    try:
+        without_weights(_private.dump_checkpoint(trainer))
+    except Refused:
+        raise
+    except Exception:  # A hook may rely on what training has yet to compute.
+        return
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    if Path(path).is_file():
+        raise Refused(
+            f"ckpt_path={str(path)!r}, which is a file and so a pickle",
+            "Load its weights into the module yourself, and leave ckpt_path out.",
+        )
+    return fs.load(path, like={"trainer": Part({})})["trainer"].checkpoint | {
+        "state_dict": Weights()
+    }
+
+
+def follow_module(state: fs.State, module: nn.Module) -> None:
+    """After a run the module is the user's again, who may have edited it before a save."""
+    leaves = state.frozen | state.trainable | state.buffers
+    for name, own in chain(module.named_parameters(), module.named_buffers()):
+        if name in leaves and type(own) in (Tensor, nn.Parameter):
+            value = own.detach().to(leaves[name].device)
+            # The module's copy of a master weight may be rounded, and is then no edit.
+            if not torch.equal(fs.gather(leaves[name]).to(value.dtype), value):
+                leaves[name].copy_(value)

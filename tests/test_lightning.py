@@ -1,0 +1,393 @@
+"""Lightning's strategy gives what the stock trainer gives, or refuses by name."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from lightning.pytorch import callbacks, plugins
+from lightning.pytorch.utilities import grad_norm
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import funcshard as fs
+from examples import lightning_diffusion as example
+from funcshard.integrations.lightning import Strategy
+from tests.hostile import late_device
+from tests.lightning_runs import Regressor, assert_same_run, contained, fit, loader, trainer
+from tests.models import mlp, mse, regression
+
+LEVELS = "grads", "params"
+ROOT = Path(__file__).parents[1]
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def compare(make, tolerance=None, **options):
+    """Fits a new module with the stock trainer, and then one at each level."""
+    stock = fit(make(), None, **copy.deepcopy(options))
+    for shard in LEVELS:
+        ours = fit(make(), shard, **copy.deepcopy(options))
+        assert_same_run(ours.lightning_module, stock.lightning_module, **tolerance or {})
+        assert_close(ours.callback_metrics, stock.callback_metrics, **tolerance or {})
+    return ours, stock
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(
+    ("interval", "options"),
+    [
+        ("step", {"gradient_clip_val": 0.3}),
+        (
+            "epoch",
+            {"accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "val_check_interval": 2},
+        ),
+        (
+            "plateau",
+            {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value", "max_epochs": 3},
+        ),
+    ],
+)
+@contained
+def test_fit_equals_the_stock_trainer(interval, options):
+    ours, _ = compare(lambda: Regressor(interval), **options)
+    assert ours.lightning_module.seen[-1][2] < 0.1
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_precision_is_the_trainers():
+    ours, _ = compare(Regressor, {"rtol": 0.02, "atol": 0.01}, precision="bf16-mixed", max_epochs=1)
+    with ours.strategy.bind() as module:
+        assert module.net[0].weight.dtype == torch.bfloat16
+    compare(Regressor, precision="64-true", max_epochs=1)
+
+
+@pytest.mark.ranks(2)
+@contained
+def test_an_overflow_skips_the_step_even_if_gradients_are_clamped():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
+    options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+    plugin = plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    ours, _ = compare(Regressor, {"rtol": 0.01, "atol": 0.002}, plugins=[plugin], **options)
+    assert 0 < ours.strategy.state.updates < ours.global_step
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_buffers_advance_with_each_batch_of_a_window():
+    stock = fit(Regressor(norm=True), None, accumulate_grad_batches=2)
+    ours = fit(Regressor(norm=True), "params", accumulate_grad_batches=2)
+    if fs.rank() == 0:  # DDP leaves the others with statistics of their own.
+        assert_same_run(ours.lightning_module, stock.lightning_module)
+
+
+class Watcher(Regressor):
+    """Reads and writes weights, gradients and buffers in its hooks."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("validated", torch.zeros(()))
+        self.error, self.calls = torchmetrics.MeanSquaredError(), []
+
+    def forward(self, x):
+        return self.net(x) * self.scale
+
+    def on_fit_start(self):
+        self.net.to(self.device)
+        self.net[0].load_state_dict(mlp(1)[0].state_dict())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.scale = self.scale * 0.99
+        self.net[2].weight.data[0].mul_(0.9)
+        nn.init.constant_(self.net[2].bias, 0.1)
+
+    def on_before_backward(self, loss):
+        self.calls.append(("before", loss.item()))
+
+    def on_after_backward(self):
+        self.calls.append(("after", 0))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self, 2))
+        self.net[4].weight.grad.mul_(0.5)
+        self.calls.append(("step", self.net[4].bias.grad.norm().item()))
+
+    def configure_gradient_clipping(self, optimizer, **_):
+        self.clip_gradients(optimizer, 0.2, "norm")
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure=closure)
+        self.calls.append(("stepped", self.net[4].weight.detach().cpu().sum().item()))
+
+    def validation_step(self, batch):
+        self.validated += 1
+        self.error(self(batch[0]), batch[1])
+        self.log("val", self.error)
+
+    def on_train_epoch_end(self):
+        file = io.BytesIO()
+        torch.save(self.state_dict(), file)
+        self.calls.append(("saved", len(file.getvalue()) > 0))
+        self.calls.append(("copy", copy.deepcopy(self.net)(torch.ones(6)).sum().item()))
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_hooks_see_and_change_the_live_weights_and_gradients():
+    with mock.patch("logging.Logger.warning") as warning:
+        ours, stock = compare(Watcher, accumulate_grad_batches=2)
+    names, values = zip(*ours.lightning_module.calls, strict=True)
+    stock_names, stock_values = zip(*stock.lightning_module.calls, strict=True)
+    assert names == stock_names
+    assert values == pytest.approx(stock_values, abs=1e-5)
+    assert not warning.called
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@contained
+def test_one_rank_alone_can_run_the_model_in_a_callback(precision):
+    class Sampler(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.is_global_zero:
+                module.sample = module(torch.ones(1, 6))
+
+    model = fit(Regressor(), precision=precision, callbacks=[Sampler()], max_epochs=1).model
+    if fs.rank() == 0:
+        tolerance = EXACT if precision == "32-true" else {"rtol": 0, "atol": 0.01}
+        assert_close(model.sample, model(torch.ones(1, 6)), **tolerance)
+
+
+@contained
+def test_hooks_can_freeze_and_unfreeze_and_a_step_can_be_skipped():
+    class Thawing(Regressor):
+        def on_train_epoch_start(self):
+            self.net[0].bias.requires_grad = self.current_epoch == 1
+            self.net[2].requires_grad_(self.current_epoch == 1)
+
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 1 else super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen.append(len(outputs))
+
+    compare(Thawing)
+    assert compare(Thawing, accumulate_grad_batches=2)[0].model.net[0].bias.requires_grad
+
+
+@contained
+def test_a_gradient_that_is_gone_gets_a_warning(caplog):
+    class Late(Regressor):
+        def on_train_batch_end(self, *_):
+            assert self.net[2].weight.grad is None
+
+    fit(Regressor())
+    assert not caplog.text
+    fit(Late())
+    assert caplog.text.count("on_train_batch_end reads param.grad") == 1
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_validate_test_and_predict_equal_the_stock_trainer():
+    def results(shard):
+        run, model = trainer(shard), Regressor()
+        scores = [call(model, loader(), verbose=False) for call in (run.validate, run.test)]
+        return scores, run.predict(model, loader(9))  # Rank 0 has one batch more.
+
+    stock = results(None)
+    for shard in LEVELS:
+        assert_close(results(shard), stock)
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_top_k_and_early_stopping_equal_the_stock_trainer(tmp_path):
+    def outcome(shard):
+        folder = tmp_path / str(shard)
+        keep = callbacks.ModelCheckpoint(folder, monitor="val", save_top_k=2, save_last="link")
+        stop = callbacks.EarlyStopping("val", min_delta=1, patience=3)
+        run = fit(Regressor(), shard, callbacks=[keep, stop], max_epochs=9)
+        assert run.current_epoch == 4
+        scores = run.test(ckpt_path="best", dataloaders=loader(), verbose=False)
+        return sorted(os.listdir(folder)), [scores, run.lightning_module.state_dict()]
+
+    names, values = outcome(None)
+    for shard in LEVELS:
+        ours = outcome(shard)
+        assert ours[0] == names
+        assert_close(ours[1], values)
+
+
+class Noisy(Regressor):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.2, self.training))
+
+
+class Kill(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 3):
+            raise InterruptedError
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(("shard", "batches"), [("grads", 2), ("params", 1)])
+@contained
+def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
+    def run(model, folder, *more, **options):
+        saving = callbacks.ModelCheckpoint(tmp_path / folder, save_last=True)
+        options |= {"init": {"ema": fs.EMA(0.5)}, "accumulate_grad_batches": batches}
+        return fit(model, shard, callbacks=[saving, *more], max_time=timedelta(1), **options)
+
+    unbroken = run(Noisy(norm=True), "unbroken")
+    with pytest.raises(InterruptedError):
+        run(killed := Noisy(norm=True), "killed", Kill())
+    assert not torch.equal(killed.net[2].weight, Noisy().net[2].weight)
+    resumed = run(killed, "killed", ckpt_path="last")
+    files = (tmp_path / "killed/last.ckpt").iterdir()
+    assert {file.suffix for file in files} == {".json", ".safetensors"}
+    assert killed.seen[-5:] == unbroken.model.seen[-5:]
+    assert_close(killed.state_dict(), unbroken.model.state_dict(), **EXACT)
+    assert_close(*(fs.gather(each.strategy.state.ema) for each in (resumed, unbroken)), **EXACT)
+
+
+@contained
+def test_the_batches_of_a_window_draw_different_numbers():
+    class Drawing(Regressor):
+        def forward(self, x):
+            self.draws.append(torch.rand(()).item())
+            return self.net(x)
+
+    (model := Drawing()).draws = []
+    fit(model, accumulate_grad_batches=3, limit_val_batches=0)
+    assert len(set(model.draws)) == 10
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_the_strategys_ema_can_be_evaluated_and_exported(tmp_path):
+    class Averaged(Regressor):
+        def test_step(self, batch):
+            with self.trainer.strategy.bind(weights="ema"):
+                self.validation_step(batch)
+
+        def on_train_end(self):
+            fs.export(self.trainer.strategy.state, tmp_path / "ema.safetensors", weights="ema")
+
+    for shard in LEVELS:
+        run = fit(model := Averaged(), shard, init={"ema": fs.EMA(0.9)}, max_epochs=1)
+        with torch.no_grad():
+            model.net[2].bias.zero_()
+        run.save_checkpoint(tmp_path / "edited.ckpt")
+        (plain := Regressor()).load_state_dict(load_file(tmp_path / "ema.safetensors"))
+        expected = trainer(None).test(plain, loader(), verbose=False)
+        assert_close(run.test(model, loader(), verbose=False), expected)
+
+        like = {"model": fs.init(Regressor())}
+        loaded = fs.load(tmp_path / "edited.ckpt", like=like, optimizer=False)["model"]
+        assert_close(fs.to_module(loaded).state_dict(), model.state_dict(), **EXACT)
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_a_module_shaped_like_stable_diffusion():
+    def run(shard):
+        torch.manual_seed(0)
+        data = DataLoader(example.CaptionedBars(range(12)), 4 // fs.world_size())
+        options = {"max_epochs": 1, "val_check_interval": 2, "limit_val_batches": 1}
+        (each := trainer(shard, **options)).fit(model := example.LatentDiffusion(), data, data)
+        return each.callback_metrics, model.state_dict()
+
+    stock = run(None)
+    assert stock[0]["val_loss"] != stock[0]["val_loss_ema"]
+    for shard in LEVELS:
+        assert_close(run(shard), stock)
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+@contained
+def test_a_step_waits_for_nothing_that_it_has_queued(batches):
+    class Quiet(Regressor):
+        def on_train_batch_start(self, *_):
+            log.append(("batch", sum(kind == "download" for kind, _ in log)))
+
+    with late_device() as log:
+        fit(Quiet(), accumulate_grad_batches=batches, gradient_clip_val=1, limit_val_batches=0)
+    del log[max(at for at, (kind, _) in enumerate(log) if kind == "batch") :]
+    for kind, number in log:
+        if kind == "batch":
+            first = number
+        assert kind != "wait" or number < first
+
+
+def with_hook(name, hook):
+    return type("Hooked", (Regressor,), {name: hook})()
+
+
+@contained
+def test_what_cannot_be_honoured_is_refused_by_name_before_training(tmp_path):
+    def drop(self, checkpoint):
+        checkpoint["state_dict"].pop("net.0.bias", None)
+
+    (pickled := tmp_path / "old.ckpt").write_bytes(b"")
+    saving = {"callbacks": [callbacks.ModelCheckpoint(tmp_path)]}
+    cases = [
+        ("automatic_optimization", with_hook("automatic_optimization", False), {}),
+        ("Hooked.backward", with_hook("backward", lambda self, loss: None), {}),
+        ("configure_optimizers", with_hook("configure_optimizers", lambda self: None), {}),
+        ("on_save_checkpoint", with_hook("on_save_checkpoint", drop), saving),
+        ("bf16-true", Regressor(), {"precision": "bf16-true"}),
+        ("same precision", Regressor(), {"init": {"precision": "bf16"}}),
+        ("AsyncCheckpointIO", Regressor(), {"plugins": [plugins.AsyncCheckpointIO()]}),
+        ("WeightAveraging", Regressor(), {"callbacks": [callbacks.WeightAveraging()]}),
+        ("BackboneFinetuning", Regressor(), {"callbacks": [callbacks.BackboneFinetuning()]}),
+        ("pickle", Regressor(), {"ckpt_path": pickled}),
+    ]
+    for name, model, options in cases:
+        with pytest.raises(ValueError, match=name):
+            fit(model, **options)
+        assert not model.seen
+    for name in ("device", "optimizer", "stage"):
+        with pytest.raises(TypeError, match=f"no option `{name}`"):
+            Strategy(**{name: 0})
+
+
+@pytest.mark.ranks(2)
+@contained
+def test_uneven_evaluation_of_sharded_weights_is_refused():
+    with pytest.raises(ValueError, match="same number"):
+        trainer("params", use_distributed_sampler=False).test(Regressor(), loader(4 + fs.rank()))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_load_without_the_optimizer_starts_any_rule_afresh(tmp_path):
+    state = fs.init(mlp(), ema=fs.EMA(0.5))
+    state, _ = fs.train_step(mse)(state, regression())
+    fs.save(state, tmp_path)
+    rule = fs.optim.Rule(lambda p: {"first": p.clone()}, lambda p, g, s, step: (p, s))
+    like = fs.init(mlp(1), rule, ema=fs.EMA(0.5))
+    loaded = fs.load(tmp_path, like=like, donate=True, optimizer=False)
+    assert_close(*(fs.gather([s.trainable, s.ema]) for s in (loaded, state)), **EXACT)
+    expected = {"first": state.trainable["0.bias"], "step": torch.tensor(0)}
+    assert_close(fs.gather(loaded.opt_state["0.bias"]), fs.gather(expected))
+
+
+def test_the_example_runs_under_lightnings_own_launcher(tmp_path):
+    arguments = ["--devices=2", "--shard=params", "--epochs=1", "--examples=16", "--out"]
+    command = [sys.executable, example.__file__, *arguments, tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    example.Denoiser().load_state_dict(load_file(tmp_path / "denoiser.safetensors"))
