@@ -121,15 +121,17 @@ def time_one(
         accumulate_grad_batches=args.accumulate,
         gradient_clip_val=CLIP,
         max_epochs=1,
+        use_distributed_sampler=False,
         callbacks=[turns],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    batches = [batch] * (args.accumulate * (WARM_UP + args.rounds))
+    batches = [batch] * (args.accumulate * (WARM_UP + args.rounds + 1))
     trainer.fit(Module(workload, shard == "params"), torch.utils.data.DataLoader(batches, None))
-    return turns.seconds[WARM_UP:], trainer.callback_metrics["loss"].item()
+    # The first lap ends before any batch.
+    return turns.seconds[WARM_UP + 1 :], trainer.callback_metrics["loss"].item()
 
 
 def time_all(names: list[str], args: argparse.Namespace) -> list[Any]:
