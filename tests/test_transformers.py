@@ -283,7 +283,7 @@ def test_a_step_reads_its_metrics_only_to_log(tmp_path):
 
 
 @pytest.mark.parametrize("quantised", [False, True])
-def test_to_module_may_leave_a_frozen_base_shared(quantised):
+def test_to_module_may_leave_a_frozen_base_shared(quantised, caplog):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1))
     if quantised:
         from bitsandbytes.nn import Linear4bit
@@ -294,6 +294,8 @@ def test_to_module_may_leave_a_frozen_base_shared(quantised):
     assert fs.to_module(state, share_frozen=True)[0].weight.data_ptr() == address
     assert model[1].bias.item() == 3
     assert fs.to_module(state)[0].weight.data_ptr() != address
+    with fs.bind(state):
+        assert "Since fs.init" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -345,5 +347,8 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
             build(sharded(Trainer), tmp_path, options={"callbacks": [Reader()]})
         with pytest.raises(ValueError, match="changed requires_grad"):
             build(sharded(Trainer), tmp_path, options={"callbacks": [Freezer()]}).train()
+        with pytest.raises(ValueError, match="save_only_model"):
+            best = {"load_best_model_at_end": True, "save_only_model": True}
+            build(sharded(Trainer, ema=fs.EMA(0.9)), tmp_path, **best)
         with pytest.raises(ValueError, match="no finished checkpoint"):
             build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)

@@ -137,6 +137,7 @@ def to_module(state: State, *, weights: str = "params", share_frozen: bool = Fal
             _put_quantised(storage, weight, share_frozen)
         for path, attributes in storage.attributes.items():
             vars(slots.named_modules[path]).update(attributes)
+        storage.model.changes.accept_values()
     return slots.model
 
 

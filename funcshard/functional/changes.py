@@ -63,6 +63,12 @@ class Changes:
         )
         return list(map(list, columns))
 
+    def accept_values(self) -> None:
+        """The module has been given a state's own values, which is no change to warn of."""
+        facts, column = self._read_facts(), _Facts._fields.index("requires_grad")
+        facts[column] = self._facts[column]
+        self._facts = facts
+
     def check(self) -> list[str]:
         """What has changed since the last call. Raises if the state no longer fits the module."""
         found = [

@@ -88,18 +88,6 @@ class ShardedModel:
         self.kernel_pins.close()
         self.is_released = False
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """The module gets its old buffers back too, or the next step would warn of new ones."""
-        buffers = dict(self.module.named_buffers(remove_duplicate=False))
-        self.restore()
-        try:
-            yield
-        finally:
-            for name, buffer in buffers.items():
-                self._put(name, buffer)
-            self.release()
-
     def _put(self, name: str, tensor: Tensor) -> None:
         path, _, key = name.rpartition(".")
         setattr(self.module.get_submodule(path), key, tensor)

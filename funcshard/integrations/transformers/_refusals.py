@@ -88,6 +88,11 @@ def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
             "bf16_full_eval or fp16_full_eval at shard='params'",
             "Use bf16 or fp16, which evaluate with 16-bit weights too.",
         ),
+        (
+            options.get("ema") and args.save_only_model and args.load_best_model_at_end,
+            "save_only_model with load_best_model_at_end and an EMA",
+            "The best checkpoint would lack its EMA. Remove save_only_model.",
+        ),
     ]
     _refuse(cases)
 

@@ -242,8 +242,9 @@ class ShardedTrainer(Trainer):
             return super()._save(output_dir, state_dict)
         adapters = getattr(self.model, "peft_config", {}).values()
         if len(adapters) > 1 or any(adapter.is_prompt_learning for adapter in adapters):
-            with released.restored():  # Only peft can write these.
-                return super()._save(folder)
+            released.restore()  # Only peft can write these.
+            super()._save(folder)
+            return released.release()
         released.export(folder)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
         if hasattr(self.model, "save_pretrained"):
