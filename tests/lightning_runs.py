@@ -2,13 +2,17 @@
 
 import logging
 import os
+import runpy
 import signal
+import sys
 import warnings
 from contextlib import contextmanager
 from functools import wraps
+from pathlib import Path
 from unittest import mock
 
 import lightning
+import psutil
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities import rank_zero_only
@@ -108,7 +112,13 @@ def trainer(shard="grads", init=None, **options):
         strategy=Strategy(shard=shard, **init or {}) if shard else stock,
         accelerator="cpu",
         devices=fs.world_size(),
-        **{"max_epochs": 2, "enable_checkpointing": checkpoints, **quiet, **options},
+        **{
+            "max_epochs": 2,
+            "num_sanity_val_steps": 1,
+            "enable_checkpointing": checkpoints,
+            **quiet,
+            **options,
+        },
     )
 
 
@@ -116,6 +126,14 @@ def fit(model, shard="grads", ckpt_path=None, **options):
     run = trainer(shard, **options)
     run.fit(model, loader(), loader(8, seed=1), ckpt_path=ckpt_path)
     return run
+
+
+def run_script(*argv):
+    """Call this in a process of its own."""
+    sys.argv, os.environ["PYTHONPATH"] = list(argv), str(Path(__file__).parents[1])
+    runpy.run_path(argv[0], run_name="__main__")
+    for child in psutil.Process().children():
+        assert child.wait(60) in (0, None)
 
 
 def assert_same_run(ours, stock, **tolerance):

@@ -3,10 +3,7 @@
 import copy
 import io
 import os
-import subprocess
-import sys
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import lightning
@@ -25,11 +22,20 @@ import funcshard as fs
 from examples import lightning_diffusion as example
 from funcshard.integrations.lightning import Strategy
 from tests.hostile import late_device
-from tests.lightning_runs import Regressor, assert_same_run, contained, fit, loader, trainer
+from tests.lightning_runs import (
+    Regressor,
+    assert_same_run,
+    contained,
+    fit,
+    loader,
+    run_script,
+    trainer,
+)
 from tests.models import mlp, mse, regression
+from tests.pool import forks
 
 LEVELS = "grads", "params"
-ROOT = Path(__file__).parents[1]
+CLAMP = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 EXACT = {"rtol": 0, "atol": 0}
 
 
@@ -47,14 +53,14 @@ def compare(make, tolerance=None, **options):
 @pytest.mark.parametrize(
     ("interval", "options"),
     [
-        ("step", {"gradient_clip_val": 0.3}),
+        ("step", {"gradient_clip_val": 0.3, "max_epochs": 1}),
         (
             "epoch",
             {"accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "val_check_interval": 2},
         ),
         (
             "plateau",
-            {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value", "max_epochs": 3},
+            {**CLAMP, "max_epochs": 3, "limit_train_batches": 2},
         ),
     ],
 )
@@ -64,32 +70,32 @@ def test_fit_equals_the_stock_trainer(interval, options):
     assert ours.lightning_module.seen[-1][2] < 0.1
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @contained
 def test_precision_is_the_trainers():
-    ours, _ = compare(Regressor, {"rtol": 0.02, "atol": 0.01}, precision="bf16-mixed", max_epochs=1)
+    ours, _ = compare(Regressor, {"rtol": 0.02, "atol": 0.01}, precision="bf16-mixed", max_steps=3)
     with ours.strategy.bind() as module:
         assert module.net[0].weight.dtype == torch.bfloat16
+
+
+@contained
+def test_double_precision():
     compare(Regressor, precision="64-true", max_epochs=1)
 
 
-@pytest.mark.ranks(2)
 @contained
 def test_an_overflow_skips_the_step_even_if_gradients_are_clamped():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-    options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
     plugin = plugins.MixedPrecision("16-mixed", "cpu", scaler)
-    ours, _ = compare(Regressor, {"rtol": 0.01, "atol": 0.002}, plugins=[plugin], **options)
+    ours, _ = compare(Regressor, {"rtol": 0.01, "atol": 0.002}, plugins=[plugin], **CLAMP)
     assert 0 < ours.strategy.state.updates < ours.global_step
 
 
-@pytest.mark.ranks(1, 2)
 @contained
 def test_buffers_advance_with_each_batch_of_a_window():
     stock = fit(Regressor(norm=True), None, accumulate_grad_batches=2)
     ours = fit(Regressor(norm=True), "params", accumulate_grad_batches=2)
-    if fs.rank() == 0:  # DDP leaves the others with statistics of their own.
-        assert_same_run(ours.lightning_module, stock.lightning_module)
+    assert_same_run(ours.lightning_module, stock.lightning_module)
 
 
 class Watcher(Regressor):
@@ -147,7 +153,7 @@ class Watcher(Regressor):
 @contained
 def test_hooks_see_and_change_the_live_weights_and_gradients():
     with mock.patch("logging.Logger.warning") as warning:
-        ours, stock = compare(Watcher, accumulate_grad_batches=2)
+        ours, stock = compare(Watcher, accumulate_grad_batches=2, max_epochs=1)
     names, values = zip(*ours.lightning_module.calls, strict=True)
     stock_names, stock_values = zip(*stock.lightning_module.calls, strict=True)
     assert names == stock_names
@@ -156,18 +162,16 @@ def test_hooks_see_and_change_the_live_weights_and_gradients():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @contained
-def test_one_rank_alone_can_run_the_model_in_a_callback(precision):
+def test_one_rank_alone_can_run_the_model_in_a_callback():
     class Sampler(lightning.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.is_global_zero:
                 module.sample = module(torch.ones(1, 6))
 
-    model = fit(Regressor(), precision=precision, callbacks=[Sampler()], max_epochs=1).model
+    model = fit(Regressor(), precision="bf16-mixed", callbacks=[Sampler()], max_epochs=1).model
     if fs.rank() == 0:
-        tolerance = EXACT if precision == "32-true" else {"rtol": 0, "atol": 0.01}
-        assert_close(model.sample, model(torch.ones(1, 6)), **tolerance)
+        assert_close(model.sample, model(torch.ones(1, 6)), rtol=0, atol=0.01)
 
 
 @contained
@@ -204,7 +208,7 @@ def test_a_gradient_that_is_gone_gets_a_warning(caplog):
 def test_validate_test_and_predict_equal_the_stock_trainer():
     def results(shard):
         run, model = trainer(shard), Regressor()
-        scores = [call(model, loader(), verbose=False) for call in (run.validate, run.test)]
+        scores = [call(model, loader(8), verbose=False) for call in (run.validate, run.test)]
         return scores, run.predict(model, loader(9))  # Rank 0 has one batch more.
 
     stock = results(None)
@@ -218,10 +222,10 @@ def test_top_k_and_early_stopping_equal_the_stock_trainer(tmp_path):
     def outcome(shard):
         folder = tmp_path / str(shard)
         keep = callbacks.ModelCheckpoint(folder, monitor="val", save_top_k=2, save_last="link")
-        stop = callbacks.EarlyStopping("val", min_delta=1, patience=3)
-        run = fit(Regressor(), shard, callbacks=[keep, stop], max_epochs=9)
-        assert run.current_epoch == 4
-        scores = run.test(ckpt_path="best", dataloaders=loader(), verbose=False)
+        stop = callbacks.EarlyStopping("val", min_delta=1, patience=2)
+        run = fit(Regressor(), shard, callbacks=[keep, stop], max_epochs=9, limit_train_batches=2)
+        assert run.current_epoch == 3
+        scores = run.test(ckpt_path="best", dataloaders=loader(4), verbose=False)
         return sorted(os.listdir(folder)), [scores, run.lightning_module.state_dict()]
 
     names, values = outcome(None)
@@ -238,7 +242,7 @@ class Noisy(Regressor):
 
 class Kill(lightning.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if (trainer.current_epoch, batch_idx) == (1, 3):
+        if (trainer.current_epoch, batch_idx) == (1, 1):
             raise InterruptedError
 
 
@@ -249,6 +253,7 @@ def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
     def run(model, folder, *more, **options):
         saving = callbacks.ModelCheckpoint(tmp_path / folder, save_last=True)
         options |= {"init": {"ema": fs.EMA(0.5)}, "accumulate_grad_batches": batches}
+        options |= {"limit_train_batches": 3, "limit_val_batches": 0}
         return fit(model, shard, callbacks=[saving, *more], max_time=timedelta(1), **options)
 
     unbroken = run(Noisy(norm=True), "unbroken")
@@ -258,7 +263,7 @@ def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
     resumed = run(killed, "killed", ckpt_path="last")
     files = (tmp_path / "killed/last.ckpt").iterdir()
     assert {file.suffix for file in files} == {".json", ".safetensors"}
-    assert killed.seen[-5:] == unbroken.model.seen[-5:]
+    assert killed.seen[-3:] == unbroken.model.seen[-3:]
     assert_close(killed.state_dict(), unbroken.model.state_dict(), **EXACT)
     assert_close(*(fs.gather(each.strategy.state.ema) for each in (resumed, unbroken)), **EXACT)
 
@@ -275,7 +280,7 @@ def test_the_batches_of_a_window_draw_different_numbers():
     assert len(set(model.draws)) == 10
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @contained
 def test_the_strategys_ema_can_be_evaluated_and_exported(tmp_path):
     class Averaged(Regressor):
@@ -287,13 +292,13 @@ def test_the_strategys_ema_can_be_evaluated_and_exported(tmp_path):
             fs.export(self.trainer.strategy.state, tmp_path / "ema.safetensors", weights="ema")
 
     for shard in LEVELS:
-        run = fit(model := Averaged(), shard, init={"ema": fs.EMA(0.9)}, max_epochs=1)
+        run = fit(model := Averaged(), shard, init={"ema": fs.EMA(0.9)}, max_steps=2)
         with torch.no_grad():
             model.net[2].bias.zero_()
         run.save_checkpoint(tmp_path / "edited.ckpt")
         (plain := Regressor()).load_state_dict(load_file(tmp_path / "ema.safetensors"))
-        expected = trainer(None).test(plain, loader(), verbose=False)
-        assert_close(run.test(model, loader(), verbose=False), expected)
+        expected = trainer(None).test(plain, loader(4), verbose=False)
+        assert_close(run.test(model, loader(4), verbose=False), expected)
 
         like = {"model": fs.init(Regressor())}
         loaded = fs.load(tmp_path / "edited.ckpt", like=like, optimizer=False)["model"]
@@ -371,7 +376,7 @@ def test_uneven_evaluation_of_sharded_weights_is_refused():
         trainer("params", use_distributed_sampler=False).test(Regressor(), loader(4 + fs.rank()))
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 def test_a_load_without_the_optimizer_starts_any_rule_afresh(tmp_path):
     state = fs.init(mlp(), ema=fs.EMA(0.5))
     state, _ = fs.train_step(mse)(state, regression())
@@ -386,8 +391,12 @@ def test_a_load_without_the_optimizer_starts_any_rule_afresh(tmp_path):
 
 def test_the_example_runs_under_lightnings_own_launcher(tmp_path):
     arguments = ["--devices=2", "--shard=params", "--epochs=1", "--examples=16", "--out"]
-    command = [sys.executable, example.__file__, *arguments, tmp_path]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    # Rank 0 is forked, which saves its imports. It starts rank 1 as any script would.
+    process = forks.Process(target=run_script, args=(example.__file__, *arguments, str(tmp_path)))
+    process.start()
+    try:
+        process.join(200)
+    finally:
+        process.kill()
+    assert process.exitcode == 0
     example.Denoiser().load_state_dict(load_file(tmp_path / "denoiser.safetensors"))

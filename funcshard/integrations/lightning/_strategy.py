@@ -118,13 +118,14 @@ class Strategy(_private.Base):
         options.setdefault("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
         options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
         last, self._live, self._training, ema = self._live, None, None, None
-        if last is not None and last.module is module:  # It has its weights by now.
+        # After a run the module has that run's weights, so only the EMA needs to be carried over.
+        if last is not None and last.module is module:
             options |= {"weights": None, "grow": None}
             if self._resume_from is None and (ema := last.state.ema) is not None:
                 trained = set(last.state.trainable)
                 if not isinstance(optimizer, Optimizer):
                     options["trainable"] = lambda name, _: name in trained
-        del last
+        del last  # Or two whole states would have to fit.
         state = fs.init(module, optimizer, device=self.root_device, **options)
         if ema is not None and state.trainable.keys() == trained:
             return state.replace(ema=ema).clone()
