@@ -6,6 +6,8 @@ from pathlib import Path
 
 import funcshard as fs
 from funcshard.checkpoint.background import Saving
+from funcshard.integrations.lightning import Strategy
+from funcshard.integrations.transformers import sharded
 from funcshard.notebook.ranks import LiveRanks
 from funcshard.optim.rule import Step
 from funcshard.state.plan import Cost
@@ -40,8 +42,12 @@ def describe(name, value):
 def interface():
     public = {name: getattr(fs, name) for name in fs.__all__ if name != "optim"}
     public |= {f"optim.{name}": getattr(fs.optim, name) for name in fs.optim.__all__}
+    public |= {"integrations.transformers.sharded": sharded}
     public |= {kind.__name__: kind for kind in RETURNED}
-    return [line for name, value in public.items() for line in describe(name, value)]
+    # The strategy's other members are Lightning's to call.
+    own = [f"integrations.lightning.Strategy{signature(Strategy)}"]
+    own += [f"integrations.lightning.Strategy.bind{signature(Strategy.bind)}"]
+    return [line for name, value in public.items() for line in describe(name, value)] + own
 
 
 def extends(new, old):

@@ -27,7 +27,7 @@ DEPTH = {folder: depth for depth, folders in enumerate(LAYERS) for folder in fol
 def imports():
     """Each import of funcshard: the file, the folder imported, and whether it is in a function."""
     root = Path(funcshard.__file__).parent
-    for file in root.glob("*/*.py"):
+    for file in root.glob("*/**/*.py"):
         tree = ast.parse(file.read_text())
         functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
         lazy = {node for function in functions for node in ast.walk(function)}
@@ -43,9 +43,14 @@ def test_no_folder_imports_from_one_above_or_beside_it():
     against = [
         (file.as_posix(), folder, lazy)
         for file, folder, lazy in imports()
-        if folder != file.parent.name and DEPTH[folder] <= DEPTH[file.parent.name]
+        if folder != file.parts[0] and DEPTH[folder] <= DEPTH[file.parts[0]]
     ]
     assert against == []
+
+
+def test_the_integrations_use_the_public_interface_alone():
+    used = {folder for file, folder, _ in imports() if file.parts[0] == "integrations"}
+    assert used == {"integrations"}
 
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():
