@@ -3,16 +3,17 @@ BIN := .venv/bin
 # Many rank processes import the same modules, which should be compiled once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu bench lab
+.PHONY: demo test test-all gpu bench lab
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
-test: .venv/test.installed
+test: PYTEST_FLAGS = --quick
+test test-all: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 gpu: .venv/test.installed
 	$(BIN)/python tests/gpu/run.py

@@ -5,6 +5,7 @@ process alone, and once on three processes. `run_on(count, fn, *args)` does the 
 """
 
 import gc
+import hashlib
 import inspect
 import logging
 import os
@@ -30,6 +31,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    description = "run each value of a test's parameters, but not each combination of them"
+    parser.addoption("--quick", action="store_true", help=description)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    seen, kept = set(), set()
+    # The order is shuffled, so that values meet evenly, and is the same in every run.
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {None: None}
+        test = item.nodeid.partition("[")[0]
+        values = {(test, name, id(value)) for name, value in parameters.items()}
+        if not values <= seen:
+            seen |= values
+            kept.add(item)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+@pytest.fixture
+def quick(request):
+    return request.config.getoption("quick")
 
 
 @pytest.fixture(autouse=True)

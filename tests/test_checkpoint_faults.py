@@ -39,11 +39,11 @@ def python(*arguments):
     return subprocess.run(command, env=os.environ | settings, **options)
 
 
-def test_fifty_kills_at_random_moments_in_saves(tmp_path):
-    result = python("-m", "tests.kills", tmp_path, 50)
+def test_kills_at_random_moments_in_saves(tmp_path, quick):
+    result = python("-m", "tests.kills", tmp_path, count := 25 if quick else 50)
     assert result.returncode == 0, result.stderr
     outcomes = json.loads(result.stdout)
-    assert sum(outcomes.values()) >= 50 and outcomes["unfinished"] >= 5
+    assert sum(outcomes.values()) >= count and outcomes["unfinished"] >= count // 10
 
 
 @pytest.mark.parametrize("overwrite", [True, False])

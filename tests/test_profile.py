@@ -109,13 +109,15 @@ def test_any_function_of_a_state_and_any_batch_can_be_profiled():
         state, metrics = step(state, batch)
         return state, metrics.loss
 
-    def halves(state, batch):
-        return fs.apply_gradients(state, fs.value_and_grad(mse)(state, batch)[1])
+    def halves(state, batch, weight):
+        gradients = fs.value_and_grad(lambda model, batch: fs.Weighted(mse(model, batch), weight))
+        return fs.apply_gradients(state, gradients(state, batch)[1])
 
     state = fs.init(mlp())
     parts = fs.Microbatches(regression() for _ in range(2))
     assert fs.profile(logged, state, parts, step=fs.train_step(mse)).host_reads == 1
-    assert fs.profile(halves, state, regression()).host_reads == 1
+    assert fs.profile(halves, state, regression(), 8).host_reads == 0
+    assert fs.profile(halves, state, regression(), torch.tensor(8)).host_reads == 1
     assert "update" in fs.profile(fs.train_step(mse, donate=False), state, regression()).seconds
     assert "backward" not in fs.profile(fs.eval_step(mse), state, regression()).seconds
     with pytest.raises(TypeError, match="the step first, not a State"):

@@ -22,7 +22,6 @@ from tests.test_docs import ROOT, blocks
 from tests.test_faults import reports
 
 SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM, signal.SIGINT
-COUNT = int(os.environ.get("SIGNAL_COUNT", 200))
 
 
 class Preempted(RuntimeError):
@@ -58,7 +57,7 @@ def signal_when(go, seconds, number):
 
 
 @pytest.mark.ranks(1, 2)
-def test_signals_at_random_moments_tear_no_state_and_no_checkpoint(tmp_path):
+def test_signals_at_random_moments_tear_no_state_and_no_checkpoint(tmp_path, quick):
     """Each signal comes to one rank or to all, in a loop of steps. Its handler raises, exits, or
     saves and then does so. The checkpoint must be a step of the run that had no signals."""
 
@@ -78,7 +77,7 @@ def test_signals_at_random_moments_tear_no_state_and_no_checkpoint(tmp_path):
         stack.enter_context(mock.patch("os.fsync"))
         for number in SIGNALS:
             stack.enter_context(handled_by(handler, number))
-        for trial in range(COUNT):
+        for trial in range(70 if quick else 200):
             saves, ending = trial % 5 < 2, (SystemExit, Preempted)[trial % 7 % 2]
             folder, go = tmp_path / str(trial), threading.Lock()
             go.acquire()
