@@ -98,7 +98,7 @@ class ShardGroup(RankGroup):
         if not is_distributed(leaf):
             return None
         mesh = leaf.device_mesh
-        if self.mesh is None or not torch.equal(mesh.mesh, self.mesh.mesh):
+        if self.mesh is None or not (mesh is self.mesh or torch.equal(mesh.mesh, self.mesh.mesh)):
             raise ValueError("This DTensor is on another mesh than the state. Use fs.gather on it.")
         placements = placements_on(mesh, bool(leaf.ndim))
         if leaf.placements != placements:

@@ -13,7 +13,8 @@ import optree
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,10 +50,25 @@ class Sharded(DTensor):
 
     @property
     def _spec(self) -> DTensorSpec:  # type: ignore[override]
-        like, mesh = self._view.like, self._view.base.group.mesh
-        assert mesh is not None
+        like = self._view.like
         meta = TensorMeta(like.shape, like.stride(), like.dtype)
-        return DTensorSpec(mesh, placements_on(mesh, self._view.is_split), meta)
+        return DTensorSpec(self.device_mesh, self.placements, meta)
+
+    # `DTensor`'s own three build specs, which is slow for code that calls them on every leaf.
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        mesh = self._view.base.group.mesh
+        assert mesh is not None
+        return mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return placements_on(self.device_mesh, self._view.is_split)
+
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        if self.requires_grad and torch.is_grad_enabled():
+            return super().to_local(grad_placements=grad_placements)
+        return self._view.local().detach()
 
     @classmethod
     @torch.compiler.disable
