@@ -11,6 +11,7 @@ import importlib.util
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,6 +89,7 @@ def take_turns(contender: Contender, options: argparse.Namespace) -> tuple[np.nd
     from funcshard.integrations.transformers import sharded
 
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed causes one at every collective.
     # Every microbatch has the same rows, so the two losses fall alike if both train rightly.
     ids = text(torch.Generator().manual_seed(0), (ROWS, 64))["input_ids"]
     advance, times, history = bare_loop(contender.shard, options, ids), [], []
