@@ -62,13 +62,13 @@ def bare_loop(shard: str, options: argparse.Namespace, ids: torch.Tensor) -> Cal
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0)
     state = fs.init(model, optimizer, shard=shard)
 
-    @fs.train_step(microbatches=options.accumulation, clip_norm=CLIP, autodiff="autograd")
+    @fs.train_step(microbatches=options.accumulate, clip_norm=CLIP, autodiff="autograd")
     def step(model: Any, ids: torch.Tensor) -> torch.Tensor:
         return model(input_ids=ids, labels=ids).loss
 
     def advance() -> fs.Metrics:
         nonlocal state
-        state, metrics = step(state, ids.repeat(options.accumulation, 1))
+        state, metrics = step(state, ids.repeat(options.accumulate, 1))
         return metrics
 
     return advance
@@ -108,7 +108,7 @@ def take_turns(contender: Contender, options: argparse.Namespace) -> tuple[np.nd
             folder,
             max_steps=steps,
             per_device_train_batch_size=ROWS,
-            gradient_accumulation_steps=options.accumulation,
+            gradient_accumulation_steps=options.accumulate,
             learning_rate=LR,
             lr_scheduler_type="constant",
             max_grad_norm=CLIP,
@@ -118,7 +118,7 @@ def take_turns(contender: Contender, options: argparse.Namespace) -> tuple[np.nd
             disable_tqdm=True,
             **contender.stock or {},
         )
-        data = [{}] * (steps * ROWS * options.accumulation * fs.world_size())
+        data = [{}] * (steps * ROWS * options.accumulate * fs.world_size())
         model = gpt2(options.layers, options.width)
         trainer = kind(model, args, lambda _: {"input_ids": ids, "labels": ids}, data)
         if args.fsdp and not trainer.is_fsdp_enabled:
@@ -133,7 +133,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nprocs", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--accumulation", type=int, default=1)
+    parser.add_argument("--accumulate", type=int, default=1, help="batches in a step")
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
@@ -148,17 +148,16 @@ def main(argv: list[str] | None = None) -> None:
             print(f"{row} | | Needs the `bench` extra | | |")
             continue
         try:
-            (bare, own), losses = fs.launch(take_turns, contender, options, nprocs=options.nprocs)[
-                0
-            ]
+            first, *_ = fs.launch(take_turns, contender, options, nprocs=options.nprocs)
         except Exception as error:
             if name.startswith(("sharded", "ddp")):
                 raise
             print(f"{row} | | Does not run: {str(error).splitlines()[0]} | | |", flush=True)
             continue
+        (bare, own), losses = first
         low, median, high = np.percentile(own / bare, [25, 50, 75])
         row += f" {np.median(own) * 1e3:.0f} | {np.median(bare) * 1e3:.0f} |"
-        row += f" {median:.3f} ({low:.2f} to {high:.2f}) | {losses[1]:.4f} | {losses[0]:.4f} |"
+        row += f" {median:.2f} ({low:.2f} to {high:.2f}) | {losses[1]:.4f} | {losses[0]:.4f} |"
         print(row, flush=True)
 
 

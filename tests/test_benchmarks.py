@@ -17,6 +17,7 @@ from benchmarks import (
     bandwidth,
     clusters,
     contenders,
+    correctness,
     host,
     kernel_time,
     one_gpu,
@@ -242,3 +243,10 @@ def test_the_modelled_link_charges_only_for_what_is_waited_for():
     assert times == pytest.approx([gather + product, max(gather, product)])
     assert all(0 < waited < step for step, waited in exposed.values())
     assert [rounds for _, rounds in host_times.values()] == [3, 3, 0, 0]
+
+
+def test_the_comparison_of_trainers_tells_right_weights_from_wrong_ones(monkeypatch):
+    ranks = fs.launch(correctness.on_a_rank, "funcshard-params", "block", nprocs=2)
+    monkeypatch.setattr(fs, "launch", lambda *_, **__: ranks)
+    assert correctness.outcome("funcshard-params", "block") == "matches"
+    assert correctness.outcome("funcshard-params", "layer") == "differs silently"
