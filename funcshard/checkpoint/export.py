@@ -118,7 +118,7 @@ def to_module(state: State, *, weights: str = "params", share_frozen: bool = Fal
             base is not held twice. An edit of such a weight may then reach the state.
     """
     with opened(state, f"to_module of {weights}") as storage:
-        if storage.in_bind:
+        if storage.bound_weights:
             raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
         slots = storage.model.slots
         for name, leaf in _leaves(storage, weights).items():

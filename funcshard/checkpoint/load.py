@@ -119,7 +119,7 @@ def load(
 def _check_donation(parts: Parts) -> None:
     names: dict[Storage, str] = {}
     for name, storage in parts.storages.items():
-        if storage.in_bind:
+        if storage.bound_weights:
             raise RuntimeError("A state cannot be donated inside fs.bind. Leave that block first.")
         if names.setdefault(storage, name) != name:
             raise ValueError(

@@ -114,6 +114,12 @@ class State(Displayed):
         """The number of steps that were not skipped. Schedules are functions of this."""
         return self._origin().progress.updates
 
+    @property
+    def bound_weights(self) -> str | None:
+        """The `weights` of the innermost `fs.bind` of this state, or `None` outside one."""
+        content = self._valid()
+        return content.bound_weights if isinstance(content, Storage) else None
+
     def replace(self, **changes: Any) -> "State":
         """A state with other trees, or another `step` or `updates`. This one stays valid.
 

@@ -73,7 +73,8 @@ class Storage:
         self.version = 0
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Storage | None = None
-        self.in_bind = self._switched = False
+        self._switched = False
+        self.bound_weights: str | None = None
         self._serial = self.coordinator.serial
         self._altered = set(altered)
         self._edits, self._plain_views = Edits(config.timeout, self._serial), PlainViews()
@@ -201,13 +202,13 @@ class Storage:
         return self.shard_group.world.collective_call(name, self.config.timeout, opening)
 
     @contextmanager
-    def binding(self) -> Iterator[None]:
+    def binding(self, weights: str) -> Iterator[None]:
         """Marks the body of `fs.bind`."""
-        outer, self.in_bind = self.in_bind, True
+        outer, self.bound_weights = self.bound_weights, weights
         try:
             yield
         finally:
-            self.in_bind = outer
+            self.bound_weights = outer
 
     def static_memory(self) -> Static:
         if self._static is None or not self._static.fits(self.buffers, self.frozen):
@@ -316,7 +317,7 @@ class Storage:
         Like an edit, it reaches the weights and the other ranks at the next call.
         """
         source = self.config.torch_optimizer
-        if source is None or self.in_bind or not self.mode_differs():
+        if source is None or self.bound_weights or not self.mode_differs():
             return
         progress, counts, _ = self.resolve()
         self.full_weights.wait()

@@ -73,7 +73,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
         cast = autocast(storage.config.precision, device)
         # The block may well compare the bound weights with the module's own parameters.
         views = storage.model.own_copies.unreadable(storage.group_of, parameters=False)
-        with storage.binding(), leaves.watching(), leaves.evaluating(), cast, views:
+        with storage.binding(weights), leaves.watching(), leaves.evaluating(), cast, views:
             yield slots.model
         if storage.mode_differs():
             raise RuntimeError("Call the optimizer's `eval()` or `train()` outside fs.bind.")

@@ -159,7 +159,7 @@ def check_can_step(storage: Storage) -> None:
             "This state has nothing trainable, so it cannot be stepped. Choose leaves with "
             "fs.init(..., trainable=...) or fs.set_trainable."
         )
-    if storage.in_bind:
+    if storage.bound_weights:
         raise RuntimeError(
             "This state is inside fs.bind, which holds its module in eval mode. "
             "Step it after the `with` block."
