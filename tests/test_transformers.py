@@ -1,6 +1,7 @@
 """Sharded trainers of transformers and TRL, against the stock ones with DDP on the same ranks."""
 
 import copy
+import sys
 from unittest import mock
 
 import pytest
@@ -267,6 +268,104 @@ def test_dpo_with_its_reference(tmp_path, reference):
         compare(make, trainers.DPOTrainer, levels=levels if reference == "model" else last_level)
 
 
+@pytest.mark.ranks(2)
+def test_an_output_folder_that_is_used_again_keeps_nothing_of_the_earlier_run(tmp_path):
+    def run(kind, **settings):
+        settings |= {"eval_strategy": "steps", "save_strategy": "steps", "max_steps": 2}
+        trainer = build(kind, tmp_path, eval_steps=2, save_steps=2, **settings)
+        trainer.train()
+        barrier()
+        return trainer
+
+    with sandbox():
+        run(sharded(Trainer))
+        stock = run(Trainer, learning_rate=0.1)
+        with pytest.raises(ValueError, match="is a pickle"):
+            build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)
+        barrier()
+        best = {"save_only_model": True, "load_best_model_at_end": True}
+        trainer = run(sharded(Trainer), learning_rate=0.1, **best)
+        torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
+        assert not (tmp_path / "checkpoint-2/optimizer.pt").exists()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+def test_evaluation_and_saving_use_the_average_that_is_bound(tmp_path, shard):
+    class Averaging(Trainer):
+        def evaluate(self, *args, **kwargs):
+            with fs.bind(self.sharded_state, weights="ema"):
+                self.save_model(tmp_path / "ema")
+                return super().evaluate(*args, **kwargs)
+
+    with sandbox():
+        kind = sharded(Averaging, shard=shard, ema=fs.EMA(0.9))
+        trainer = build(kind, tmp_path, eval_strategy="steps", eval_steps=2, max_steps=2)
+        trainer.train()
+        [during] = [log["eval_loss"] for log in history(trainer) if "eval_loss" in log]
+        after = trainer.evaluate()["eval_loss"]
+        saved = LlamaForCausalLM.from_pretrained(tmp_path / "ema")
+        expected = build(Trainer, tmp_path, saved).evaluate()["eval_loss"]
+        assert [during, after] == pytest.approx([expected] * 2, abs=1e-5)
+        assert abs(Trainer.evaluate(trainer)["eval_loss"] - expected) > 1e-3
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_saves_in_its_own_way_and_another_trainer_goes_on_with_the_optimizer(tmp_path):
+    class Saver(Trainer):
+        def save_model(self, *_, **__):
+            self.saved = copy.deepcopy(self.model.state_dict())
+
+    def make(kind, model=None, **options):
+        settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "warmup_steps": 0}
+        settings |= {"lr_scheduler_type": "constant"}
+        return build(kind, tmp_path / kind.__name__, model, options, **settings)
+
+    with sandbox():
+        pair = compare(make, Saver, levels=last_level)
+        torch.testing.assert_close(*(each.saved for each in pair))
+        seconds = [make(type(t), t.model, optimizers=(t.optimizer, None)) for t in pair]
+        for each in seconds:
+            each.train()
+        assert_same(*seconds)
+
+
+def test_what_a_callback_or_metric_cannot_do_is_explained(tmp_path):
+    def train(action=None, **settings):
+        class Acting(TrainerCallback):
+            def on_step_end(self, *args, model, **kwargs):
+                action and action(model, held)
+
+        model = llama()
+        held, options = model.lm_head.weight, {"callbacks": [Acting()]}
+        options["compute_metrics"] = lambda _: {"sum": model.lm_head.weight.sum().item()}
+        build(sharded(Trainer), tmp_path, model, options, **settings).train()
+
+    with sandbox():
+        with pytest.raises(ValueError, match="changed requires_grad"):
+            train(lambda _, held: held.requires_grad_(False))
+        with pytest.raises(ValueError, match="registered a gradient hook"):
+            train(lambda model, _: model.lm_head.weight.register_hook(torch.zeros_like))
+        with pytest.raises(RuntimeError, match=r"fs\.bind\(trainer\.sharded_state\)"):
+            train(eval_strategy="steps", eval_steps=1)
+
+
+def test_the_stock_loop_tests_no_loss_on_the_host(tmp_path):
+    with sandbox():
+        trainer = build(sharded(Trainer), tmp_path)
+        callers, truth = [], torch.Tensor.__bool__
+
+        def spy(tensor):
+            callers.append(sys._getframe(1).f_globals["__name__"])
+            return truth(tensor)
+
+        with mock.patch.object(torch.Tensor, "__bool__", spy):
+            trainer.train()
+            assert "transformers.trainer" not in callers
+            build(Trainer, tmp_path).train()
+            assert "transformers.trainer" in callers
+
+
 def test_a_step_reads_its_metrics_only_to_log(tmp_path):
     with sandbox():
         trainer = build(sharded(Trainer), tmp_path, logging_steps=4)
@@ -336,6 +435,8 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
         sharded(Stepper)
     with pytest.raises(TypeError, match="no option 'level'"):
         sharded(Trainer, level="params")
+    with pytest.raises(ValueError, match="not 'param'"):
+        sharded(Trainer, shard="param")
     with pytest.raises(TypeError, match="sharded already"):
         sharded(sharded(Trainer))
     with pytest.raises(TypeError, match="or a subclass"):

@@ -3,10 +3,12 @@
 The stock loop runs unchanged. These are all the private names of other libraries that it takes:
 
 - Methods of `Trainer` that are overridden: `_move_model_to_device`, `_prepare_for_training`,
-  `_maybe_log_save_evaluate`, `_save`, `_save_optimizer_and_scheduler`, `_save_scaler`,
-  `_save_rng_state`, `_load_from_checkpoint`, `_load_rng_state` and `_load_best_model`.
-- Attributes: `Trainer._tr_loss`, `Trainer._globalstep_last_logged`, `Accelerator._optimizers`,
-  `PreTrainedModel._kernels_device` and `Tensor._version`.
+  `_maybe_log_save_evaluate`, `_save`, `_save_checkpoint`, `_save_optimizer_and_scheduler`,
+  `_save_scaler`, `_save_rng_state`, `_load_from_checkpoint`, `_load_rng_state` and
+  `_load_best_model`.
+- Attributes: `Trainer._tr_loss`, `Trainer._globalstep_last_logged`, `Trainer._get_output_dir`,
+  `Accelerator._optimizers`, `PreTrainedModel._kernels_device`, and a tensor's `_version`,
+  `_backward_hooks` and `_post_accumulate_grad_hooks`.
 - Methods of `Trainer` that a subclass may not override: `_clip_grad_norm`, `_get_grad_norm` and
   `_run_epoch`.
 """

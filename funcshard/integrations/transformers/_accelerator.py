@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from accelerate import Accelerator  # type: ignore[import-untyped, unused-ignore]
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped, unused-ignore]
 from torch import nn
@@ -29,6 +30,19 @@ class SteppingOptimizer(AcceleratedOptimizer):
     @property
     def step_was_skipped(self) -> bool:
         return self._skipped
+
+
+class NoLossYet:
+    """What `training_step` returns. The stock loop would wait for the device to test a real 0."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple, kwargs: Any = None) -> Any:
+        if func in (torch.isnan, torch.isinf):
+            return False
+        return func(*(0 if isinstance(each, cls) else each for each in args), **kwargs or {})
 
 
 def take_over(

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 import funcshard as fs
 
 logger = logging.getLogger("funcshard")
+
+_FOREIGN = "optimizer.pt", "optimizer.bin", "scheduler.pt", "global_step*"
 
 
 class RandomState:
@@ -44,13 +47,29 @@ def check_resumable(checkpoint: str) -> None:
             f"{checkpoint} is no finished checkpoint, since it has no whole trainer_state.json. "
             "Pass resume_from_checkpoint=True for the newest that is."
         )
-    foreign = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "global_step*")
-    pickles = [file for pattern in foreign for file in Path(checkpoint).glob(pattern)]
-    if pickles and not parts_of(checkpoint).exists():
+    if pickles := _foreign(checkpoint):
         raise ValueError(
             f"{pickles[0]} is a pickle from another trainer, which funcshard does not read. Load "
             "that checkpoint's weights with from_pretrained, and train without resuming."
         )
+
+
+def clear(checkpoint: str) -> None:
+    """Before a folder is written again, remove what would pair an earlier run with new weights."""
+    # The folder counts as unfinished from the first removal on.
+    for path in (
+        Path(checkpoint, "trainer_state.json"),
+        parts_of(checkpoint),
+        *_foreign(checkpoint),
+    ):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _foreign(checkpoint: str) -> list[Path]:
+    return [file for pattern in _FOREIGN for file in Path(checkpoint).glob(pattern)]
 
 
 def newest(output_dir: str) -> str:

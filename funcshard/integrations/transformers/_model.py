@@ -31,13 +31,13 @@ class ShardedModel:
     ) -> None:
         self.module, self.optimizer = module, optimizer
         self.came_on_meta = is_on_meta(module)
-        self.is_bound = False
-        """Whether a step or `bound` has put the state's weights into the module."""
+        self.in_step = False
         self.is_released = False
         """Whether the state alone has the trained weights."""
         held = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else ()
         parameters = module.named_parameters(remove_duplicate=False)
         self._trained = {name: p for name, p in parameters if p.requires_grad and p in held}
+        self._flags = {n: (p, p.requires_grad) for n, p in module.named_parameters()}
         if optimizer is None:
             self._state = _frozen(module, options, "weights", "grow")
         else:
@@ -56,6 +56,10 @@ class ShardedModel:
     @state.setter
     def state(self, state: fs.State) -> None:
         self._state = state
+
+    @property
+    def is_bound(self) -> bool:
+        return self.in_step or self.state.bound_weights is not None
 
     def release(self) -> None:
         """Put the module's trained parameters on `meta`, where stale values cannot be read."""
@@ -85,6 +89,7 @@ class ShardedModel:
         successor = {before[name]: new for name, new in self._trained.items()}
         for group in self.optimizer.param_groups if self.optimizer else ():
             group["params"] = [successor.get(own, own) for own in group["params"]]
+        self._flags = {n: (p, p.requires_grad) for n, p in self.module.named_parameters()}
         self.kernel_pins.close()
         self.is_released = False
 
@@ -96,19 +101,19 @@ class ShardedModel:
     def bound(self) -> Iterator[None]:
         """The module and the reference model have their states' weights in this block."""
         with ExitStack() as stack:
-            if not self.is_bound:
-                for state, module in zip((self.state, *self.others), self._modules, strict=True):
+            for state, module in zip((self.state, *self.others), self._modules, strict=True):
+                if not (self.in_step or state.bound_weights):  # The user may have bound the EMA.
                     stack.enter_context(_bound_in_its_mode(state, module))
-                stack.enter_context(self.counting_as_bound())
             yield
 
     @contextmanager
-    def counting_as_bound(self) -> Iterator[None]:
-        self.is_bound = True
+    def restored(self) -> Iterator[None]:
+        """The module is a plain one in this block, with the full weights on every rank."""
+        self.restore()
         try:
             yield
         finally:
-            self.is_bound = False
+            self.release()
 
     @contextmanager
     def bound_for_callbacks(self) -> Iterator[None]:
@@ -120,6 +125,8 @@ class ShardedModel:
             before = {name: (b, b._version) for name, b in self.module.named_buffers()}
             yield
             switched = [n for n, p in parameters.items() if p.requires_grad != (n in self._trained)]
+            switched += [n for n, (own, flag) in self._flags.items() if own.requires_grad != flag]
+            hooked = [name for name, parameter in parameters.items() if _has_hooks(parameter)]
             written: dict[str, Tensor] = {
                 name: buffer.clone()
                 for name, buffer in self.module.named_buffers()
@@ -129,7 +136,12 @@ class ShardedModel:
         if switched:
             raise ValueError(
                 f"A callback changed requires_grad of {switched[0]}, which a sharded trainer "
-                "cannot follow. Freeze or unfreeze between two calls of train()."
+                "cannot follow. End train(), freeze or unfreeze, and go on with a new trainer."
+            )
+        if hooked:
+            raise ValueError(
+                f"A callback registered a gradient hook on {hooked[0]}, which would never run. "
+                "Register it before train()."
             )
         for name, value in written.items():
             if name in (buffers := self.state.buffers):
@@ -139,7 +151,8 @@ class ShardedModel:
         """In the module's dtype, if it has just one, since the state's masters are always fp32."""
         tensors = (t for t in self.module.state_dict().values() if isinstance(t, Tensor))
         dtypes: set[torch.dtype] = {t.dtype for t in tensors if t.is_floating_point()}
-        fs.export(self.state, folder, dtype=dtypes.pop() if len(dtypes) == 1 else None)
+        dtype = dtypes.pop() if len(dtypes) == 1 else None
+        fs.export(self.state, folder, weights=self.state.bound_weights or "params", dtype=dtype)
 
 
 @contextmanager
@@ -148,6 +161,10 @@ def _bound_in_its_mode(state: fs.State, module: nn.Module) -> Iterator[None]:
     train = module.train
     with patched(module, train=do_nothing), fs.bind(state), patched(module, train=train):
         yield
+
+
+def _has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_on_meta(module: nn.Module) -> bool:

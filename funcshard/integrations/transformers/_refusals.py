@@ -34,6 +34,9 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name in options.keys() - known:
         advice = _NOT_OPTIONS.get(name, f"Its options are {', '.join(known)}.")
         raise TypeError(f"sharded takes no option {name!r}. {advice}")
+    # `fs.init` would say so only once the model and the data have been loaded.
+    if options.get("shard", "grads") not in (levels := ("optimizer", "grads", "params")):
+        raise ValueError(f"shard must be one of {levels}, not {options['shard']!r}.")
 
 
 def check_class(kind: type) -> None:
@@ -124,10 +127,13 @@ def check_launch(trainer: Any) -> None:
     _refuse(cases)
 
 
-def is_users(callback: TrainerCallback, event: str) -> bool:
-    """Whether `event` runs code from outside transformers, whose own callbacks read no weights."""
-    module = getattr(getattr(callback, event), "__module__", None) or ""
-    return not module.startswith("transformers.")
+def is_users(owner: TrainerCallback | Trainer, method: str) -> bool:
+    """Whether `method` may read the module's weights. Those of these libraries do not."""
+    module = getattr(getattr(owner, method), "__module__", None) or ""
+    libraries = (
+        ("transformers.", "trl.", "funcshard.") if isinstance(owner, Trainer) else "transformers."
+    )
+    return not module.startswith(libraries)
 
 
 def check_callbacks(callbacks: Iterable[TrainerCallback]) -> None:

@@ -7,6 +7,7 @@ then runs them all as one funcshard step, whose loss function is the stock `trai
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,12 +16,13 @@ from transformers import Trainer
 
 import funcshard as fs
 from funcshard.integrations.transformers import _checkpoints, _refusals
-from funcshard.integrations.transformers._accelerator import take_over
+from funcshard.integrations.transformers._accelerator import NoLossYet, take_over
 from funcshard.integrations.transformers._checkpoints import RandomState, parts_of
 from funcshard.integrations.transformers._model import ShardedModel, is_on_meta
 from funcshard.integrations.transformers._patching import do_nothing, patch, patched
 
 _COMPUTE = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SAVING = "save_model", "_save", "_save_checkpoint"
 
 
 class ShardedTrainer(Trainer):
@@ -39,6 +41,9 @@ class ShardedTrainer(Trainer):
         self._precision()
         # On the object, since a subclass's `prediction_step` need not call the inherited one.
         patch(self, prediction_step=self._with_weights(self.prediction_step))
+        for name in _SAVING:
+            if _refusals.is_users(self, name):
+                patch(self, **{name: self._with_plain_model(getattr(self, name))})
         handler = self.callback_handler
         patch(handler, call_event=self._with_weights_for_callbacks(handler.call_event))
 
@@ -51,9 +56,11 @@ class ShardedTrainer(Trainer):
 
     @property
     def _released(self) -> ShardedModel | None:
-        """The sharded model, while the module lacks its weights."""
+        """The sharded model, while the module lacks weights of its own or shows the state's."""
         sharded = self._sharded
-        return sharded if sharded and sharded.is_released and sharded.module is self.model else None
+        if sharded is None or sharded.module is not self.model:
+            return None
+        return sharded if sharded.is_released or sharded.is_bound else None
 
     # Setting up.
 
@@ -117,7 +124,12 @@ class ShardedTrainer(Trainer):
             released.restore()
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        except BaseException:
+        except BaseException as error:
+            if self._released and "meta" in str(error).lower().split():
+                error.add_note(
+                    "During train(), a sharded trainer's model has its parameters on meta. Run it "
+                    "inside `with fs.bind(trainer.sharded_state):`, on all ranks."
+                )
             # With several ranks, the others may not be here to gather the weights.
             if fs.world_size() == 1:
                 self._finish()
@@ -125,20 +137,22 @@ class ShardedTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, loader, None)
-        optimizer, earlier = self.optimizer.optimizer, self._sharded
+        optimizer = self.optimizer.optimizer
+        earlier = None if optimizer.state else getattr(optimizer, "_funcshard", None)
         has_parts = checkpoint is not None and parts_of(checkpoint).exists()
         sharded = self._shard(optimizer, *([checkpoint] if checkpoint and not has_parts else []))
         if checkpoint and has_parts:
             like = {"state": sharded.state, "scheduler": self.lr_scheduler}
             sharded.state = fs.load(parts_of(checkpoint), like=like, donate=True)["state"]
-        elif earlier and earlier.optimizer is optimizer:
-            # The stock trainer keeps its optimizer too, and so goes on with the same moments.
+        elif earlier:
             fresh, kept = sharded.state.opt_state, earlier.state.opt_state
             sharded.state = sharded.state.replace(
                 opt_state={n: kept.get(n, fresh[n]) for n in fresh}
             )
         sharded.release()
-        self._sharded = sharded
+        # The moments go with the optimizer, to a second `train()` or to another trainer.
+        self._sharded = optimizer._funcshard = sharded
+        self._own_checkpoint = Path(checkpoint).resolve() if checkpoint else None
         self._microbatches: list[dict[str, Any]] = []
         self._step_metrics: fs.Metrics | None = None
         # `torch.func` would repeat a microbatch that it refuses, and TRL would log that one twice.
@@ -150,11 +164,9 @@ class ShardedTrainer(Trainer):
         )
         return prepared
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._microbatches.append({"inputs": inputs, "items": num_items_in_batch})
-        return torch.zeros_like(self._tr_loss)
+        return NoLossYet(self._tr_loss.device)
 
     def _update(self) -> bool:
         """Returns whether fp16 overflowed. To know that, the stock trainer waits as well."""
@@ -167,7 +179,7 @@ class ShardedTrainer(Trainer):
         self.optimizer.train()
         # A step that knows that it has one microbatch needs less memory.
         batch = microbatches[0] if len(microbatches) == 1 else fs.Microbatches(microbatches)
-        with sharded.counting_as_bound():
+        with patched(sharded, in_step=True):
             sharded.state, self._step_metrics = self._sharded_step(
                 sharded.state, batch, len(microbatches), *sharded.others
             )
@@ -218,6 +230,16 @@ class ShardedTrainer(Trainer):
 
         return call
 
+    def _with_plain_model(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A subclass that saves in its own way would write the parameters that are on `meta`."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            released = self._released
+            with released.restored() if released and not released.is_bound else nullcontext():
+                return function(*args, **kwargs)
+
+        return call
+
     def _with_weights_for_callbacks(self, call_event: Callable[..., Any]) -> Callable[..., Any]:
         def call(event: str, *args: Any, **kwargs: Any) -> Any:
             if event == "on_train_end":
@@ -236,15 +258,21 @@ class ShardedTrainer(Trainer):
 
     # Checkpoints.
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").resolve()
+        # A step that this run saves twice must stay whole meanwhile, as it may be the only one.
+        if self.args.should_save and folder != self._own_checkpoint:
+            _checkpoints.clear(str(folder))
+        self._own_checkpoint = folder
+        super()._save_checkpoint(model, trial)
+
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         released, folder = self._released, str(output_dir or self.args.output_dir)
         if released is None or state_dict is not None:
             return super()._save(output_dir, state_dict)
         adapters = getattr(self.model, "peft_config", {}).values()
         if len(adapters) > 1 or any(adapter.is_prompt_learning for adapter in adapters):
-            released.restore()  # Only peft can write these.
-            super()._save(folder)
-            return released.release()
+            return self._with_plain_model(super()._save)(folder)  # Only peft can write these.
         released.export(folder)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
         if hasattr(self.model, "save_pretrained"):
@@ -283,5 +311,6 @@ class ShardedTrainer(Trainer):
             sharded.state = fs.load(parts_of(best), like=like, donate=True)["state"]
         else:  # With `save_only_model`.
             sharded.restore()
-            self._sharded = self._shard(sharded.optimizer, best)
+            optimizer: Any = sharded.optimizer
+            self._sharded = optimizer._funcshard = self._shard(optimizer, best)
             self._sharded.release()
