@@ -115,7 +115,8 @@ class Average(nn.Module):
     def swapped_into(self, model: nn.Module) -> Iterator[None]:
         kept = [param.detach().clone() for param in model.parameters()]
         for shadow, param in zip(self.buffers(), model.parameters(), strict=True):
-            param.data.copy_(shadow)
+            if param.requires_grad:
+                param.data.copy_(shadow)
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import signal
 from datetime import timedelta
 from unittest import mock
 
@@ -12,7 +13,9 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import callbacks, plugins
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import grad_norm
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -266,6 +269,136 @@ def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
     assert killed.seen[-3:] == unbroken.model.seen[-3:]
     assert_close(killed.state_dict(), unbroken.model.state_dict(), **EXACT)
     assert_close(*(fs.gather(each.strategy.state.ema) for each in (resumed, unbroken)), **EXACT)
+
+
+class Signal(lightning.Callback):
+    def __init__(self, number, rank):
+        self.number, self.rank = number, rank
+
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.fit_loop.total_batch_idx, trainer.global_rank) == (1, self.rank):
+            signal.raise_signal(self.number)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("shard", "rank", "batches"), [("grads", 1, 1), ("params", 0, 3)])
+@contained
+def test_one_ranks_sigterm_has_all_save_the_same_step(shard, rank, batches, tmp_path):
+    saving = callbacks.ModelCheckpoint(tmp_path, save_last=True, save_on_exception=True)
+    options = {"accumulate_grad_batches": batches, "init": {"timeout": 20}}
+    with pytest.raises(SIGTERMException):
+        fit(Regressor(), shard, callbacks=[saving, Signal(signal.SIGTERM, rank)], **options)
+    like = {"model": fs.init(Regressor())}
+    saved = fs.load(tmp_path / "last.ckpt", like=like, optimizer=False)["model"]
+    stock = fit(Regressor(), None, max_steps=3 // batches, accumulate_grad_batches=batches)
+    assert_close(fs.to_module(saved).state_dict(), stock.lightning_module.state_dict())
+
+
+@pytest.mark.ranks(2)
+@contained
+def test_one_ranks_notice_from_slurm_has_all_save_and_requeues_once(tmp_path):
+    slurm = SLURMEnvironment()
+    os.environ["SLURM_JOB_ID"] = "7"
+    run = trainer(callbacks=[Signal(signal.SIGUSR1, 1)], default_root_dir=tmp_path)
+    run._accelerator_connector.cluster_environment = slurm
+    with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call") as call:
+        run.fit(Regressor(), loader())
+    assert call.call_args_list == [mock.call(["scontrol", "requeue", "7"])] * (fs.rank() == 0)
+    like = {"model": fs.init(Regressor())}
+    assert fs.load(tmp_path / "hpc_ckpt_1.ckpt", like=like, optimizer=False)["model"].step == 3
+
+
+@contained
+def test_the_module_says_what_trains_after_a_resume(tmp_path, caplog):
+    class Thawing(Regressor):
+        def on_train_epoch_start(self):
+            self.net[2].requires_grad_(self.current_epoch > 0)
+
+    def resumed(shard):
+        saving = callbacks.ModelCheckpoint(tmp_path / str(shard))
+        fit(Thawing(), shard, callbacks=[saving], max_epochs=1)
+        return fit(Thawing(), shard, saving.best_model_path).lightning_module
+
+    assert_same_run(resumed("grads"), resumed(None))
+    assert "decides" not in caplog.text
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_weights_can_be_swapped_out_and_back_through_data():
+    class Swapping(Regressor):
+        def swap(self):
+            for number, param in enumerate(self.parameters()):
+                param.data, self.others[number] = self.others[number], param.data
+
+        def on_fit_start(self):
+            self.others = [param.detach() / 2 for param in self.parameters()]
+
+        on_validation_start = on_validation_end = swap
+
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            kept = self.net[2].weight.data
+            self.net[2].weight.data = torch.zeros_like(kept)
+            kept[0].mul_(0.5)
+            self.net[2].weight.data = kept
+            self.net[4].weight.data *= 0.9
+
+    compare(Swapping, limit_train_batches=2)
+
+
+@pytest.mark.ranks(2)
+@contained
+def test_a_buffer_that_one_rank_sets_in_a_hook_reaches_all():
+    class Rescaling(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(()))
+
+        def forward(self, x):
+            return self.net(x * self.scale)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_rank == self.global_step == 0:
+                del self.scale
+                self.register_buffer("scale", 1 / batch[0].std())
+
+    compare(Rescaling, max_epochs=1, num_sanity_val_steps=0)
+
+
+@contained
+def test_a_buffer_that_grows_in_validation_gets_a_warning(caplog):
+    def collect(self, batch):
+        self.rows = torch.cat([self.rows, batch[0]])
+
+    (model := with_hook("validation_step", collect)).register_buffer("rows", torch.zeros(0, 6))
+    fit(model, max_epochs=1)
+    assert caplog.text.count("the shape of the buffer rows") == 1
+
+
+@contained
+def test_the_seed_is_torchs():
+    def weights(seed):
+        model = Noisy()
+        torch.manual_seed(seed)
+        return fit(model, max_steps=1, limit_val_batches=0).model.net[2].weight
+
+    assert torch.equal(weights(1), weights(1))
+    assert not torch.equal(weights(1), weights(2))
+
+
+@contained
+def test_a_new_optimizer_and_a_gradient_of_a_frozen_weight_are_explained():
+    def replace(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def differentiate(self, x):
+        torch.autograd.grad(self.net(x).sum(), self.net[0].bias)
+
+    with pytest.raises(ValueError, match="replaced during fit"):
+        fit(with_hook("on_train_epoch_end", replace))
+    with pytest.raises(RuntimeError, match="the optimizer lacks is frozen"):
+        fit(with_hook("forward", differentiate), limit_val_batches=0)
 
 
 @contained

@@ -1,6 +1,7 @@
 """A checkpoint is a folder of two parts: the state, and Lightning's dict without the weights."""
 
 import json
+import logging
 from collections.abc import Iterator, MutableMapping
 from itertools import chain
 from pathlib import Path
@@ -19,17 +20,17 @@ from funcshard.integrations.lightning._settings import Refused
 class Weights(MutableMapping):
     """Stands in for `checkpoint["state_dict"]`. An empty dict would let edits pass unheeded."""
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def refuse(self, *_: Any) -> NoReturn:
         raise Refused(
             "an on_save_checkpoint or on_load_checkpoint that uses checkpoint['state_dict']",
             "The weights are saved beside that dict. Remove that code, and write other weights "
             "with fs.export(trainer.strategy.state, path, only=...).",
         )
 
-    __getitem__ = __setitem__ = __delitem__ = __len__ = _refuse
+    __getitem__ = __setitem__ = __delitem__ = __len__ = refuse
 
     def __iter__(self) -> Iterator[str]:
-        self._refuse()
+        self.refuse()
 
 
 class Part:
@@ -49,7 +50,7 @@ def without_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """What is saved of Lightning's dict, with its tensors on the CPU."""
     checkpoint = dict(checkpoint)
     if not isinstance(checkpoint.pop("state_dict", Weights()), Weights):
-        Weights().clear()
+        Weights().refuse()
     # No restore reads the hyperparameters, so an object among them is kept as text.
     for kind in (LightningModule, LightningDataModule):
         checkpoint.pop(kind.CHECKPOINT_HYPER_PARAMS_TYPE, None)
@@ -82,6 +83,18 @@ def read(path: str | Path) -> dict[str, Any]:
     return fs.load(path, like={"trainer": Part({})})["trainer"].checkpoint | {
         "state_dict": Weights()
     }
+
+
+def load(path: str | Path, like: fs.State, optimizer: bool) -> fs.State:
+    def applies(record: logging.LogRecord) -> bool:
+        """Here the module decides, so that warning would mislead."""
+        return "decides what trains" not in record.getMessage()
+
+    (logger := logging.getLogger("funcshard")).addFilter(applies)
+    try:
+        return fs.load(path, like={"model": like}, donate=True, optimizer=optimizer)["model"]
+    finally:
+        logger.removeFilter(applies)
 
 
 def follow_module(state: fs.State, module: nn.Module) -> None:

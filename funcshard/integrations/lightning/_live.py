@@ -5,10 +5,12 @@ state's leaf. Nothing is gathered or copied until a hook uses a value.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import optree
 import torch
@@ -34,6 +36,8 @@ class _Source(NamedTuple):
     name: str
     view: Callable[[Tensor], Tensor] = lambda leaf: leaf
     """From the leaf to the part of it that the tensor shows."""
+    former: Tensor | None = None
+    """What it shows in place of the leaf, once the parameter's `.data` has been assigned."""
 
 
 class _Window(Tensor):
@@ -60,8 +64,10 @@ class _Window(Tensor):
         def value_of(argument: Any) -> Any:
             if not isinstance(argument, _Window):
                 return argument
-            live, leaf, view = argument._funcshard
-            value = view(live.writable(leaf) if id(argument) in targets else live.read(leaf, func))
+            live, leaf, view, base = argument._funcshard
+            if base is None:
+                base = live.writable(leaf) if id(argument) in targets else live.read(leaf, func)
+            value = view(base)
             if name in ("data_ptr", "untyped_storage"):
                 live.addressed.append(value)
             windows[id(value)] = argument
@@ -80,7 +86,7 @@ class _Window(Tensor):
 
     def _without_values(self, func: Any, name: str, sets: bool, args: tuple, kwargs: dict) -> Any:
         """Answer what needs no gather, or return `NotImplemented`."""
-        live, leaf, _ = source = self._funcshard
+        live, leaf, *_ = source = self._funcshard
         if isinstance(self, nn.Parameter):
             if name == "grad":
                 return live.set_grad(leaf, args[1]) if sets else live.grad(leaf)
@@ -93,7 +99,7 @@ class _Window(Tensor):
             return self._assign(args[1])
         with _private.without_torch_function():
             if name in ("data", "detach"):
-                return _window(self.detach(), source)
+                return _alias(self.detach(), source)
             if name in _FORM and leaf in live.parameters:
                 return func(*args, **kwargs)
         if name in _PLACE:
@@ -106,8 +112,18 @@ class _Window(Tensor):
                 f"{self._funcshard.name} cannot change its shape, dtype or device while the "
                 "trainer runs. Do that in `setup` or `configure_model`."
             )
-        if value is not self:
-            self.copy_(value)
+        if value is self:
+            return
+        live, name, *_ = self._funcshard
+        if id(self) in live.aliases[name] or self._funcshard.former is not None:
+            live.aliases[name].pop(id(self), None)
+            self._funcshard = _Source(live, name, former=value.clone())
+            return
+        # As in torch, a `.data` that was taken before keeps the old values, to be assigned back.
+        former = self.detach().clone()
+        for alias in live.aliases.pop(name).values():
+            alias._funcshard = alias._funcshard._replace(former=former)
+        self.copy_(value)
 
     def _shown(self, result: Any, value: Tensor, make: Callable[[Tensor], Any]) -> Any:
         """A view of a gathered copy must be a window too, or a write to it would be lost."""
@@ -119,8 +135,8 @@ class _Window(Tensor):
         is_dense = type(result) is Tensor and result.layout is torch.strided
         if not is_dense or _address(result) != _address(value):
             return result
-        live, name, view = self._funcshard
-        return _window(result.detach(), _Source(live, name, lambda leaf: make(view(leaf))))
+        view = self._funcshard.view
+        return _alias(result.detach(), self._funcshard._replace(view=lambda leaf: make(view(leaf))))
 
     def _plain(self) -> Tensor:
         if isinstance(self, nn.Parameter):
@@ -148,6 +164,12 @@ def _window(tensor: Any, source: _Source) -> Tensor:
     return tensor
 
 
+def _alias(tensor: Any, source: _Source) -> Tensor:
+    if source.former is None:
+        source.live.aliases[source.name][id(tensor)] = tensor
+    return _window(tensor, source)
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -164,6 +186,8 @@ class LiveModule:
         self.grads: dict[str, Tensor] = {}
         self.on_missing_grad: Callable[[], None] = lambda: None
         self.is_open = True
+        self.aliases: dict[str, WeakValueDictionary[int, Any]] = defaultdict(WeakValueDictionary)
+        """The windows that were taken from each parameter or buffer, as by `.data`."""
         self.addressed: list[Tensor] = []
         """Copies whose address was taken, and which must so outlive the operator."""
         self._has_full_weights = shard != "params" and fs.world_size() > 1
@@ -243,12 +267,13 @@ class LiveModule:
         else:
             self.state, self._leaves = self.state.replace(buffers=old | new).clone(), {}
 
-    def keep_buffers(self, buffers: dict[str, Tensor]) -> None:
-        """Take the values of those that have kept their shape."""
+    def keep_buffers(self, buffers: dict[str, Tensor]) -> set[str]:
+        """Take the values of those that have kept their shape, and return the others' names."""
         own = self.state.buffers
         names = [name for name, b in buffers.items() if name in own and own[name].shape == b.shape]
         # A write through `.data` is not an edit, so no broadcast follows.
         _private.copy_each([own[name].data for name in names], [buffers[name] for name in names])
+        return (buffers.keys() & own.keys()) - set(names)
 
     def _leaf(self, name: str) -> Tensor:
         if not self.is_open:

@@ -54,6 +54,24 @@ def keep_samplers(trainer: Trainer) -> None:
     trainer._accelerator_connector.use_distributed_sampler = False
 
 
+def divert_signals(trainer: Trainer, sigterm: Any, requeue: Any, before_batch: Any) -> None:
+    """Call this before the trainer installs its handlers."""
+    handlers = {"_sigterm_notifier_fn": sigterm, "_slurm_sigusr_handler_fn": requeue}
+    vars(trainer._signal_connector).update(handlers)
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = before_batch
+
+
+def set_received_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def requeue(trainer: Trainer) -> None:
+    """Save a checkpoint, and have SLURM start the job again."""
+    connector: Any = trainer._signal_connector
+    number = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+    type(connector)._slurm_sigusr_handler_fn(connector, number, None)
+
+
 class Base(DDPStrategy):
     """DDP's launcher, process group and samplers."""
 

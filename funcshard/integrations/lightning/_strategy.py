@@ -1,7 +1,6 @@
 """The strategy: where Lightning's stock loops call into funcshard."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ import funcshard as fs
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
 from funcshard.integrations.lightning._live import LiveModule
 from funcshard.integrations.lightning._settings import Refused
+from funcshard.integrations.lightning._signals import Signals
 from funcshard.integrations.lightning._training import Training
 
 logger = logging.getLogger("funcshard")
@@ -41,7 +41,7 @@ class Strategy(_private.Base):
         self._resume_from: str | Path | None = None
         self._prediction: _Prediction | None = None
         self._failure: BaseException | None = None
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     @property
     def state(self) -> fs.State:
@@ -61,6 +61,10 @@ class Strategy(_private.Base):
             torch.inference_mode(inference),
             torch.no_grad(),
         ):
+            # An EMA's `copy_to` goes by these flags.
+            for name, parameter in module.named_parameters():
+                if self._current.requires_grad[name]:
+                    parameter.requires_grad = True
             yield module
 
     @property
@@ -68,6 +72,11 @@ class Strategy(_private.Base):
         if self._live is None:
             raise RuntimeError("There is no state until the trainer has set up a module to run.")
         return self._live
+
+    def _warn_once(self, message: str) -> None:
+        if self.is_global_zero and message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
 
     # Setting up, and ending a run.
 
@@ -107,17 +116,21 @@ class Strategy(_private.Base):
                 raise Refused("a configure_optimizers that returns None", "Return an optimizer.")
         # Evaluation needs no optimizer, and SGD without momentum keeps no state.
         state = self._init(module, self.optimizers[0] if fitting else fs.optim.sgd(0.0))
+        trainable = set(state.trainable)
         if self._resume_from is not None:
-            like = {"model": state}
-            state = fs.load(self._resume_from, like=like, donate=True, optimizer=fitting)["model"]
+            state = _checkpoints.load(self._resume_from, state, optimizer=fitting)
         self._live = LiveModule(module, state, self.root_device, self._shard)
-        self._training = Training(trainer, self._live) if fitting else None
+        # As in Lightning, the module's flags say what trains, and not the checkpoint.
+        self._live.switched = trainable ^ state.trainable.keys()
+        signals = Signals(trainer) if self.world_size > 1 else None
+        self._training = Training(trainer, self._live, signals) if fitting else None
 
     def _init(self, module: LightningModule, optimizer: Any) -> fs.State:
         options = dict(self._options)
-        options.setdefault("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        options.setdefault("seed", self.broadcast(torch.initial_seed()))
         options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
         last, self._live, self._training, ema = self._live, None, None, None
+        trained: set[str] = set()
         # After a run the module has that run's weights, so only the EMA needs to be carried over.
         if last is not None and last.module is module:
             options |= {"weights": None, "grow": None}
@@ -197,7 +210,11 @@ class Strategy(_private.Base):
                     module.training = True
                 yield
                 buffers = dict(bound.named_buffers())
-            live.keep_buffers(buffers)
+            if resized := live.keep_buffers(buffers):
+                self._warn_once(
+                    f"An evaluation step changed the shape of the buffer {min(resized)}, and that "
+                    "is dropped. Collect results in a list, or in a metric of torchmetrics."
+                )
         live.settled()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -250,9 +267,8 @@ class Strategy(_private.Base):
     ) -> None:
         if storage_options is not None:
             raise Refused("storage_options", "Save to a folder that all ranks have mounted.")
-        if "lr_schedulers" not in checkpoint and self.is_global_zero and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
+        if "lr_schedulers" not in checkpoint:
+            self._warn_once(
                 "A checkpoint has the optimizer's state, also with save_weights_only. For the "
                 "weights alone, call fs.export(trainer.strategy.state, path)."
             )

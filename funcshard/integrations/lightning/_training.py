@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.optim import Optimizer
 import funcshard as fs
 from funcshard.integrations.lightning import _private
 from funcshard.integrations.lightning._live import LiveModule
-from funcshard.integrations.lightning._settings import overrides
+from funcshard.integrations.lightning._settings import Refused, overrides
+from funcshard.integrations.lightning._signals import Signals
 
 logger = logging.getLogger("funcshard")
 
@@ -28,7 +30,7 @@ _BEFORE_THE_UPDATE = (
 )
 
 
-def lightning_step(module: LightningModule, _: object, loss: Callable[[], Any]) -> fs.Weighted:
+def lightning_step(module: LightningModule, _: object, loss: Callable[[], Any]) -> Any:
     return loss()
 
 
@@ -38,8 +40,9 @@ class Training:
     Then it is an `fs.value_and_grad`, whose sharded gradients add up in `param.grad`.
     """
 
-    def __init__(self, trainer: Trainer, live: LiveModule) -> None:
+    def __init__(self, trainer: Trainer, live: LiveModule, signals: Signals | None) -> None:
         self._trainer, self._live, module = trainer, live, trainer.lightning_module
+        self._optimizer, self._signals = trainer.optimizers[0], signals
         owners: list[Callback | LightningModule] = [module, *trainer.callbacks]  # type: ignore[attr-defined]
         self._has_hooks = any(overrides(o, hook) for o in owners for hook in _BEFORE_THE_UPDATE)
         self._own_clipping = overrides(module, "configure_gradient_clipping")
@@ -54,6 +57,9 @@ class Training:
 
     def forward_and_backward(self, training_step: Callable[[], Any]) -> Any:
         trainer, live, outputs = self._trainer, self._live, []
+        if trainer.optimizers[0] is not self._optimizer:
+            fix = "The state has the first one. Change its param_groups, or call fit again."
+            raise Refused("an optimizer that is replaced during fit", fix)
         batches = trainer.accumulate_grad_batches
         number = trainer.fit_loop.epoch_loop.batch_idx % batches
         self._is_fused = batches == 1 and not self._has_hooks and not self._clips_by_hook()
@@ -70,23 +76,41 @@ class Training:
             _private.call_hooks(trainer, "on_before_backward", value)
             return fs.Weighted(value, 1)
 
-        with live.paused():
+        def loss_and_aux() -> tuple[fs.Weighted, dict[str, fs.Summed]]:
+            return loss(), self._signals.aux() if self._signals else {}
+
+        with live.paused(), self._explained():
             self._follow_requires_grad()
             # The batch is in the closure, so funcshard neither counts nor copies it.
             if self._is_fused:
                 live.grads.clear()
-                live.state, _ = self._step(clip_norm=self._clip_norm())(live.state, object(), loss)
+                step = self._step(clip_norm=self._clip_norm())
+                live.state, metrics = step(live.state, object(), loss_and_aux)
             else:
                 (metrics, self._buffers), self._new_grads = self._value_and_grad(
-                    live.state, object(), loss
+                    live.state, object(), loss_and_aux
                 )
                 self._window = [*self._window, metrics] if number else [metrics]
                 live.keep_buffers(self._buffers)
         live.settled()
+        if self._signals:
+            self._signals.follow(metrics)
         [output] = outputs
         if isinstance(output, Mapping) and isinstance(output.get("loss"), Tensor):
             return {**output, "loss": output["loss"].detach()}
         return output.detach() if isinstance(output, Tensor) else output
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "differentiated Tensors does not require grad" in str(error):
+                error.add_note(
+                    "A parameter that the optimizer lacks is frozen. Give a hand-written "
+                    "checkpoint function only `[p for p in params if p.requires_grad]`."
+                )
+            raise
 
     def accumulate(self) -> None:
         """Lightning calls for backward here, after it has had its chance to zero the gradients."""
@@ -139,7 +163,7 @@ class Training:
         live = self._live
         if not live.switched:
             return
-        groups = self._trainer.optimizers[0].param_groups
+        groups = self._optimizer.param_groups
         held = {id(param) for group in groups for param in group["params"]}
         wanted = {
             n for n in live.switched if live.requires_grad[n] and id(live.parameters[n]) in held
