@@ -23,7 +23,9 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.speed --nprocs 1 --workloads small --rounds 100 --contenders plain funcshard-autograd funcshard
 	$(BIN)/python -m benchmarks.trainer
+	$(BIN)/python -m benchmarks.trainer --accumulate 2
 	$(BIN)/python -m benchmarks.strategy
+	$(BIN)/python -m benchmarks.strategy --accumulate 2
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.clusters
