@@ -1,6 +1,7 @@
 """Sharded trainers of transformers and TRL, against the stock ones with DDP on the same ranks."""
 
 import copy
+import os
 import sys
 from unittest import mock
 
@@ -313,7 +314,8 @@ def test_evaluation_and_saving_use_the_average_that_is_bound(tmp_path, shard):
 @pytest.mark.ranks(2)
 def test_a_subclass_saves_in_its_own_way_and_another_trainer_goes_on_with_the_optimizer(tmp_path):
     class Saver(Trainer):
-        def save_model(self, *_, **__):
+        def save_model(self, output_dir, **_):
+            os.makedirs(output_dir, exist_ok=True)
             self.saved = copy.deepcopy(self.model.state_dict())
 
     def make(kind, model=None, **options):
