@@ -222,14 +222,18 @@ def test_ranks_that_wait_for_one_that_was_stopped_between_steps_stop_too():
 
 
 @pytest.mark.ranks(2)
-def test_ctrl_c_again_and_again_while_a_rank_waits_leaves_the_ranks_in_step():
+def test_ctrl_c_again_and_again_while_a_rank_waits_leaves_the_ranks_in_step(tmp_path):
     def loss(model, batch):
         if fs.rank() == 1:
+            # Before rank 0 is in the step, an impatient Ctrl-C would rightly end it on the spot.
+            while not (tmp_path / "begun").exists():
+                time.sleep(0.01)
             time.sleep(0.2)
             for _ in range(5):
                 os.kill(pids[0], signal.SIGINT)
                 time.sleep(0.02)
             return mse(model, batch)
+        (tmp_path / "begun").touch()
         raise LookupError("rank 0 now waits to tell rank 1")
 
     state, pids = fs.init(mlp()), on_all_ranks(os.getpid())
