@@ -37,7 +37,6 @@ class ShardedModel:
         held = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else ()
         parameters = module.named_parameters(remove_duplicate=False)
         self._trained = {name: p for name, p in parameters if p.requires_grad and p in held}
-        self._flags = {n: (p, p.requires_grad) for n, p in module.named_parameters()}
         if optimizer is None:
             self._state = _frozen(module, options, "weights", "grow")
         else:
@@ -63,6 +62,8 @@ class ShardedModel:
 
     def release(self) -> None:
         """Put the module's trained parameters on `meta`, where stale values cannot be read."""
+        # A callback may still hold these, and freeze them.
+        self._flags = {n: (p, p.requires_grad) for n, p in self.module.named_parameters()}
         stand_ins = {own: nn.Parameter(own.to("meta")) for own in self._trained.values()}
         for name, own in self._trained.items():
             self._put(name, stand_ins[own])
@@ -89,7 +90,6 @@ class ShardedModel:
         successor = {before[name]: new for name, new in self._trained.items()}
         for group in self.optimizer.param_groups if self.optimizer else ():
             group["params"] = [successor.get(own, own) for own in group["params"]]
-        self._flags = {n: (p, p.requires_grad) for n, p in self.module.named_parameters()}
         self.kernel_pins.close()
         self.is_released = False
 
