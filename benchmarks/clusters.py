@@ -17,10 +17,10 @@ from benchmarks import contenders, host
 from benchmarks.race import WARM_UP
 from benchmarks.timeline import COLLECTIVES
 from funcshard import ops
-from funcshard.parallel import layout
-from funcshard.parallel.transport import gpu_bucket_size
-from funcshard.parallel.world import connect
-from funcshard.runtime import channel
+from funcshard.distributed import layout
+from funcshard.distributed.job import channel
+from funcshard.distributed.transport import gpu_bucket_size
+from funcshard.distributed.world import connect
 
 RANKS_PER_HOST = 8
 LAUNCH, HOP = 30e-6, 100e-6

@@ -12,8 +12,8 @@ import torch
 from benchmarks import contenders
 from benchmarks.workloads import WORKLOADS, gpt2, text
 from funcshard import ops
+from funcshard.distributed.layout import Layout
 from funcshard.optim.rule import FusedAdamW, Step
-from funcshard.parallel.layout import Layout
 
 LEAVES = 64
 

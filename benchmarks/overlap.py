@@ -15,7 +15,7 @@ from benchmarks import contenders
 from benchmarks.host import BLOCK, is_block
 from benchmarks.timeline import Timeline
 from benchmarks.workloads import Workload, llama, next_token_loss, text
-from funcshard.parallel import layout, transport
+from funcshard.distributed import layout, transport
 from funcshard.step import reduce
 
 SHRINK, TOKENS = 32, 4

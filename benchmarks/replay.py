@@ -14,7 +14,7 @@ import torch
 
 import funcshard as fs
 from benchmarks.host import workload_of
-from funcshard.graphs.cpu import CpuGraph
+from funcshard.capture.cpu import CpuGraph
 
 
 def measure(blocks: int, capture: bool) -> tuple[int, float]:

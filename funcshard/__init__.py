@@ -1,7 +1,5 @@
 """Functional sharded training for PyTorch."""
 
-import sys
-
 from funcshard import optim
 from funcshard.checkpoint.export import export, to_module
 from funcshard.checkpoint.load import load, read_metadata
@@ -10,13 +8,13 @@ from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.save import save
 from funcshard.data.batch import Microbatches, shard_batch
 from funcshard.data.sampler import BatchSampler
-from funcshard.functional.precision import Precision
-from funcshard.functional.split import functionalize
+from funcshard.distributed.world import rank, world_size
 from funcshard.launcher.launch import launch
 from funcshard.launcher.rehearse import rehearse
 from funcshard.live import start_ranks
+from funcshard.module.functionalize import functionalize
+from funcshard.module.precision import Precision
 from funcshard.optim.ema import EMA, ema_update
-from funcshard.parallel.world import rank, world_size
 from funcshard.state.init import init
 from funcshard.state.plan import Plan, plan
 from funcshard.state.state import State, set_trainable
@@ -65,8 +63,3 @@ __all__ = [
     "value_and_grad",
     "world_size",
 ]
-
-# Pickles name the module that a class was in. These are where the first release had them.
-_MOVED = {"metrics": Metrics, "loss": Weighted, "plan": Plan, "sampler": BatchSampler}
-for _old, _class in _MOVED.items():
-    sys.modules[f"funcshard.training.{_old}"] = sys.modules[_class.__module__]

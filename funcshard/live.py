@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from funcshard.functional.messages import check_count
-from funcshard.parallel.world import world_size
+from funcshard.distributed.world import world_size
+from funcshard.runtime.messages import check_count
 from funcshard.runtime.tracebacks import filtered
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.pool import close_all, run_on
+from tests.support.pool import close_all, run_on
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The CUDA tests are in tests/gpu.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.

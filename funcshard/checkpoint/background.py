@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 
 from funcshard.checkpoint.folder import Abandoned, Draft
-from funcshard.parallel.world import World
+from funcshard.distributed.world import World
 from funcshard.runtime.interrupts import deliver, signal_behind
 
 logger = logging.getLogger("funcshard")

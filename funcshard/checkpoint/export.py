@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from funcshard.checkpoint.libraries import Plain, conventions
-from funcshard.functional.attributes import Snapshot, bound
-from funcshard.functional.messages import check_count, listing
-from funcshard.functional.quantised import Quantised
-from funcshard.functional.select import Selector, select
-from funcshard.functional.slots import Slots, Tree, as_parameters, is_persistent
-from funcshard.functional.watched import is_plain
-from funcshard.parallel.world import check_not_rehearsing
+from funcshard.distributed.world import check_not_rehearsing
+from funcshard.module.attributes import Snapshot, bound
+from funcshard.module.quantised import Quantised
+from funcshard.module.select import Selector, select
+from funcshard.module.slots import Slots, Tree, as_parameters, is_persistent
+from funcshard.module.watched import is_plain
+from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, Part, PartsManifest, encode, read
 from funcshard.checkpoint.shards import shard_name, write_shard
-from funcshard.functional.messages import listing
+from funcshard.runtime.messages import listing
 from funcshard.weights.writing import SUFFIX, make_folder, sync, synced
 
 _OURS = re.compile(

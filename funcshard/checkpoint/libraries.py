@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree
+from funcshard.module.slots import Tree
+from funcshard.runtime.messages import listing
 from funcshard.weights.adapters import CONFIG
 from funcshard.weights.names import unwrap
 

@@ -28,10 +28,10 @@ from funcshard.checkpoint.param_groups import load_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts, stored_states
 from funcshard.checkpoint.shards import Reader
 from funcshard.checkpoint.undo import Undo
-from funcshard.functional.messages import check_flag, listing
-from funcshard.functional.precision import first_loss_scale
-from funcshard.functional.slots import Tree
+from funcshard.module.precision import first_loss_scale
+from funcshard.module.slots import Tree
 from funcshard.optim.ema import exponents_of
+from funcshard.runtime.messages import check_flag, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves

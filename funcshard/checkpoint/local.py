@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from funcshard.checkpoint.manifest import Entry, average_tree, moment_key
-from funcshard.parallel.layout import Layout
+from funcshard.distributed.layout import Layout
 from funcshard.state.storage import Storage
 from funcshard.weights.writing import chunks
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from funcshard.parallel import schedule
+from funcshard.distributed import schedule
 from funcshard.state.progress import Progress
 from funcshard.weights.bounded import check_size, parse
 from funcshard.weights.writing import CODES, DTYPES

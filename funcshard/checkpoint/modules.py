@@ -16,10 +16,10 @@ import torch
 
 from funcshard.checkpoint.manifest import ENCODED, Manifest, Omitted, renamed
 from funcshard.checkpoint.shards import Reader
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Slots, Tree
+from funcshard.module.slots import Slots, Tree
 from funcshard.ops import foreach
 from funcshard.runtime.interrupts import is_patient
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.bind import unsharded
 from funcshard.weights import custom_io, extra_state

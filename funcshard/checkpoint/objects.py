@@ -18,7 +18,7 @@ from funcshard.checkpoint.folder import Shard
 from funcshard.checkpoint.manifest import STATE_DICT, PartsManifest, SavedObject
 from funcshard.checkpoint.parts import Parts
 from funcshard.checkpoint.shards import PartReader
-from funcshard.parallel.world import World
+from funcshard.distributed.world import World
 from funcshard.weights.values import decode, encode_all
 
 logger = logging.getLogger("funcshard")

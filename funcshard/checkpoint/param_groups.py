@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from funcshard.checkpoint.manifest import Manifest
-from funcshard.functional.messages import listing
+from funcshard.distributed.world import rank
 from funcshard.optim.classes import IMPLEMENTATION, Group
 from funcshard.optim.torch_optimizer import options
-from funcshard.parallel.world import rank
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 
 logger = logging.getLogger("funcshard")

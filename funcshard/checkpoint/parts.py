@@ -9,8 +9,8 @@ from torch import nn
 
 from funcshard.checkpoint.manifest import MAX_SHARDS, Manifest, PartsManifest
 from funcshard.data.sampler import BatchSampler
-from funcshard.functional.messages import listing
-from funcshard.parallel.world import World, connect
+from funcshard.distributed.world import World, connect
+from funcshard.runtime.messages import listing
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 

@@ -20,9 +20,9 @@ from funcshard.checkpoint.folder import is_checkpoint
 from funcshard.checkpoint.manifest import Manifest, average_tree, read
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.shards import Reader
-from funcshard.functional.messages import listing
+from funcshard.distributed.world import rank
 from funcshard.optim.ema import exponent_of
-from funcshard.parallel.world import rank
+from funcshard.runtime.messages import listing
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")

@@ -13,9 +13,9 @@ from funcshard.checkpoint.load import load
 from funcshard.checkpoint.manifest import PartsManifest, read
 from funcshard.checkpoint.parts import Parts, opened_parts
 from funcshard.checkpoint.save import checked_frozen, save_to
-from funcshard.functional.messages import check_count, check_flag, listing
-from funcshard.functional.select import Selector
-from funcshard.parallel.world import rank
+from funcshard.distributed.world import rank
+from funcshard.module.select import Selector
+from funcshard.runtime.messages import check_count, check_flag, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State
 from funcshard.weights.files import PathLike, as_path

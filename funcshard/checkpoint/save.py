@@ -18,12 +18,12 @@ from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_cod
 from funcshard.checkpoint.objects import plan_object
 from funcshard.checkpoint.param_groups import saved_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts
-from funcshard.functional.messages import check_flag, listing
-from funcshard.functional.precision import templates
-from funcshard.functional.select import Selector, as_predicate, select, unmatched
+from funcshard.distributed.world import check_not_rehearsing
+from funcshard.module.precision import templates
+from funcshard.module.select import Selector, as_predicate, select, unmatched
 from funcshard.optim.ema import exponents_of
-from funcshard.parallel.world import check_not_rehearsing
 from funcshard.runtime.interrupts import being_handled
+from funcshard.runtime.messages import check_flag, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State
 from funcshard.state.storage import Storage

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from funcshard.checkpoint.manifest import Manifest, Part
-from funcshard.functional.messages import listing
+from funcshard.runtime.messages import listing
 from funcshard.weights import writing
 from funcshard.weights.bounded import MAX_BYTES, parse
 from funcshard.weights.writing import CHUNK, CODES, as_bytes, chunks, header, size_of

@@ -13,10 +13,10 @@ from torch import Tensor
 from funcshard.data.containers import SCALARS, PerExample, fields, is_array, is_sequence, replaced
 from funcshard.data.parts import Part, parse
 from funcshard.data.rows import Ambiguous, Reading, guess, read
-from funcshard.functional.messages import check_count
-from funcshard.parallel.world import rank, world_size
+from funcshard.distributed.world import rank, world_size
 from funcshard.runtime.device import upload
 from funcshard.runtime.interrupts import interruptible
+from funcshard.runtime.messages import check_count
 
 logger = logging.getLogger("funcshard")
 

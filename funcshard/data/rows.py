@@ -14,7 +14,7 @@ from torch import Tensor
 
 from funcshard.data.containers import PerExample, fields, is_array, is_sequence
 from funcshard.data.parts import Part
-from funcshard.functional.messages import listing
+from funcshard.runtime.messages import listing
 
 Earlier = Mapping[str, bool]
 """By path, whether a sequence of arrays held examples when it could be read only one way."""

@@ -9,8 +9,8 @@ import numpy as np
 from torch.utils.data import Sampler, default_collate
 
 from funcshard.data.batch import share_of
-from funcshard.functional.messages import check_count
-from funcshard.parallel.world import rank, world_size
+from funcshard.distributed.world import rank, world_size
+from funcshard.runtime.messages import check_count
 
 logger = logging.getLogger("funcshard")
 

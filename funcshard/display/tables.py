@@ -7,7 +7,7 @@ import torch
 
 from funcshard.display.outline import Entry, outline
 from funcshard.display.report import Row, Table
-from funcshard.functional.precision import LeafSpec
+from funcshard.module.precision import LeafSpec
 
 # Middle tones, which stand out on white and on black, and apart for colour-blind readers.
 _BLUE, _ORANGE, _GREY = "#3b8edb", "#e69f00", "#8d959e"

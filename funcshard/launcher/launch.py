@@ -15,13 +15,13 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from funcshard.functional.messages import check_count
+from funcshard.distributed.relay import RankTraceback
+from funcshard.distributed.world import world_size
 from funcshard.launcher.pickling import Definitions, Outcome, pack_job, unpack_outcome
 from funcshard.launcher.processes import KILL_DELAY, Worker, start_monitor
-from funcshard.parallel.relay import RankTraceback
-from funcshard.parallel.world import world_size
 from funcshard.runtime.event_loop import cancellable
 from funcshard.runtime.interrupts import uninterrupted
+from funcshard.runtime.messages import check_count
 from funcshard.runtime.tracebacks import filtered
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, cast
 
 import cloudpickle
 
-from funcshard.parallel.shard_group import is_distributed
+from funcshard.distributed.shard_group import is_distributed
 
 Definitions = Sequence[object]
 """The functions and classes that a job took by value, in the same order on both sides."""

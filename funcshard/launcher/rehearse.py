@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from funcshard.functional.messages import check_count
+from funcshard.distributed.world import connect_to_nobody
 from funcshard.launcher.launch import launch
-from funcshard.parallel.world import connect_to_nobody
 from funcshard.runtime.interrupts import interruptible
+from funcshard.runtime.messages import check_count
 from funcshard.runtime.tracebacks import filtered
 
 T = TypeVar("T")

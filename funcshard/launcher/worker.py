@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from funcshard.checkpoint.background import finish_alone
+from funcshard.distributed.world import rank, wait_for_others
 from funcshard.launcher.pickling import Definitions, Outcome, pack_outcome, unpack, unpack_outcome
 from funcshard.launcher.processes import send
-from funcshard.parallel.world import rank, wait_for_others
 from funcshard.runtime.interrupts import interruptible
 from funcshard.runtime.tracebacks import format_error
 

@@ -13,11 +13,11 @@ import optree
 import torch
 from IPython import get_ipython
 
+from funcshard.distributed.world import connect, local_gpu, rank, wait_for_others
 from funcshard.launcher.pickling import unpack
 from funcshard.launcher.worker import open_connection
 from funcshard.notebook import tracebacks
 from funcshard.notebook.shell import outbox, report, start_shell
-from funcshard.parallel.world import connect, local_gpu, rank, wait_for_others
 from funcshard.runtime.tracebacks import SWITCH
 from funcshard.state.state import State
 from funcshard.step.evaluate import gather

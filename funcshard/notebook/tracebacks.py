@@ -3,9 +3,9 @@
 import traceback
 from typing import NamedTuple
 
-from funcshard.functional.messages import listing
-from funcshard.parallel.relay import RankTraceback
-from funcshard.parallel.world import rank
+from funcshard.distributed.relay import RankTraceback
+from funcshard.distributed.world import rank
+from funcshard.runtime.messages import listing
 from funcshard.runtime.tracebacks import filtered_traceback
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from funcshard.functional.messages import listing
-from funcshard.functional.randomness import seeded
 from funcshard.optim.rule import LeafState, Rule, Step, annotated
+from funcshard.runtime.messages import listing
+from funcshard.runtime.randomness import seeded
 
 Group = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcshard.functional.randomness import seeded
 from funcshard.optim.rule import Rule, Step, checked_update
+from funcshard.runtime.randomness import seeded
 
 _HALF = 128  # Whole SIMD vectors, since the elements after the last one may round differently.
 _COUNTS = 1, 2, 1000  # The last is past most warm-ups.

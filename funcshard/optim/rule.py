@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.functional.messages import listing
-from funcshard.functional.select import Predicate, Selector, as_predicate, unmatched
+from funcshard.module.select import Predicate, Selector, as_predicate, unmatched
 from funcshard.optim.schedules import Schedule, value_at
+from funcshard.runtime.messages import listing
 
 LeafState = dict[str, Tensor]
 

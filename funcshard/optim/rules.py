@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import check_choice, check_count
 from funcshard.optim.rule import FusedAdamW, LeafState, Rule, Step, annotated
 from funcshard.optim.schedules import Schedule
+from funcshard.runtime.messages import check_choice, check_count
 
 Number = float | Schedule
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from funcshard.functional.messages import check_count
+from funcshard.runtime.messages import check_count
 
 Schedule = Callable[[int], float]
 

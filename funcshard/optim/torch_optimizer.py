@@ -10,10 +10,10 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from funcshard.functional.messages import listing
 from funcshard.optim import prodigy, rules
 from funcshard.optim.classes import ClassRule, Group, flatten, for_training, refusal, stand_in
 from funcshard.optim.rule import Partition, Rule
+from funcshard.runtime.messages import listing
 
 GroupState = tuple[dict[str, Any], ...]
 """For each group, the entries that the class keeps there and changes as it steps."""

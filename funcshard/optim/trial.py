@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcshard.functional.randomness import seeded
 from funcshard.optim.classes import for_training, refusal, stand_in
 from funcshard.optim.prodigy import Piece
 from funcshard.optim.rule import Rule, Step, assign, checked_update
 from funcshard.optim.torch_optimizer import TorchOptimizer
+from funcshard.runtime.randomness import seeded
 
 _SCALES = [(1.0, 1.0), (1e3, 1.0), (1e-3, 1.0), (1.0, 1e3)]
 """Of the two gradients at each step. Large ones set off any clipping."""

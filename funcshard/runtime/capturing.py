@@ -1,4 +1,4 @@
-"""What the code of a step has to know of `capture=True`. The rest is in `funcshard.graphs`."""
+"""What the code of a step has to know of `capture=True`. The rest is in `funcshard.capture`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

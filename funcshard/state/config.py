@@ -8,21 +8,21 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from funcshard.functional.blocks import ModuleSelector, assign_units
-from funcshard.functional.buffer_aliases import BufferAliases
-from funcshard.functional.changes import Changes
-from funcshard.functional.compiler import blocks_to_compile
-from funcshard.functional.messages import check_choice, check_count, check_flag
-from funcshard.functional.modes import fused_attention
-from funcshard.functional.overlaps import overlapping
-from funcshard.functional.precision import Precision, leaf_specs
-from funcshard.functional.remat import blocks_to_recompute, dequantising_layers
-from funcshard.functional.slots import Slots, Tree
-from funcshard.functional.stale import OwnCopies
+from funcshard.distributed.world import TIMEOUT, rank
+from funcshard.module.blocks import ModuleSelector, assign_units
+from funcshard.module.buffer_aliases import BufferAliases
+from funcshard.module.changes import Changes
+from funcshard.module.compiler import blocks_to_compile
+from funcshard.module.modes import fused_attention
+from funcshard.module.overlaps import overlapping
+from funcshard.module.precision import Precision, leaf_specs
+from funcshard.module.remat import blocks_to_recompute, dequantising_layers
+from funcshard.module.slots import Slots, Tree
+from funcshard.module.stale import OwnCopies
 from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.optim.torch_optimizer import TorchOptimizer
-from funcshard.parallel.world import TIMEOUT, rank
+from funcshard.runtime.messages import check_choice, check_count, check_flag
 from funcshard.weights import extra_state
 
 logger = logging.getLogger("funcshard")

@@ -12,10 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from funcshard.functional.slots import Tree, alias, writes_to, writes_to_each
+from funcshard.distributed.shard_group import ShardGroup, is_distributed
+from funcshard.distributed.views import Base, View, base_of
+from funcshard.module.slots import Tree, alias, writes_to, writes_to_each
 from funcshard.ops import foreach
-from funcshard.parallel.shard_group import ShardGroup, is_distributed
-from funcshard.parallel.views import Base, View, base_of
 
 Key = tuple[str, ...]
 """The way from a `State` to a leaf, such as `("opt_state", "weight", "exp_avg")`."""
@@ -26,7 +26,7 @@ def describe(key: Key) -> str:
 
 
 def sharded(base: Base) -> Tensor:
-    from funcshard.parallel.sharded import Sharded  # A slow import.
+    from funcshard.distributed.sharded import Sharded  # A slow import.
 
     return Sharded(View.of(base))
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from funcshard.functional.precision import LeafSpec
-from funcshard.functional.slots import Tree
-from funcshard.parallel.shard_group import is_distributed
-from funcshard.parallel.transport import Transport
-from funcshard.parallel.units import FlatShard
+from funcshard.distributed.shard_group import is_distributed
+from funcshard.distributed.transport import Transport
+from funcshard.distributed.units import FlatShard
+from funcshard.module.precision import LeafSpec
+from funcshard.module.slots import Tree
 from funcshard.state.edits import Edits
 from funcshard.state.param_group import take_full, take_shard
 from funcshard.weights.files import Rows

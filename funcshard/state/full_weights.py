@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from funcshard.parallel.all_gather import AllGather, Arrivals
-from funcshard.parallel.schedule import parse
-from funcshard.parallel.transport import Transport
+from funcshard.distributed.all_gather import AllGather, Arrivals
+from funcshard.distributed.schedule import parse
+from funcshard.distributed.transport import Transport
 from funcshard.runtime import stages
 from funcshard.state.param_group import ParamGroup
 

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from funcshard.functional.blocks import ModuleSelector
-from funcshard.functional.messages import check_choice, check_count, digest, listing
-from funcshard.functional.precision import Precision, as_precision, first_loss_scale
-from funcshard.functional.select import Selector
-from funcshard.functional.slots import Slots, Tree
-from funcshard.functional.split import trainable_names
+from funcshard.distributed.coordinator import Coordinator
+from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
+from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
+from funcshard.distributed.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.module.blocks import ModuleSelector
+from funcshard.module.functionalize import trainable_names
+from funcshard.module.precision import Precision, as_precision, first_loss_scale
+from funcshard.module.select import Selector
+from funcshard.module.slots import Slots, Tree
 from funcshard.optim import adamw
 from funcshard.optim.elementwise import check_elementwise
 from funcshard.optim.ema import Averages
@@ -27,10 +30,7 @@ from funcshard.optim.rule import (
 )
 from funcshard.optim.schedules import value_at
 from funcshard.optim.trial import check_class
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.parallel.shard_group import ShardGroup, check_mesh, is_distributed
-from funcshard.parallel.transport import TRANSPORTS, choose_transport, gpu_bucket_size
-from funcshard.parallel.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.runtime.messages import check_choice, check_count, digest, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.progress import Progress

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.overlaps import check_apart
-from funcshard.functional.precision import templates
-from funcshard.functional.slots import Tree, alias
+from funcshard.distributed.layout import Bucket, Layout
+from funcshard.distributed.shard_group import ShardGroup, full_copy, is_distributed
+from funcshard.distributed.transport import Transport
+from funcshard.module.overlaps import check_apart
+from funcshard.module.precision import templates
+from funcshard.module.slots import Tree, alias
 from funcshard.optim.rule import LeafState, Rule, assign
-from funcshard.parallel.layout import Bucket, Layout
-from funcshard.parallel.shard_group import ShardGroup, full_copy, is_distributed
-from funcshard.parallel.transport import Transport
 from funcshard.runtime.device import host_empty
 from funcshard.state.config import Config, ModelSpec
 from funcshard.weights.files import Rows

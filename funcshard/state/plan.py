@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_count, format_ranks, memory_table
-from funcshard.functional.messages import check_count
-from funcshard.functional.precision import Precision, as_precision
-from funcshard.functional.select import Selector
-from funcshard.functional.slots import Slots
-from funcshard.functional.split import trainable_names
+from funcshard.distributed.shard_group import ShardGroup
+from funcshard.distributed.transport import gpu_bucket_size
+from funcshard.module.functionalize import trainable_names
+from funcshard.module.precision import Precision, as_precision
+from funcshard.module.select import Selector
+from funcshard.module.slots import Slots
 from funcshard.optim import adamw
 from funcshard.optim.ema import Averages
 from funcshard.optim.rule import Optimizer
-from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import gpu_bucket_size
+from funcshard.runtime.messages import check_count
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from funcshard.functional.slots import Attributes
+from funcshard.distributed.schedule import Schedules
+from funcshard.module.slots import Attributes
 from funcshard.optim.torch_optimizer import GroupState
-from funcshard.parallel.schedule import Schedules
 
 
 @dataclass(frozen=True)

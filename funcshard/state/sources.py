@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from funcshard.functional.initialise import check_nothing_left, initialise
-from funcshard.functional.messages import listing
-from funcshard.functional.quantised import FourBit
-from funcshard.functional.select import Selector, select
-from funcshard.functional.slots import Slots, Tree, alias
+from funcshard.distributed.world import rank
+from funcshard.module.initialise import check_nothing_left, initialise
+from funcshard.module.quantised import FourBit
+from funcshard.module.select import Selector, select
+from funcshard.module.slots import Slots, Tree, alias
 from funcshard.ops import foreach
-from funcshard.parallel.world import rank
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.weights import extra_state
 from funcshard.weights.adapters import check_base

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_ranks, memory_table, module_table
-from funcshard.functional.messages import check_count, listing
-from funcshard.functional.precision import templates
-from funcshard.functional.select import Selector
-from funcshard.functional.slots import Tree
-from funcshard.functional.split import trainable_names
+from funcshard.distributed.world import connect, rank
+from funcshard.module.functionalize import trainable_names
+from funcshard.module.precision import templates
+from funcshard.module.select import Selector
+from funcshard.module.slots import Tree
 from funcshard.optim.rule import LeafState, all_rules
-from funcshard.parallel.world import connect, rank
 from funcshard.runtime.interrupts import guarded
+from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.edits import local_memory
 from funcshard.state.plan import cost_of

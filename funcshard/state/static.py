@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from funcshard.functional.slots import Tree
+from funcshard.module.slots import Tree
 from funcshard.ops import foreach
 from funcshard.state.frozen import FrozenLeaves
 

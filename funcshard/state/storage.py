@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import digest, listing
-from funcshard.functional.slots import Tree, alias
+from funcshard.distributed.coordinator import Coordinator
+from funcshard.distributed.shard_group import ShardGroup
+from funcshard.distributed.transport import TRANSPORTS
+from funcshard.distributed.units import FlatShard, Units
+from funcshard.module.slots import Tree, alias
 from funcshard.ops import foreach
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState, all_rules
-from funcshard.parallel.coordinator import Coordinator
-from funcshard.parallel.shard_group import ShardGroup
-from funcshard.parallel.transport import TRANSPORTS
-from funcshard.parallel.units import FlatShard, Units
 from funcshard.runtime.interrupts import held
+from funcshard.runtime.messages import digest, listing
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.edits import Edits, Key, PlainViews, describe, spread
 from funcshard.state.frozen import FrozenLeaves

@@ -7,13 +7,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
-from funcshard.functional.select import Selector
-from funcshard.functional.slots import Slots
+from funcshard.distributed.world import rank
+from funcshard.module.select import Selector
+from funcshard.module.slots import Slots
 from funcshard.optim.classes import as_tensors, flatten
 from funcshard.optim.rule import Optimizer
 from funcshard.optim.torch_optimizer import TorchOptimizer
-from funcshard.parallel.world import rank
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 
 logger = logging.getLogger("funcshard")

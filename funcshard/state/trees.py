@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree
+from funcshard.module.slots import Tree
 from funcshard.ops import foreach
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState
+from funcshard.runtime.messages import listing
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from funcshard.functional.messages import listing
-from funcshard.parallel.coordinator import Coordinator
+from funcshard.distributed.coordinator import Coordinator
+from funcshard.runtime.messages import listing
 
 
 def check_ranks_agree(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from funcshard.functional.slots import Attributes, Tree
+from funcshard.module.slots import Attributes, Tree
 from funcshard.ops import foreach
 from funcshard.state.config import ModelSpec
 from funcshard.state.storage import Storage

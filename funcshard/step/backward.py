@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from funcshard.functional import autodiff
-from funcshard.functional.kept import release_cached_tensors
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree
-from funcshard.functional.stale import stale_error
+from funcshard.module import autodiff
+from funcshard.module.kept import release_cached_tensors
+from funcshard.module.slots import Tree
+from funcshard.module.stale import stale_error
 from funcshard.runtime import capturing, stages
 from funcshard.runtime.device import on_this_stream
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.call import Call
 from funcshard.step.effects import Effects

@@ -9,18 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.attributes import Snapshot, bound
-from funcshard.functional.awaited import awaited
-from funcshard.functional.lazy import Lazy, addressed
-from funcshard.functional.modes import evaluating
-from funcshard.functional.slots import Tree, marks_of, with_hooks
-from funcshard.functional.watched import bound_class, unwatched, watchers
-from funcshard.functional.writes import WriteLog
+from funcshard.distributed.all_gather import AllGather
+from funcshard.distributed.transport import Buffer
+from funcshard.distributed.units import FlatShard, Units
+from funcshard.distributed.unshard import Unsharder
+from funcshard.module.attributes import Snapshot, bound
+from funcshard.module.awaited import awaited
+from funcshard.module.lazy import Lazy, addressed
+from funcshard.module.modes import evaluating
+from funcshard.module.slots import Tree, marks_of, with_hooks
+from funcshard.module.watched import bound_class, unwatched, watchers
+from funcshard.module.writes import WriteLog
 from funcshard.ops import foreach
-from funcshard.parallel.all_gather import AllGather
-from funcshard.parallel.transport import Buffer
-from funcshard.parallel.units import FlatShard, Units
-from funcshard.parallel.unshard import Unsharder
 from funcshard.runtime.device import on_this_stream
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Attributes, Tree
-from funcshard.graphs.guard import refuse
+from funcshard.capture.guard import refuse
+from funcshard.module.slots import Attributes, Tree
 from funcshard.ops import foreach
 from funcshard.runtime.capturing import is_recording
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.totals import Totals
 

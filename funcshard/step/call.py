@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from funcshard.data.batch import to_device
-from funcshard.functional.attributes import bound
-from funcshard.functional.compiler import RegionalCompiler
-from funcshard.functional.lazy import Lazy
-from funcshard.functional.messages import listing
-from funcshard.functional.modes import with_fused_attention
-from funcshard.functional.precision import autocast
-from funcshard.functional.randomness import seeded
-from funcshard.functional.remat import ending_checkpoints, recomputing
-from funcshard.functional.slots import Attributes, Tree
+from funcshard.module.attributes import bound
+from funcshard.module.compiler import RegionalCompiler
+from funcshard.module.lazy import Lazy
+from funcshard.module.modes import with_fused_attention
+from funcshard.module.precision import autocast
+from funcshard.module.remat import ending_checkpoints, recomputing
+from funcshard.module.slots import Attributes, Tree
 from funcshard.runtime import stages
 from funcshard.runtime.interrupts import interruptible
+from funcshard.runtime.messages import listing
+from funcshard.runtime.randomness import seeded
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.inputs import Arguments, LossFn

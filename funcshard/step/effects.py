@@ -6,8 +6,8 @@ This travels in the round that ends backward, so a model that does none of it pa
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from funcshard.functional.messages import digest, listing
-from funcshard.functional.slots import Hooks
+from funcshard.module.slots import Hooks
+from funcshard.runtime.messages import digest, listing
 from funcshard.step.call import Call
 from funcshard.step.hooks import hooks_to_run
 from funcshard.step.writes import Writes, agree_on_writes

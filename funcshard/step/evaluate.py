@@ -9,24 +9,24 @@ from typing import Any, TypeVar
 import optree
 from torch import Tensor
 
+from funcshard.capture.capturer import Capturer, Program
+from funcshard.capture.replay import Replay
 from funcshard.data.batch import Microbatches, Split, Splitter
-from funcshard.functional.messages import check_choice, check_flag, digest
-from funcshard.functional.precision import autocast
-from funcshard.parallel.shard_group import full_copy, is_distributed
-from funcshard.parallel.views import identity_of
-from funcshard.parallel.world import connect
+from funcshard.distributed.shard_group import full_copy, is_distributed
+from funcshard.distributed.views import identity_of
+from funcshard.distributed.world import connect
+from funcshard.module.precision import autocast
 from funcshard.runtime.interrupts import guarded, held
+from funcshard.runtime.messages import check_choice, check_flag, digest
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, unsharded
 from funcshard.step.call import calling
-from funcshard.step.capture import Capturer, Program
 from funcshard.step.inputs import Inputs, LossFn, Opener, check_unchanged
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.microbatches import Loop
 from funcshard.step.patience import for_an_evaluation
-from funcshard.step.replay import Replay
 from funcshard.step.totals import Outputs, Totals, sum_over_ranks
 from funcshard.step.writes import agree_on_writes, changed_values, refuse
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcshard.functional.autodiff import leaves_behind
-from funcshard.functional.compiler import Compiler
-from funcshard.functional.precision import autocast
-from funcshard.functional.slots import Tree
+from funcshard.module.autodiff import leaves_behind
+from funcshard.module.compiler import Compiler
+from funcshard.module.precision import autocast
+from funcshard.module.slots import Tree
 from funcshard.runtime import capturing
 from funcshard.runtime.interrupts import interruptible
 from funcshard.step.call import Call

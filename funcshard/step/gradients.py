@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from funcshard.functional import autodiff
-from funcshard.functional.compiler import Compiler, RegionalCompiler
-from funcshard.functional.messages import check_choice, check_flag, digest
-from funcshard.functional.remat import heeds_switch, warn_of_idle_switch
-from funcshard.parallel.world import rank
+from funcshard.distributed.world import rank
+from funcshard.module import autodiff
+from funcshard.module.compiler import Compiler, RegionalCompiler
+from funcshard.module.remat import heeds_switch, warn_of_idle_switch
 from funcshard.runtime import stages
 from funcshard.runtime.interrupts import guard_new_handlers, held
+from funcshard.runtime.messages import check_choice, check_flag, digest
 from funcshard.state.storage import Storage
 from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.backward import Backward, FullGraph

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from funcshard.data.batch import Splitter
-from funcshard.functional.messages import digest, listing
-from funcshard.functional.slots import Tree, alias
-from funcshard.parallel.views import Base, base_of
+from funcshard.distributed.views import Base, base_of
+from funcshard.module.slots import Tree, alias
 from funcshard.runtime.device import upload
+from funcshard.runtime.messages import digest, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.edits import sharded
 from funcshard.state.state import State, opened

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from funcshard import ops
-from funcshard.functional.lazy import Lazy
-from funcshard.functional.randomness import seeded
-from funcshard.functional.slots import Hooks
-from funcshard.functional.watched import bound_class, unwatched
+from funcshard.module.lazy import Lazy
+from funcshard.module.slots import Hooks
+from funcshard.module.watched import bound_class, unwatched
+from funcshard.runtime.randomness import seeded
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights, full_leaves, unsharded
 from funcshard.step.loss import LossOutput

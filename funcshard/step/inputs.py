@@ -13,11 +13,11 @@ import optree
 from torch import Tensor
 
 from funcshard.data.batch import Split, to_device
-from funcshard.functional.changes import ADVICE
-from funcshard.functional.messages import digest
-from funcshard.functional.watched import watchers
-from funcshard.parallel.world import rank
+from funcshard.distributed.world import rank
+from funcshard.module.changes import ADVICE
+from funcshard.module.watched import watchers
 from funcshard.runtime import stages
+from funcshard.runtime.messages import digest
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcshard.display.report import Displayed, Report, Row, Table, shorten
 from funcshard.display.tables import format_number
-from funcshard.functional.messages import listing
+from funcshard.runtime.messages import listing
 from funcshard.step.loss import check_weight
 from funcshard.step.totals import Totals
 from funcshard.step.update import Rates

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from funcshard.parallel.schedule import Schedule, Schedules
+from funcshard.distributed.schedule import Schedule, Schedules
 from funcshard.runtime import stages
 from funcshard.step.inputs import Inputs
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.graphs.operators import COPIES, aten, pass_on, storages_in, tensors_in, values_read
+from funcshard.capture.operators import COPIES, aten, pass_on, storages_in, tensors_in, values_read
 from funcshard.runtime import device as devices
 
 

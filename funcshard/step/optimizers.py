@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.compiler import Compiler
+from funcshard.distributed.full_leaves import spread_over_ranks
+from funcshard.module.compiler import Compiler
 from funcshard.ops.backend import chunk_size
 from funcshard.optim.ema import ema_update
 from funcshard.optim.rule import LeafState, Rule, Step, checked_update
-from funcshard.parallel.full_leaves import spread_over_ranks
 from funcshard.runtime.capturing import is_recording
 from funcshard.state.param_group import ParamGroup
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.slots import Tree
+from funcshard.distributed.buckets import copy_in
+from funcshard.distributed.layout import Layout
+from funcshard.distributed.transport import HEADER, Fill
+from funcshard.module.slots import Tree
 from funcshard.ops import foreach
-from funcshard.parallel.buckets import copy_in
-from funcshard.parallel.layout import Layout
-from funcshard.parallel.transport import HEADER, Fill
 from funcshard.runtime.device import Event
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
 from funcshard.ops import StepScalars
 from funcshard.runtime import device as devices
 from funcshard.runtime import stages
 from funcshard.runtime.capturing import is_recording
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step import aggregates
 from funcshard.step.aggregates import Packing, Received

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
+from funcshard.capture.capturer import Capturer, Program
+from funcshard.capture.replay import TrainReplay
 from funcshard.data.batch import Splitter
-from funcshard.functional.messages import check_flag
+from funcshard.runtime.messages import check_flag
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State, opened
-from funcshard.step.capture import Capturer, Program
 from funcshard.step.gradients import Differentiator
 from funcshard.step.inputs import Inputs, LossFn, Opener
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.reduced import differentiate_and_reduce
-from funcshard.step.replay import TrainReplay
 from funcshard.step.update import check_clip_norm, update_and_average, wait_for_rates
 
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
-from funcshard.functional.messages import listing
-from funcshard.functional.randomness import seeded
+from funcshard.distributed.schedule import with_latest
+from funcshard.distributed.world import rank
 from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
-from funcshard.parallel.schedule import with_latest
-from funcshard.parallel.world import rank
 from funcshard.runtime import stages
 from funcshard.runtime.interrupts import guard_new_handlers, held
+from funcshard.runtime.messages import listing
+from funcshard.runtime.randomness import seeded
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Outcome, Pending, Storage

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from funcshard.functional.slots import Tree
+from funcshard.module.slots import Tree
 from funcshard.ops import foreach
 from funcshard.step.loss import Scalar
 

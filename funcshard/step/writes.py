@@ -10,11 +10,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Tree
-from funcshard.functional.writes import Write
-from funcshard.graphs import guard
+from funcshard.capture import guard
+from funcshard.module.slots import Tree
+from funcshard.module.writes import Write
 from funcshard.runtime.capturing import is_recording
+from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.bind import Weights
 

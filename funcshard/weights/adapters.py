@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Slots
+from funcshard.module.slots import Slots
+from funcshard.runtime.messages import listing
 from funcshard.weights.bounded import read_json
 from funcshard.weights.files import Stored
 from funcshard.weights.writing import same_bits

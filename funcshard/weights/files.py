@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from funcshard.functional.messages import listing
+from funcshard.runtime.messages import listing
 from funcshard.runtime.scratch import Scratch
 from funcshard.weights.bounded import read_json
 from funcshard.weights.extra_state import is_key

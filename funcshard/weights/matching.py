@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from funcshard.functional.messages import listing
-from funcshard.functional.slots import Slots, Tree
+from funcshard.module.slots import Slots, Tree
+from funcshard.runtime.messages import listing
 from funcshard.weights.adapters import check_adapter
 from funcshard.weights.extra_state import holders
 from funcshard.weights.files import Stored

@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from funcshard.functional.slots import buffer_dicts, is_persistent
+from funcshard.module.slots import buffer_dicts, is_persistent
 
 # Where torch.compile and checkpoint_wrapper keep their module. DDP's `module` is a common name.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")

@@ -8,8 +8,8 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from funcshard.functional.messages import listing
-from funcshard.functional.quantised import FourBit, Quantised
+from funcshard.module.quantised import FourBit, Quantised
+from funcshard.runtime.messages import listing
 from funcshard.weights.files import Stored
 from funcshard.weights.writing import DTYPES
 

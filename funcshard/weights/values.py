@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.parallel.shard_group import is_distributed
+from funcshard.distributed.shard_group import is_distributed
 from funcshard.weights.writing import DTYPES, as_bytes
 
 _PLAIN = (type(None), bool, int, float, str)

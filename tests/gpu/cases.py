@@ -10,9 +10,9 @@ import torch
 from tests.gpu import checks, graphs
 from tests.gpu.checkpoints import checkpoint
 from tests.gpu.optimizers import torch_optimizer
-from tests.interpreter import INTERPRET
-from tests.kernel_checks import DTYPES
-from tests.plain import LEVELS
+from tests.support.interpreter import INTERPRET
+from tests.support.kernel_checks import DTYPES
+from tests.support.plain import LEVELS
 
 ENGINES = ["func", "autograd"]
 _OFFLOAD = {"offload": True}

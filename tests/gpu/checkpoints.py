@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import funcshard as fs
-from funcshard.parallel.world import connect
-from tests.plain import assert_identical
-from tests.saving import alone, assert_same, build, everything, train
+from funcshard.distributed.world import connect
+from tests.support.plain import assert_identical
+from tests.support.saving import alone, assert_same, build, everything, train
 
 
 def checkpoint(device, options):

@@ -13,12 +13,12 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.ops.backend import BLOCK
-from tests.hosts import on_hosts
-from tests.kernel_checks import Leaf, check_casts, check_reduce, check_rows, check_update
-from tests.kernel_training import batch_for, masked_loss, network, train
-from tests.models import mlp, mse, regression
-from tests.plain import Plain, adamw_pair, assert_identical, sgd_pair, snapshot
-from tests.scenario import Scenario, play
+from tests.support.hosts import on_hosts
+from tests.support.kernel_checks import Leaf, check_casts, check_reduce, check_rows, check_update
+from tests.support.kernel_training import batch_for, masked_loss, network, train
+from tests.support.models import mlp, mse, regression
+from tests.support.plain import Plain, adamw_pair, assert_identical, sgd_pair, snapshot
+from tests.support.scenario import Scenario, play
 
 
 def reduce_kernel(device, dtype):

@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import funcshard as fs
-from tests.capture import Net, Pair, batch_of, noisy_loss, scheduled
-from tests.models import mlp
-from tests.plain import assert_identical, snapshot
+from tests.support.capture import Net, Pair, batch_of, noisy_loss, scheduled
+from tests.support.models import mlp
+from tests.support.plain import assert_identical, snapshot
 
 raises = unittest.TestCase().assertRaisesRegex
 RULES = {"adamw": fs.optim.adamw, "sgd": partial(fs.optim.sgd, momentum=0.9)}

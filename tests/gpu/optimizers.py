@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import funcshard as fs
-from tests.models import mlp, mse, regression
+from tests.support.models import mlp, mse, regression
 
 DECAYS = {"fast": 0.5, "slow": 0.9, "slowest": 0.99}
 

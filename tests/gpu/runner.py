@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from funcshard.launcher.launch import Ranks
-from tests.plain import assert_identical
+from tests.support.plain import assert_identical
 
 
 def run_groups(groups, device, only, case_limit, total_limit):

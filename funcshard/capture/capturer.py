@@ -1,0 +1,345 @@
+"""`capture=True`: choosing a graph for a call, or running the call eagerly and then recording one.
+
+The first call with a new kind of input is an ordinary step. That compiles what has to be compiled,
+fills the model's caches and learns the schedule, none of which a graph can do. A second call, which
+changes nothing, then records the same code.
+
+The ranks record together, with real rounds. What a rank queues depends only on its own input and on
+what it hears in those rounds. So the graphs of two recordings fit together if both had the same
+transcript, and ranks whose shapes vary need no graph for each combination of them.
+"""
+
+import gc
+import logging
+import random
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from funcshard.capture.guard import Guard, refuse
+from funcshard.capture.kinds import Kind, Kinds, watch_arguments
+from funcshard.capture.operators import is_dense
+from funcshard.capture.replay import Replay
+from funcshard.data.batch import Split
+from funcshard.module.overlaps import sharing_pairs
+from funcshard.module.quantised import Int8
+from funcshard.module.remat import HOST_GENERATORS, accessors
+from funcshard.module.slots import writes_to_each
+from funcshard.module.watched import memory_of
+from funcshard.runtime.device import upload
+from funcshard.runtime.interrupts import guarded, patient
+from funcshard.runtime.messages import digest, listing
+from funcshard.runtime.tracebacks import format_error
+from funcshard.state.state import State, opened
+from funcshard.state.static import Static
+from funcshard.step.inputs import Arguments, Inputs, Opener
+
+logger = logging.getLogger("funcshard")
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Replay)
+
+MAX_GRAPHS = 16
+"""For one step function and one state, on a rank. Further kinds of input run eagerly."""
+_PATIENCE = 5
+"""How many calls in a row may be of a new kind before that gets a warning."""
+
+
+class Program(NamedTuple, Generic[T, R]):
+    run: Callable[[Inputs], T]
+    record: Callable[[Inputs], R]
+    replay: Callable[[Inputs, R], T]
+    consumes: bool
+    """Then an error in recording has to wait for the next call, whose state is still whole."""
+
+
+@dataclass
+class _Entry:
+    """The graphs for one kind of input, and the tensors that they take it from."""
+
+    tensors: list[Tensor]
+    kept: list[object]
+    others: list[Callable[[], Static | None]]
+    replays: dict[str, Any] = field(default_factory=dict)
+    """By the digest of their transcript."""
+    written: list[int] = field(default_factory=list)
+    """The tensors that the loss function changes in place."""
+    error: str | None = None
+    is_refused: bool = False
+    """Other errors may pass, such as a second compilation or a lack of memory."""
+    has_failed: bool = False
+
+    def fill(self, tensors: list[Tensor]) -> None:
+        with torch.no_grad():
+            for mine, given in zip(self.tensors, tensors, strict=True):
+                mine.copy_(upload(given, mine.device))
+
+    def check(self, kind: Kind) -> None:
+        if error := self.error:
+            if not self.is_refused:
+                self.error = None
+            raise ValueError(error)
+        written = {kind.paths[number] for number in self.written}
+        pairs = sharing_pairs(dict(zip(kind.paths, kind.tensors, strict=True))) if written else ()
+        if pair := next((pair for pair in pairs if written.intersection(pair)), None):
+            refuse(
+                f"writes to one of {pair[0]} and {pair[1]}, which share memory, but a graph has a "
+                "copy of each. Pass a .clone(), or do not write in place"
+            )
+
+    def write_back(self, tensors: list[Tensor]) -> None:
+        with torch.no_grad():
+            for mine, given in ((self.tensors[i], tensors[i]) for i in self.written):
+                if given.device == mine.device:  # Otherwise an eager step changes only its copy.
+                    given.copy_(mine)
+
+
+class Capturer:
+    """Makes the calls of one step function."""
+
+    def __init__(self, open_call: Opener) -> None:
+        self._open_call, self._kinds = open_call, Kinds()
+        self._misses, self._last_facts = 0, dict[str, Hashable]()
+        self._warned: set[str] = set()
+        self._changed_arguments = False
+
+    def __reduce__(self) -> tuple:
+        """A step that `fs.launch` sends to the ranks records its own graphs there."""
+        return Capturer, (self._open_call,)
+
+    def __call__(
+        self,
+        program: Program[T, Any],
+        state: State,
+        call: str,
+        split: Callable[[], Split],
+        args: tuple,
+        kwargs: dict,
+    ) -> T:
+        found: list[tuple[Kind, _Entry | None]] = []
+
+        def offer(arguments: Arguments, split: Split) -> list[Any]:
+            _check_backend(arguments)
+            kind, entries = self._kinds(arguments, split), self._entries(arguments)
+            found[:] = [(kind, entry := entries.get(kind.key))]
+            if entry is not None:
+                entry.check(kind)
+                entry.fill(kind.tensors)
+            has_room = sum(max(len(each.replays), 1) for each in entries.values()) < MAX_GRAPHS
+            return [
+                [s for s, r in entry.replays.items() if r.is_current] if entry else [],
+                has_room,
+            ]
+
+        # An error or a handler that came in between would find the first call's result lost.
+        with guarded():
+            with self._open_call(
+                state, call, cache(partial(_listed, split)), args, kwargs, offer
+            ) as inputs:
+                [(kind, entry)], (offered, has_room) = found, zip(*inputs.offers, strict=True)
+                if entry is not None and (common := set(offered[0]).intersection(*offered)):
+                    self._misses = 0
+                    for storage in inputs.arguments.storages:
+                        storage.fill_static_memory()
+                    result = program.replay(inputs, entry.replays[min(common)])
+                    entry.write_back(kind.tensors)
+                    return result
+                if not inputs.has_data:
+                    return program.run(inputs)
+                if entry is None:
+                    self._note_miss(kind, all(has_room))
+                if not all(has_room):
+                    return program.run(inputs)
+                changes = watch_arguments(inputs.arguments)
+                result = self._warm_up(program, inputs, kind)
+            self._capture(program, inputs, call, changes)
+        return result
+
+    def _entries(self, arguments: Arguments) -> dict[Hashable, _Entry]:
+        """Without those that read a further state whose memory is gone."""
+        entries = arguments.storages[0].static_memory().graphs.setdefault(self, {})
+        for key in [key for key, e in entries.items() if not all(ref() for ref in e.others)]:
+            del entries[key]
+        return entries
+
+    def _warm_up(self, program: Program[T, Any], inputs: Inputs, kind: Kind) -> T:
+        _check_no_outliers(inputs.arguments)
+        _, split = kind.with_tensors(kind.tensors)
+        guard, end = Guard(inputs.storage.shard_group.device), self._kinds.watch(inputs.arguments)
+        try:
+            return program.run(inputs._replace(split=split, guard=guard.watching))
+        except torch.OutOfMemoryError as error:
+            if entries := self._entries(inputs.arguments):
+                entries.clear()
+                error.add_note(
+                    "A new kind of input runs eagerly once, beside the memory of the graphs. Those "
+                    "of this step are freed now, so the same call may succeed."
+                )
+            raise
+        finally:
+            end()
+
+    def _capture(
+        self, program: Program[Any, Any], inputs: Inputs, call: str, changes: Callable[[], list]
+    ) -> None:
+        entry = _Entry([], [], [])
+        try:
+            with opened(State(inputs.storage), f"the capture of {call}"), patient():
+                if any(inputs.storage.coordinator.exchange(self._note_changes(changes()))):
+                    return
+                kind = self._kinds(inputs.arguments, inputs.split)
+                entries = self._entries(inputs.arguments)
+                entry = entries.get(kind.key) or _new_entry(kind, inputs.arguments)
+                entries.pop(kind.key, None)
+                try:
+                    signature, replay = self._record(program, inputs, kind, entry)
+                finally:  # The run may have shown more attributes to be forward's own.
+                    kind = self._kinds(inputs.arguments, inputs.split)
+                    entries[kind.key], entry.kept = entry, kind.kept
+        except Exception as error:
+            if not program.consumes:
+                raise
+            entry.is_refused = isinstance(error, ValueError)
+            if entry.is_refused or entry.has_failed:
+                entry.error = (
+                    "An earlier call with this kind of input ran eagerly, and then could not be "
+                    f"captured. This call has changed nothing.\n{format_error(error)}"
+                )
+            else:
+                logger.warning("The next call tries the capture again, after %.300r.", error)
+            entry.has_failed = True
+            return
+        if signature not in entry.replays or not entry.replays[signature].is_current:
+            entry.replays[signature] = replay
+        if replay.note:
+            self._warn_once("update", "%s", replay.note)
+
+    def _note_changes(self, paths: list[str]) -> bool:
+        """A replay would not repeat such a change. Once, it is only the argument's setting up."""
+        if paths and self._changed_arguments:
+            self._warn_once(
+                "arguments",
+                "The loss function changes %s each time, which a replay cannot do, so this step "
+                "runs eagerly. Return what you want to keep in `aux`, or use a buffer.",
+                listing(paths, 3),
+            )
+        if paths:  # Such a call is no sign that the input keeps changing.
+            self._misses = 0
+        self._changed_arguments = bool(paths)
+        return bool(paths)
+
+    def _record(
+        self, program: Program[Any, R], inputs: Inputs, kind: Kind, entry: _Entry
+    ) -> tuple[str, R]:
+        entry.fill(kind.tensors)
+        arguments, split = kind.with_tensors(entry.tensors)
+        versions, end = list(writes_to_each(entry.tensors)), self._kinds.watch(inputs.arguments)
+        with self._noticing_draws(), ExitStack() as stack:
+            for storage in arguments.storages:
+                stack.enter_context(storage.on_static_memory())
+            transcript = stack.enter_context(inputs.storage.coordinator.transcribing())
+            replay = program.record(inputs._replace(arguments=arguments, split=split))
+        pairs = enumerate(zip(versions, writes_to_each(entry.tensors), strict=True))
+        entry.written = [number for number, (before, now) in pairs if before != now]
+        self._check_attributes(end(), replay)
+        return digest(transcript), replay
+
+    def _check_attributes(self, changes: dict[str, Any], replay: Replay) -> None:
+        """Of those that forward changed when it ran for the second time, so they are no cache."""
+        tensors = {name: old for name, old in changes.items() if isinstance(old, Tensor)}
+        dense = ((name, memory_of(old)) for name, old in tensors.items() if is_dense(old))
+        if carried := [n for n, old in dense if old.untyped_storage() in replay.graph.reads]:
+            refuse(
+                f"reads and then replaces the attribute {listing(carried, 3)}, and a replay would "
+                "read the old tensor for ever. Register it as a buffer"
+            )
+        if changes:
+            self._warn_once(
+                "attributes",
+                "Forward sets %s each time that it runs, but with capture=True its Python runs "
+                "only for a new kind of input. Keep what must advance in a buffer.",
+                listing(changes, 3),
+            )
+
+    @contextmanager
+    def _noticing_draws(self) -> Iterator[None]:
+        """A generator may be anywhere: in a closure, a global, a module or an argument."""
+        own = [each for each in gc.get_objects() if type(each) in HOST_GENERATORS]
+        getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
+        before = [digest(optree.tree_map(_plain, get())) for get in getters]
+        yield
+        if before != [digest(optree.tree_map(_plain, get())) for get in getters]:
+            self._warn_once(
+                "draws",
+                "The loss function draws from Python's or NumPy's generator. With capture=True it "
+                "runs only for a new kind of input, so every replay repeats one draw. Draw with "
+                "torch on the device, or draw before the step and pass the result as an argument.",
+            )
+
+    def _note_miss(self, kind: Kind, has_room: bool) -> None:
+        last, self._last_facts, self._misses = self._last_facts, kind.facts, self._misses + 1
+        facts = kind.facts.items()
+        changed = next((n for n, fact in facts if last.get(n, fact) != fact), "its structure")
+        if self._misses >= _PATIENCE or not has_room:
+            self._warn_once(
+                "kinds",
+                "This step's input keeps changing, lately in %s: %.80s after %.80s. Each kind is "
+                "run eagerly and then captured, up to %d kinds, and the rest always run eagerly. "
+                "Pad to a few shapes, pass a number that changes as a tensor, and leave out what "
+                "the loss does not use.",
+                changed,
+                kind.facts.get(changed),
+                last.get(changed),
+                MAX_GRAPHS,
+            )
+
+    def _warn_once(self, topic: str, message: str, *args: object) -> None:
+        """On whichever rank has the cause."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning(message, *args)
+
+
+def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:
+    device = arguments.storages[0].shard_group.device
+    with torch.inference_mode(False):
+        tensors = [torch.empty_like(tensor, device=device) for tensor in kind.tensors]
+    others = [weakref.ref(each.static_memory()) for each in arguments.storages[1:]]
+    return _Entry(tensors, kind.kept, list(others))
+
+
+def _plain(value: Any) -> Any:
+    """The `repr` of a long array leaves most of it out."""
+    return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+def _listed(split: Callable[[], Split]) -> Split:
+    parts, size = split()
+    return Split(list(parts), size)
+
+
+def _check_no_outliers(arguments: Arguments) -> None:
+    """bitsandbytes reads the device inside an operator of its own, where the guard cannot see."""
+    for weight in (w for each in arguments.storages for w in each.model.slots.quantised.values()):
+        if isinstance(weight, Int8) and weight.finds_outliers():
+            refuse(
+                f"has int8 weights such as {weight.name}, whose layers ask the device for "
+                "outliers. Load the model with llm_int8_threshold=0, or in 4 bits"
+            )
+
+
+def _check_backend(arguments: Arguments) -> None:
+    group = arguments.storages[0].shard_group
+    if group.device.type == "cuda" and group.world.size > 1 and group.backend == "gloo":
+        raise ValueError(
+            "capture=True needs NCCL, but these ranks use gloo, which goes through the host. Give "
+            "each rank a GPU of its own, or use capture=False."
+        )

@@ -1,0 +1,182 @@
+"""Refusing what a replay could not repeat, before it runs, and with the line that asked for it.
+
+CUDA refuses much of this too, but names no cause and may leave the process unable to go on. A CPU
+refuses nothing, and would repeat the old value. Here both give the same errors.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NoReturn
+from unittest import mock
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from funcshard.capture import operators
+from funcshard.capture.operators import aten, is_dense, tensors_in
+from funcshard.module.watched import memory_of, unwatched
+from funcshard.runtime import capturing
+from funcshard.runtime.tracebacks import users_lines
+
+_READ = (
+    "reads a tensor's value on the host, as .item(), .tolist(), print and `if tensor:` do. Return "
+    "the value in `aux`, choose with torch.where, or work it out before the step and pass it in. "
+    "Give torch.distributions validate_args=False"
+)
+_SHAPE = (
+    "makes a tensor whose shape depends on values, as x[mask], nonzero and unique do. Multiply by "
+    "the mask or use torch.where, and give the count to fs.Weighted"
+)
+_HOST_DRAW = "draws random numbers on the CPU, which would stay as they are. Pass device=x.device"
+_SEED = "calls torch.manual_seed. Draw the fixed numbers before the step, and pass them in"
+_GENERATOR = "draws from a generator of its own. Leave that out, or pass the numbers in the batch"
+
+
+def refuse(cause: str) -> NoReturn:
+    lines = "".join(f"\n  {line}" for line in users_lines(traceback.walk_stack(sys._getframe())))
+    raise ValueError(f"This step cannot be captured: it {cause}. Or use capture=False.{lines}")
+
+
+class Guard(TorchDispatchMode):
+    """Lets the host read only tensors that would be the same in every replay."""
+
+    records = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.refuses_reads, self.sees_operators = device, True, True
+        self._varies: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()
+        """Memory that it has not seen written to varies if it is on the device."""
+        self._uniform: UntypedStorage | None = None
+        """The result of the last operator, if that was a single draw between 0 and 1."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or compiled code would run eagerly.
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # Libraries such as transformers leave out their reads when this says so.
+        patches: list[tuple[Any, str, Any]] = [
+            (torch.cuda, "is_current_stream_capturing", lambda: True),
+            (F, "one_hot", _one_hot),
+            (torch, "manual_seed", self._refusing(torch.manual_seed, _SEED, lambda *_, **__: True)),
+        ]
+        # These read without calling an operator.
+        for name in ("tolist", "numpy", "__repr__"):
+            patches.append(
+                (Tensor, name, self._refusing(getattr(Tensor, name), _READ, self._self_varies))
+            )
+        for owner in (torch, Tensor):
+            split = self._refusing(owner.tensor_split, _SHAPE, self._argument_varies)
+            patches.append((owner, "tensor_split", split))
+        with ExitStack() as stack:
+            for patch in [*patches, (capturing, "watcher", self)]:
+                stack.enter_context(mock.patch.object(*patch))
+            # Or `torch.tensor(..., device=...)` would copy to a GPU unseen.
+            stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+            torch._C._set_only_lift_cpu_tensors(True)
+            # That holds for this thread alone, so backward has to recompute on it too.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            with self:
+                yield
+
+    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict, transfer: bool) -> Any:
+        with capturing.unseen():
+            return function(*args, **kwargs)
+
+    def drawing(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def run(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        """For an operator that has passed."""
+        return op(*args, **kwargs)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if (handled := operators.pass_on(op, types, args, kwargs := kwargs or {})) is not None:
+            return handled[0]
+        with unwatched():
+            if not self.sees_operators or op.namespace == "profiler":
+                return op(*args, **kwargs)
+            inputs = tensors_in((args, kwargs))
+            if self.refuses_reads:
+                self._check(op, args, kwargs, inputs)
+            varies = self._result_varies(op, args, inputs)
+            result = self.run(op, args, kwargs)
+            is_uniform = op is aten.rand.default and result.numel() == 1
+            self._uniform = result.untyped_storage() if is_uniform else None
+            for tensor in filter(is_dense, operators.written(op, args, kwargs) if varies else ()):
+                self._varies[tensor.untyped_storage()] = True
+            # What a GPU's kernel returns on the host, such as attention's seed, is not its data.
+            on_gpu = op not in operators.COPIES and not all(each.is_cpu for each in inputs)
+            for tensor in filter(is_dense, tensors_in(result)):
+                # Only a CPU that stands in for a GPU has constants on the device.
+                unknown = not tensor.is_cpu or operators.leaves_unwritten(op)
+                fact = varies or (unknown and tensor.device == self.device)
+                fact &= not (on_gpu and tensor.is_cpu)
+                self._varies.setdefault(tensor.untyped_storage(), fact)
+            return result
+
+    def varies(self, tensor: Tensor) -> bool:
+        on_device = tensor.device == self.device
+        if not is_dense(tensor):
+            return on_device
+        return self._varies.get(memory_of(tensor).untyped_storage(), on_device)
+
+    def _check(self, op: Any, args: tuple, kwargs: dict, inputs: list[Tensor]) -> None:
+        if any(map(self.varies, operators.values_read(op, args, kwargs))):
+            refuse(_READ if torch.Tag.data_dependent_output in op.tags else _SHAPE)
+        if operators.is_random(op) and kwargs.get("generator") is not None:
+            refuse(_GENERATOR)
+        if self.device.type == "cpu":
+            return
+        on_host = {tensor.is_cpu for tensor in inputs if self.varies(tensor)}
+        target = args[0].device if op is aten.copy_.default else kwargs.get("device")
+        if op in operators.COPIES and target and target.type == "cpu" and False in on_host:
+            refuse(_READ)
+        if True in on_host and (target == self.device or not all(t.is_cpu for t in inputs)):
+            refuse(_HOST_DRAW)
+
+    def _result_varies(self, op: Any, args: tuple, inputs: list[Tensor]) -> bool:
+        if op is aten.lift_fresh.default:  # It was made from Python's numbers just now.
+            return False
+        # transformers' layer drop compares `torch.rand([])` with its rate, even if that is 0.
+        if op is aten.lt.Scalar and args[1] == 0 and self._uniform is not None:
+            return args[0].untyped_storage() is not self._uniform
+        return operators.is_random(op) or op.namespace == "c10d" or any(map(self.varies, inputs))
+
+    def _self_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+        return self.varies(tensor)
+
+    def _argument_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+        return any(map(self.varies, tensors_in((args, kwargs))))
+
+    def _refusing(
+        self, function: Callable[..., Any], cause: str, when: Callable[..., bool]
+    ) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self in _get_current_dispatch_mode_stack():
+                with unwatched():
+                    if self.refuses_reads and self.sees_operators and when(*args, **kwargs):
+                        refuse(cause)
+            return function(*args, **kwargs)
+
+        return call
+
+
+_ONE_HOT = F.one_hot
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On a CPU it reads its input only to check it, which a GPU leaves to the kernel."""
+    if torch.compiler.is_compiling() or num_classes < 0:
+        return _ONE_HOT(tensor, num_classes)
+    with capturing.reading():
+        return _ONE_HOT(tensor, num_classes)

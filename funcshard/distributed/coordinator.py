@@ -1,0 +1,403 @@
+"""How ranks that take different paths still agree on what to communicate.
+
+All communication happens in a collective call. There the ranks issue a schedule, if they have one,
+and meet on the CPU in rounds. In a round every rank announces one of three things, and hears what
+all the others announced:
+
+- `need`: it cannot go on until these requests, such as "reduce bucket 3", are served;
+- `value`: it is done for now, and has this to tell;
+- `failed`: it raised.
+
+All ranks then serve the union of the requests in sorted order, so their collectives always match.
+A rank that is done keeps serving until all are. A failure is raised on all ranks in that round.
+A round serves one kind of request, and gathers go before reductions.
+
+**No rank enters a round while it owes a transfer**, of the schedule or of the round before. So a
+rank that waits for a transfer never waits for one that is in a round.
+
+Ctrl-C is raised before a rank asks for something, so it reaches the others like any failure. Other
+signals' handlers mostly run between calls. Where one makes a collective call or raises, the other
+ranks run theirs, since they may have got the signal later or not at all.
+"""
+
+import sys
+import traceback
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from funcshard.distributed import relay
+from funcshard.distributed.job.channel import Channel
+from funcshard.distributed.job.groups import is_ahead
+from funcshard.distributed.schedule import Request, Schedule
+from funcshard.runtime.interrupts import (
+    being_handled,
+    deliver,
+    follow,
+    guard_new_handlers,
+    held,
+    signal_behind,
+)
+from funcshard.runtime.messages import digest
+
+_TORN = "The ranks cannot go on, and must restart from a checkpoint. In the midst of a transfer, {}"
+
+
+class NotBegun(Exception):
+    """From a server that has met an `error`, but could serve the same request again."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Server(Protocol):
+    """Does this rank's part of one kind of request, whichever rank has made it."""
+
+    size: int
+    """Its requests are numbered below this."""
+
+    def serve(self, index: int, later: Iterator[int] | None) -> bool:
+        """Start the transfer, and say whether this rank needed it.
+
+        In a schedule, it is told of the `later` requests of its kind.
+        """
+
+    def settle(self) -> None:
+        """Complete whatever still needs another rank to act. A round follows."""
+
+    def abandon(self) -> None:
+        """This rank has failed. It needs nothing more, and serves with what memory it can spare."""
+
+
+class _Round(NamedTuple):
+    messages: list[dict[str, Any]]
+    served: set[Request]
+
+
+class Coordinator:
+    """Leads one call that all ranks make. Without a channel there is only this rank."""
+
+    def __init__(self, channel: Channel | None, serial: int, name: str, timeout: float) -> None:
+        self.serial = serial
+        self.timeout = timeout
+        self.openings: list[Any] = []
+        """What each rank had to tell as it began the innermost call."""
+        self._channel = channel
+        self._intact = True
+        self._names = [name]
+        self._servers: dict[str, Server] = {}
+        self._inherited = 0
+        """How many of the servers belong to the calls around the innermost."""
+        self._schedule: Schedule | None = None
+        self._owed: deque[Request] = deque()
+        """What the last round has asked for, and this rank has not served yet."""
+        self._verdict: BaseException | None = None
+        self._transcript: list[object] | None = None
+
+    @property
+    def intact(self) -> bool:
+        """Whether the error in hand may be answered with another attempt. It may not once a rank
+        has failed or a request was cut short, or if it is that of a signal's handler."""
+        return self._intact and signal_behind(sys.exception()) is None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """How many requests there are of each kind that is being served."""
+        return {kind: server.size for kind, server in self._servers.items()}
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self._schedule is not None and self._schedule.recording
+
+    @contextmanager
+    def serving(self, kind: str, server: Server) -> Iterator[None]:
+        outer = self._servers
+        self._servers = {**outer, kind: server}
+        try:
+            with self._paying_debts(server):
+                yield
+        finally:
+            self._servers = outer
+
+    @contextmanager
+    def following(self, schedule: Schedule) -> Iterator[None]:
+        """All ranks begin this together, before any may need something. End it with `end_pass`."""
+        outer, self._schedule = self._schedule, schedule
+        self.note(schedule.text)
+        try:
+            with self._paying_debts(*list(self._servers.values())[self._inherited :]):
+                yield
+        finally:
+            self._schedule = outer
+
+    @contextmanager
+    def within(self, name: str) -> Iterator[None]:
+        """A call inside this one, which all ranks must make as well."""
+        if self._schedule is not None:  # Its rounds end the pass, so a list can hold no more.
+            self._schedule.recording = False
+        outer, self._inherited = self._inherited, len(self._servers)
+        self._names.append(name)
+        try:
+            self.exchange()
+            yield
+        finally:
+            self._names.pop()
+            self._inherited = outer
+
+    @contextmanager
+    def transcribing(self) -> Iterator[list[object]]:
+        """Yields all that the ranks learn from each other in the block. It is the same on all."""
+        self._transcript = transcript = list[object]()
+        try:
+            yield transcript
+        finally:
+            self._transcript = None
+
+    def note(self, agreed: object) -> None:
+        """For what the ranks have agreed on earlier, and act on now."""
+        if self._transcript is not None:
+            self._transcript.append(agreed)
+
+    def request(self, needs: Collection[Request]) -> None:
+        """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
+        self._raise_verdict()
+        deliver()
+        if (schedule := self._schedule) is not None:
+            distances = {need: schedule.distance(need) for need in needs}
+            self._issue(max(filter(None, distances.values()), default=0))
+            needs = [need for need, distance in distances.items() if distance is None]
+        while needs and not self._round({"need": list(needs)}).served.issuperset(needs):
+            pass
+
+    def pass_by(self, request: Request) -> None:
+        """This rank has what it would `request`, but may have to keep up with the schedule."""
+        if (
+            self._schedule is not None
+            and next(self._schedule.to_come(request[0]), None) == request[1]
+        ):
+            self.request([request])
+        elif self._schedule is not None:
+            self._schedule.record(request)
+
+    def settle(self) -> None:
+        """Issue the rest of the schedule, and leave no other rank waiting for this one."""
+        self._issue(sys.maxsize)
+        with self._transferring():
+            for server in self._servers.values():
+                server.settle()
+
+    def end_pass(self, value: Any) -> list[Any]:
+        """Like `exchange`. The schedule learns from the pass, and is ready to be rewound."""
+        schedule = self._schedule
+        assert schedule is not None
+        self.settle()
+        values, missed, masks = zip(*self.exchange([value, *schedule.report()]), strict=True)
+        schedule.learn(masks, self.exchange(schedule.trace()) if any(missed) else ())
+        return list(values)
+
+    def exchange(self, value: Any = None) -> list[Any]:
+        """Serve the other ranks until all have called this. Returns every rank's `value`."""
+        while True:
+            messages, served = self._round({"value": value})
+            if not served:
+                return [message["value"] for message in messages]
+
+    def agree(self, value: object, otherwise: str) -> None:
+        """Raise on all ranks unless their `value`s have the same `repr`."""
+        if len(set(self.exchange(digest(value)))) > 1:
+            raise ValueError(otherwise)
+
+    @contextmanager
+    def lockstep(self) -> Iterator[None]:
+        """Wait until all ranks are here. The block may then call collectives directly."""
+        guard_new_handlers()
+        self.exchange()
+        with held():
+            yield
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the other ranks of `error`. Raises in its place unless all ranks have their own."""
+        channel = self._channel
+        if channel is None or self._verdict is not None:
+            return
+        if channel.lost:  # A collective of the user's says only that its connection was closed.
+            if isinstance(error, RuntimeError) and not str(error).startswith(channel.lost):
+                raise RuntimeError(channel.lost) from error
+            return
+        body = {"failed": relay.as_message(channel.rank, error), "signal": signal_behind(error)}
+        messages = None
+        with self._having_failed(error), held():
+            messages = self._exchange(body)
+        if messages and body["signal"] is None and not all("failed" in m for m in messages):
+            raise _relayed(messages)
+
+    @contextmanager
+    def _having_failed(self, error: BaseException) -> Iterator[None]:
+        """If the other ranks are lost in this block, the first cause is not."""
+        assert self._channel is not None
+        self._channel.failure = failure = relay.summary(self._channel.rank, error)
+        try:
+            yield
+        except RuntimeError as lost:
+            if signal_behind(error) is not None:  # Such as an exit, which others were quicker with.
+                return
+            if failure not in str(lost):
+                raise RuntimeError(f"{lost} Before that, {failure}") from error
+            raise
+        finally:
+            self._channel.failure = None
+
+    @contextmanager
+    def _paying_debts(self, *servers: Server) -> Iterator[None]:
+        """The other ranks count on this one's transfers, even after an error in the block."""
+        try:
+            yield
+        except BaseException as error:
+            if (channel := self._channel) is None or channel.lost:
+                raise
+            for server in servers:
+                server.abandon()
+            if isinstance(error, torch.OutOfMemoryError):  # Its frames hold the activations.
+                traceback.clear_frames(error.__traceback__)
+            with self._having_failed(error):
+                try:
+                    self.settle()
+                except Exception as second:
+                    raise channel.abandon(_TORN.format(channel.failure)) from second
+            raise
+
+    def _raise_verdict(self) -> None:
+        if self._verdict is not None:  # The user's code swallowed it.
+            raise self._verdict
+
+    def _issue(self, count: int) -> None:
+        """Serve what the last round asked for, and the next `count` entries of the schedule."""
+        schedule, servers = self._schedule, self._servers
+        while self._owed:
+            with self._transferring():
+                kind, index = self._owed[0]
+                if servers[kind].serve(index, None) and schedule is not None:
+                    schedule.record((kind, index), missed=True)
+            self._owed.popleft()
+        while count and schedule is not None and (request := schedule.upcoming()):
+            with self._transferring():
+                kind, index = request
+                schedule.advance(servers[kind].serve(index, schedule.to_come(kind, skip=1)))
+            count -= 1
+
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        channel = self._channel
+        intact, self._intact = self._intact, False
+        try:
+            with held():
+                yield
+        except NotBegun as failure:
+            raise failure.error from None
+        except Exception as error:
+            if channel is None or channel.lost:
+                raise
+            # The others may be waiting for this rank's part of a transfer, and not listening.
+            raise channel.abandon(_TORN.format(relay.summary(channel.rank, error))) from error
+        self._intact = intact
+
+    def _round(self, body: dict[str, Any], followed: bool = False) -> _Round:
+        self._raise_verdict()
+        deliver()
+        if self._channel is None:
+            return _Round([body], set())
+        self.settle()
+        with held():
+            intact, self._intact = self._intact, False
+            messages = self._exchange(body)
+            distinct = _distinct(messages)
+            if any("failed" in message for message in distinct):
+                self._verdict = _relayed(messages)
+                raise self._verdict
+            needs = {tuple(need) for message in distinct for need in message.get("need", ())}
+            # While some rank still needs serving, the others may wait in an inner call.
+            calls = [message["in"][: 2 if needs else None] for message in distinct]
+            if calls.count(calls[0]) == len(calls):
+                first = min(needs, default=None)
+                served = {need for need in needs if first and need[0] == first[0]}
+                self._owed.extend(sorted(served))
+                if self._transcript is not None:
+                    self.note([message.get("need", message.get("value")) for message in messages])
+                self._intact = intact
+                self._issue(0)
+                return _Round(messages, served)
+            # A handler that interrupted the user's code has made an inner call.
+            inner = not needs and all(call[:2] == calls[0][:2] for call in calls)
+            missed = missed_signal(self._channel, self.timeout, inner and not followed)
+            if not missed.by_any:
+                calls = [message["in"][: 2 if needs else None] for message in messages]
+                self._verdict = _mismatch(calls, missed.number)
+                raise self._verdict
+            self._intact = intact
+        if missed.by_this:
+            follow(missed.number, now=True)
+        return self._round(body, followed=missed.by_this or followed)
+
+    def _exchange(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        channel = self._channel
+        assert channel is not None
+        message = {"in": [self.serial, *self._names], "transfers": channel.transfers, **body}
+        messages = channel.exchange(message, self.timeout)
+        # Ranks that fell out of step raise now, and start their next call level again.
+        distinct = _distinct(messages)
+        self.serial = max(message["in"][0] for message in distinct)
+        if any("failed" in message for message in distinct):
+            self._hear_failure(channel, messages)
+        return messages
+
+    def _hear_failure(self, channel: Channel, messages: list[dict[str, Any]]) -> None:
+        numbers = [message.get("signal") for message in messages]
+        if numbers[channel.rank] is None and any(numbers):
+            follow(next(filter(None, numbers)), now=False)
+        # With NCCL or `async_op`, a rank gets here although its last collective has not ended.
+        counts = channel.exchange(channel.collectives(), self.timeout)
+        uneven = any(is_ahead(counts[channel.rank], other) for other in counts)
+        transfers = {message["transfers"] for message in messages}
+        if any(channel.exchange(uneven, self.timeout)) or len(transfers) > 1:
+            # The next collective would pair up with the one that a rank failed to begin.
+            error = _relayed(messages)
+            raise channel.abandon(_TORN.format(error)) from error
+
+
+def _distinct(messages: list[dict[str, Any]]) -> Collection[dict[str, Any]]:
+    return dict(zip(map(id, messages), messages, strict=True)).values()
+
+
+def _relayed(messages: list[dict[str, Any]]) -> BaseException:
+    return relay.as_error(next(message["failed"] for message in messages if "failed" in message))
+
+
+class Missed(NamedTuple):
+    number: int
+    """The signal that some rank acts on, or 0."""
+    by_this: bool
+    by_any: bool
+
+
+def missed_signal(channel: Channel, timeout: float, may_follow: bool) -> Missed:
+    """For ranks that find themselves in different calls: whether a signal has led some to theirs,
+    which others have yet to act on."""
+    mine = being_handled()
+    answers = channel.exchange([mine, mine is None and may_follow], timeout)
+    number = next((number for number, _ in answers if number), 0)
+    missed = [bool(number and may) for _, may in answers]
+    return Missed(number, missed[channel.rank], any(missed))
+
+
+def _mismatch(calls: list[list[Any]], number: int) -> RuntimeError:
+    other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+    first, second = (f"rank {r} is at {calls[r][-1]} (call {calls[r][0]})" for r in (0, other))
+    hint = f" One rank acts on signal {number}, for which all must install the same handler."
+    return RuntimeError(
+        f"The ranks made different calls: {first}, but {second}. Every rank must make the same "
+        "funcshard calls in the same order, so none may be under `if fs.rank() == 0`. A rank that "
+        f"is out of data passes batch=None.{hint if number else ''}"
+    )

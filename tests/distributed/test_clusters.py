@@ -1,0 +1,207 @@
+"""Starting, restarting and leaving a job, with real processes on the loopback interface."""
+
+import atexit
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import funcshard as fs
+from funcshard.distributed.job import descriptors, failures, groups
+from funcshard.distributed.job import join as job
+from funcshard.distributed.job.environment import node
+from funcshard.distributed.world import connect
+from tests.distributed.test_faults import reports
+from tests.support.models import mlp
+from tests.support.pool import forks, run_on
+from tests.support.saving import assert_same, build, everything, train
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.timeout(150)
+
+SRUN = """#!/bin/bash
+while [[ $1 == --* ]]; do shift; done
+export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_LOCALID=0
+export SLURM_STEP_NODELIST='127.0.0.[1-2]'
+SLURM_PROCID=1 "$@" &
+SLURM_PROCID=0 "$@" && wait $!
+"""
+
+
+def test_the_manuals_slurm_script_trains_one_model_on_all_tasks(tmp_path):
+    page = (ROOT / "docs/clusters.md").read_text()
+    for file, language in [("train.py", "python"), ("job.sh", "sh")]:
+        (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "srun").write_text(SRUN)
+    (tmp_path / "srun").chmod(0o755)
+    variables = {
+        "PATH": os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.defpath]),
+        "PYTHONPATH": str(ROOT),
+        "CUDA_VISIBLE_DEVICES": "",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SLURM_JOB_ID": str(os.getpid()),
+    }
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(["bash", "job.sh"], cwd=tmp_path, env=variables, **options) as batch:
+        try:
+            output = batch.communicate(timeout=120)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(batch.pid, signal.SIGKILL)
+    assert batch.returncode == 0
+    assert sorted(output.splitlines()) == [f"rank {rank} of 2 is at step 20" for rank in range(2)]
+    assert len(list(tmp_path.glob("out/run/step-00000020/*.safetensors"))) == 2
+
+
+def train_until_killed(folder):
+    """The last rank dies once. The others wait to be restarted, which their agents do not count."""
+    descriptors.host_identity = node
+    run = fs.RunFolder(folder / "run")
+    state = run.resume(build())
+    first, restarts = state.step, os.environ["TORCHELASTIC_RESTART_COUNT"]
+    try:
+        while state.step < 4:
+            state = train(state, 1)
+            if state.step % 2 == 0:
+                run.save(state)
+            if (first, state.step, fs.rank()) == (0, 3, fs.world_size() - 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+    except RuntimeError:
+        time.sleep(120)
+    (folder / f"{fs.rank()}.txt").write_text(f"{first} {restarts} {node()}")
+
+
+def torchrun(*arguments):
+    from torch.distributed import run
+
+    os.setsid()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    run.main(arguments)
+
+
+@pytest.mark.parametrize("agents", [2, 4])
+def test_agents_that_count_restarts_differently_resume_to_the_same_bits(agents, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"from {__name__} import *\ntrain_until_killed(Path({str(tmp_path)!r}))")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    options = [f"--nnodes={agents}", "--max-restarts=1", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test"]
+    # Forked agents and ranks need not import torch.
+    options += [f"--log-dir={tmp_path}", "--start-method=fork", "--run-path", str(script)]
+    processes = [forks.Process(target=torchrun, args=options) for _ in range(agents)]
+    try:
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + 120
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        assert [process.exitcode for process in processes] == [0] * agents
+    finally:
+        for process in filter(forks.Process.is_alive, processes):
+            os.killpg(process.pid, signal.SIGKILL)
+    lines = [(tmp_path / f"{rank}.txt").read_text().split() for rank in range(agents)]
+    firsts, restarts, nodes = map(set, zip(*lines, strict=True))
+    assert (firsts, restarts, len(nodes)) == ({"2"}, {"0", "1"}, agents)
+    unbroken = run_on(agents, lambda: everything(train(build(), 4)))[0]
+    assert_same(fs.RunFolder(tmp_path / "run").resume(build(5)), unbroken)
+
+
+def join_if_first():
+    if fs.rank() == 0:
+        job.join(0.5, lambda: None)
+
+
+def test_a_rank_whose_peers_never_come_says_which_and_what_to_do():
+    (report, _) = reports(join_if_first, victim=None, ranks=2)
+    assert re.search(r"could not meet.*ranks \[1\] did not come.*WORLD_SIZE=1", report, re.DOTALL)
+
+
+def backend_given(visible):
+    uuids = visible[fs.rank()]
+    with (
+        mock.patch.multiple(
+            torch.cuda,
+            is_available=lambda: True,
+            device_count=lambda: len(uuids),
+            get_device_properties=lambda index: SimpleNamespace(uuid=uuids[index]),
+        ),
+        mock.patch.object(dist, "init_process_group") as init,
+    ):
+        job.join(60, lambda: None)
+    return init.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("visible", "backend"),
+    [
+        (["a", "b"], "cpu:gloo,cuda:nccl"),
+        (["ab", "ab"], "cpu:gloo,cuda:nccl"),
+        (["a", "a"], "gloo"),
+        (["a", ""], "gloo"),
+    ],
+)
+def test_all_ranks_take_nccl_if_each_has_a_gpu_whatever_it_sees(visible, backend):
+    assert reports(backend_given, visible, victim=None, ranks=2) == [backend] * 2
+
+
+def leave(how):
+    """What a rank does at exit, as if it had NCCL, and what rank 0 gets if it goes on instead."""
+    job._uses_nccl, job._EXIT_GRACE = lambda: True, 0.2 if how in ("alone", "late") else 60
+    atexit._clear()
+    connect()
+    if fs.rank() == 0 and how in ("alone", "crash"):
+        fs.init(mlp())
+    if how == "crash":
+        sys.last_value = ValueError()
+    if fs.rank() == 0 and how == "late":
+        with suppress(RuntimeError):
+            dist.recv(torch.empty(1), 1)  # This ends when rank 1 hangs up.
+    with mock.patch.object(failures, "abort") as abort:
+        atexit._run_exitfuncs()
+    return {"aborted": abort.called, "destroyed": not dist.is_initialized()}
+
+
+@pytest.mark.parametrize("how", ["together", "late"])
+def test_ranks_destroy_their_groups_only_if_all_leave_together(how):
+    expected = {"aborted": how == "late", "destroyed": how == "together"}
+    assert reports(leave, how, victim=None, ranks=2, linger=True) == [expected] * 2
+
+
+@pytest.mark.parametrize("how", ["alone", "crash"])
+def test_a_rank_that_leaves_alone_aborts_and_is_named(how):
+    waiting, leaving = reports(leave, how, victim=None, ranks=2, linger=True)
+    assert leaving == {"aborted": True, "destroyed": False}
+    assert "Lost rank 1" in waiting
+
+
+def test_groups_are_aborted_in_one_batch_and_one_order_even_if_one_fails(monkeypatch):
+    calls = mock.Mock()
+    calls.nccl.name = lambda: "nccl"
+    calls.b.abort.side_effect = RuntimeError
+    for name in "abc":
+        getattr(calls, name).configure_mock(
+            group_name=name, _device_types=["cuda"], _get_backend=lambda _: calls.nccl
+        )
+    monkeypatch.setattr(groups, "all_groups", lambda: [calls.a])
+    groups.abort([calls.b, calls.a, calls.c])
+    order = ["nccl._group_start", "c.abort", "b.abort", "a.abort", "nccl._group_end"]
+    assert [name for name, *_ in calls.mock_calls] == order
+
+
+def test_torch_batches_its_own_aborts_with_the_same_calls():
+    """A CPU build has no NCCL backend to ask."""
+    names = dist.distributed_c10d._abort_process_group.__code__.co_names
+    assert {"_group_start", "_group_end"} <= set(names)

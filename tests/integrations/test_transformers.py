@@ -1,0 +1,457 @@
+"""Sharded trainers of transformers and TRL, against the stock ones with DDP on the same ranks."""
+
+import copy
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback
+
+import funcshard as fs
+from funcshard.integrations.transformers import sharded
+from tests.support import trainers
+from tests.support.trainers import arguments, assert_same, build, history, llama, sandbox, table
+
+
+def levels():
+    return ("grads", "params") if fs.world_size() > 1 else ("grads",)
+
+
+def barrier():
+    if fs.world_size() > 1:
+        dist.barrier()
+
+
+def compare(make, kind=Trainer, tolerance=2e-5, levels=levels, **options):
+    """Trains `make(kind)`, stock and then at each level. Returns the stock trainer and the last."""
+    stock = make(kind)
+    stock.train()
+    for shard in levels():
+        trainer = make(sharded(kind, shard=shard, **options))
+        trainer.train()
+        assert_same(trainer, stock, tolerance)
+    return stock, trainer
+
+
+def last_level():
+    return levels()[-1:]
+
+
+def accuracy(prediction):
+    guesses, labels = prediction.predictions.argmax(-1)[:, :-1], prediction.label_ids[:, 1:]
+    return {"accuracy": (guesses == labels).sum() / (labels != -100).sum(), "rows": len(labels)}
+
+
+class Watcher(TrainerCallback):
+    """Reads the weights, and changes a buffer and an attribute."""
+
+    def __init__(self):
+        self.norms = []
+
+    def on_step_end(self, args, state, control, model, **_):
+        assert model.training
+        self.norms.append(model.lm_head.weight.norm().item())
+        model.model.rotary_emb.inv_freq.mul_(0.5)
+        model.model.layers[0].self_attn.scaling *= 2
+
+
+@pytest.mark.ranks(1, 2)
+def test_training_evaluation_and_callbacks_equal_the_stock_trainers(tmp_path):
+    def make(kind):
+        options = {"compute_metrics": accuracy, "callbacks": [Watcher()]}
+        trainer = build(kind, tmp_path, options=options, eval_strategy="steps", eval_steps=3)
+        trainer.model.lm_head.weight.register_hook(lambda grad: grad * 2)
+        return trainer
+
+    with sandbox():
+        stock, trainer = compare(make, levels=lambda: ("grads", "params"))
+        assert trainer.evaluate()["eval_rows"] == 7
+        torch.testing.assert_close(*(t.pop_callback(Watcher).norms for t in (trainer, stock)))
+        assert trainer.model.lm_head.weight is trainer.model.model.embed_tokens.weight
+
+        # The module has the weights again, so an edit counts, and the moments are kept.
+        for each in (stock, trainer):
+            each.model.model.norm.weight.data.mul_(2)
+        results = [each.predict(each.eval_dataset).predictions for each in (trainer, stock)]
+        torch.testing.assert_close(*results)
+        for each in (stock, trainer):
+            each.args.max_steps = 2
+            each.train()
+        assert_same(trainer, stock)
+
+
+class Entropic(Trainer):
+    loss_is_scaled_for_ga = False
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        return outputs.loss + outputs.logits.square().mean()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_subclass_with_lora_and_activation_checkpointing(tmp_path):
+    def make(kind):
+        settings = {"activation_checkpointing": True, "save_strategy": "steps", "optim": "sgd"}
+        return build(kind, tmp_path / kind.__name__, llama(lora=True), **settings)
+
+    with sandbox():
+        stock, trainer = compare(make, Entropic)
+        barrier()
+        loaded = PeftModel.from_pretrained(llama(), tmp_path / "ShardedEntropic/checkpoint-4")
+        torch.testing.assert_close(loaded.state_dict(), stock.model.state_dict())
+        assert isinstance(trainer, Entropic)
+
+
+@pytest.mark.ranks(2)
+def test_bf16_is_close_and_keeps_fp32_masters(tmp_path):
+    with sandbox():
+        _, trainer = compare(
+            lambda kind: build(kind, tmp_path, bf16=True), Trainer, 2e-2, last_level
+        )
+        assert trainer.model.dtype == torch.float32
+        with fs.bind(trainer.sharded_state) as model:
+            assert model.lm_head.weight.dtype == torch.bfloat16
+
+
+def test_the_scheduler_waits_after_an_overflow_in_fp16(tmp_path):
+    with sandbox():
+        precision = fs.Precision(torch.float16, loss_scale=2.0**20)
+        trainer = build(sharded(Trainer, precision=precision), tmp_path, fp16=True, max_steps=8)
+        trainer.train()
+        assert 0 < trainer.lr_scheduler.last_epoch == trainer.sharded_state.updates < 8
+
+
+class Kill(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 5:
+            raise InterruptedError
+
+
+def noisy(rows):
+    return trainers.collate(rows if torch.rand(()) < 0.5 else rows[::-1])
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_killed_and_resumed_run_equals_an_unbroken_one(tmp_path):
+    def make(name, **options):
+        kind = sharded(Trainer, shard=levels()[-1], ema=fs.EMA(0.5))
+        settings = {
+            "max_steps": 7,
+            "save_strategy": "steps",
+            "save_steps": step,
+            "logging_steps": 1,
+        }
+        model = llama(attention_dropout=0.3)
+        return build(kind, tmp_path / f"{name}{step}", model, options, **settings)
+
+    # A run resumes in mid-epoch, and at an epoch's end with a collator that draws.
+    for step, options in (4, {}), (3, {"data_collator": noisy}):
+        with sandbox(), mock.patch("torch.load", side_effect=AssertionError):
+            unbroken, killed = make("whole", **options), None
+            unbroken.train()
+            killed = make("parts", callbacks=[Kill()], **options)
+            with pytest.raises(InterruptedError):
+                killed.train()
+            assert killed.model.lm_head.weight.is_meta == (fs.world_size() > 1)
+            (tmp_path / f"parts{step}/checkpoint-5").mkdir(exist_ok=True)  # A save was cut short.
+            resumed = make("parts", **options)
+            resumed.train(resume_from_checkpoint=True)
+            assert history(resumed)[:-1] == history(unbroken)[:-1]
+            for tree in ("trainable", "ema"):
+                trees = (fs.gather(getattr(t.sharded_state, tree)) for t in (resumed, unbroken))
+                torch.testing.assert_close(*trees, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_is_kept_loaded_and_saved(tmp_path, only_model):
+    def make(kind):
+        settings = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+        settings |= {"eval_steps": 1, "max_steps": 3, "save_total_limit": 2}
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+        scores = iter([1, 0, 0])
+        options = {"compute_metrics": lambda _: {"score": next(scores)}}
+        options["processing_class"] = trainers.tokenizer()
+        settings |= {"save_only_model": only_model, "warmup_steps": 0}
+        return build(kind, tmp_path / kind.__name__, None, options, **settings, **best)
+
+    with sandbox():
+        stock, trainer = compare(make, levels=last_level)
+        trainer.save_model(tmp_path / "final")
+        barrier()
+        kept = sorted((tmp_path / "ShardedTrainer").iterdir())
+        assert [folder.name for folder in kept] == ["checkpoint-1", "checkpoint-3"]
+        for folder in (tmp_path / "final", kept[0]):
+            loaded = LlamaForCausalLM.from_pretrained(folder)
+            torch.testing.assert_close(loaded.state_dict(), stock.model.state_dict())
+            assert (folder / "tokenizer.json").exists()
+        if not only_model:
+            with pytest.raises(ValueError, match=r"optimizer\.pt is a pickle"):
+                trainer.train(str(tmp_path / "Trainer/checkpoint-1"))
+
+
+@pytest.mark.ranks(2)
+def test_a_model_on_meta_trains_and_stays_in_the_state(tmp_path):
+    with sandbox():
+        stock = build(Trainer, tmp_path)
+        stock.save_model(tmp_path / "start")
+        barrier()
+        with torch.device("meta"):
+            model = llama()
+        kind = sharded(Trainer, shard="params", weights=tmp_path / "start")
+        trainer = build(kind, tmp_path, model)
+        # A stock trainer that has evaluated first would train without DDP, so another evaluates.
+        expected = build(Trainer, tmp_path).evaluate()["eval_loss"]
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
+        assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
+        assert model.lm_head.weight.is_meta
+        trainer.save_model(tmp_path / "end")
+        barrier()
+        weight = load_file(tmp_path / "end/model.safetensors")["model.embed_tokens.weight"]
+        torch.testing.assert_close(weight, stock.model.lm_head.weight)
+
+
+def test_a_pretrained_model_picks_kernels_for_the_device_and_once_for_each_mode(tmp_path):
+    """`from_pretrained` turns Hub kernels on where their package is installed."""
+    llama().save_pretrained(tmp_path)
+    with sandbox(), mock.patch("transformers.integrations.hub_kernels._kernels_kernelize") as spy:
+        model = LlamaForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+        spy.reset_mock()
+        options = {"callbacks": [Watcher()]}
+        build(sharded(Trainer), tmp_path, model, options, eval_strategy="steps").train()
+    assert [call.kwargs["device"] for call in spy.call_args_list] == ["cpu"] * 4
+
+
+def test_peft_saves_a_learned_prompt(tmp_path, caplog):
+    def make(kind):
+        config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model = get_peft_model(llama(), config)
+        return build(kind, tmp_path / kind.__name__, model, save_strategy="steps", save_steps=2)
+
+    with sandbox():
+        compare(make)
+    assert "Since fs.init" not in caplog.text
+    files = tmp_path.glob("*/checkpoint-2/adapter_model.safetensors")
+    torch.testing.assert_close(*map(load_file, files))
+
+
+@pytest.mark.ranks(1, 2)
+def test_sft_with_packing(tmp_path):
+    def make(kind):
+        settings = {"packing": True, "max_length": 16, "max_steps": 3, "eval_strategy": "epoch"}
+        args, data = arguments(tmp_path, trainers.SFTConfig, **settings), table(27, "text")
+        tokenizer = trainers.tokenizer()
+        return kind(llama(), args, None, data, data.select(range(7)), tokenizer)
+
+    with sandbox():
+        # As on GPUs, so that TRL's own collectives run among those of funcshard.
+        compare(make, trainers.SFTTrainer, transport="collective")
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("reference", ["model", "synced", "adapter off"])
+def test_dpo_with_its_reference(tmp_path, reference):
+    def make(kind):
+        settings = {"max_steps": 2, "warmup_steps": 0, "eval_strategy": "steps"}
+        settings |= {"sync_ref_model": reference == "synced", "ref_model_sync_steps": 1}
+        args = arguments(tmp_path, trainers.DPOConfig, **settings)
+        data, model = table(9, "prompt", "chosen", "rejected"), llama(lora="off" in reference)
+        other = None if "off" in reference else llama(seed=1)
+        sets = {"train_dataset": data, "eval_dataset": data.select(range(3))}
+        return kind(model, other, args, **sets, processing_class=trainers.tokenizer())
+
+    with sandbox():
+        compare(make, trainers.DPOTrainer, levels=levels if reference == "model" else last_level)
+
+
+@pytest.mark.ranks(2)
+def test_an_output_folder_that_is_used_again_keeps_nothing_of_the_earlier_run(tmp_path):
+    def run(kind, **settings):
+        settings |= {"eval_strategy": "steps", "save_strategy": "steps", "max_steps": 2}
+        trainer = build(kind, tmp_path, eval_steps=2, save_steps=2, **settings)
+        trainer.train()
+        barrier()
+        return trainer
+
+    with sandbox():
+        run(sharded(Trainer))
+        stock = run(Trainer, learning_rate=0.1)
+        with pytest.raises(ValueError, match="is a pickle"):
+            build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)
+        barrier()
+        best = {"save_only_model": True, "load_best_model_at_end": True}
+        trainer = run(sharded(Trainer), learning_rate=0.1, **best)
+        torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
+        assert not (tmp_path / "checkpoint-2/optimizer.pt").exists()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+def test_evaluation_and_saving_use_the_average_that_is_bound(tmp_path, shard):
+    class Averaging(Trainer):
+        def evaluate(self, *args, **kwargs):
+            with fs.bind(self.sharded_state, weights="ema"):
+                self.save_model(tmp_path / "ema")
+                return super().evaluate(*args, **kwargs)
+
+    with sandbox():
+        kind = sharded(Averaging, shard=shard, ema=fs.EMA(0.9))
+        trainer = build(kind, tmp_path, eval_strategy="steps", eval_steps=2, max_steps=2)
+        trainer.train()
+        [during] = [log["eval_loss"] for log in history(trainer) if "eval_loss" in log]
+        after = trainer.evaluate()["eval_loss"]
+        saved = LlamaForCausalLM.from_pretrained(tmp_path / "ema")
+        expected = build(Trainer, tmp_path, saved).evaluate()["eval_loss"]
+        assert [during, after] == pytest.approx([expected] * 2, abs=1e-5)
+        assert abs(Trainer.evaluate(trainer)["eval_loss"] - expected) > 1e-3
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_saves_in_its_own_way_and_another_trainer_goes_on_with_the_optimizer(tmp_path):
+    class Saver(Trainer):
+        def save_model(self, output_dir, **_):
+            os.makedirs(output_dir, exist_ok=True)
+            self.saved = copy.deepcopy(self.model.state_dict())
+
+    def make(kind, model=None, **options):
+        settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "warmup_steps": 0}
+        settings |= {"lr_scheduler_type": "constant"}
+        return build(kind, tmp_path / kind.__name__, model, options, **settings)
+
+    with sandbox():
+        pair = compare(make, Saver, levels=last_level)
+        torch.testing.assert_close(*(each.saved for each in pair))
+        seconds = [make(type(t), t.model, optimizers=(t.optimizer, None)) for t in pair]
+        for each in seconds:
+            each.train()
+        assert_same(*seconds)
+
+
+def test_what_a_callback_or_metric_cannot_do_is_explained(tmp_path):
+    def train(action=None, **settings):
+        class Acting(TrainerCallback):
+            def on_step_end(self, *args, model, **kwargs):
+                action and action(model, held)
+
+        model = llama()
+        held, options = model.lm_head.weight, {"callbacks": [Acting()]}
+        options["compute_metrics"] = lambda _: {"sum": model.lm_head.weight.sum().item()}
+        build(sharded(Trainer), tmp_path, model, options, **settings).train()
+
+    with sandbox():
+        with pytest.raises(ValueError, match="changed requires_grad"):
+            train(lambda _, held: held.requires_grad_(False))
+        with pytest.raises(ValueError, match="registered a gradient hook"):
+            train(lambda model, _: model.lm_head.weight.register_hook(torch.zeros_like))
+        with pytest.raises(RuntimeError, match=r"fs\.bind\(trainer\.sharded_state\)"):
+            train(eval_strategy="steps", eval_steps=1)
+
+
+def test_the_stock_loop_tests_no_loss_on_the_host(tmp_path):
+    with sandbox():
+        trainer = build(sharded(Trainer), tmp_path)
+        callers, truth = [], torch.Tensor.__bool__
+
+        def spy(tensor):
+            callers.append(sys._getframe(1).f_globals["__name__"])
+            return truth(tensor)
+
+        with mock.patch.object(torch.Tensor, "__bool__", spy):
+            trainer.train()
+            assert "transformers.trainer" not in callers
+            build(Trainer, tmp_path).train()
+            assert "transformers.trainer" in callers
+
+
+def test_a_step_reads_its_metrics_only_to_log(tmp_path):
+    with sandbox():
+        trainer = build(sharded(Trainer), tmp_path, logging_steps=4)
+        reads, read = [], fs.Metrics.__getattribute__
+
+        def spy(metrics, name):
+            if name != "__class__" and "_read" in object.__getattribute__(metrics, "__dict__"):
+                reads.append(trainer.state.global_step)
+            return read(metrics, name)
+
+        with mock.patch.object(fs.Metrics, "__getattribute__", spy):
+            trainer.train()
+        assert set(reads) == {4}
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_to_module_may_leave_a_frozen_base_shared(quantised, caplog):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1))
+    if quantised:
+        from bitsandbytes.nn import Linear4bit
+
+        model[0] = Linear4bit(64, 64, quant_type="nf4").to("cpu")
+    state, address = fs.init(model, trainable="1.*"), model[0].weight.data_ptr()
+    state.trainable["1.bias"].fill_(3)
+    assert fs.to_module(state, share_frozen=True)[0].weight.data_ptr() == address
+    assert model[1].bias.item() == 3
+    assert fs.to_module(state)[0].weight.data_ptr() != address
+    with fs.bind(state):
+        assert "Since fs.init" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("deepspeed", "zero.json"),
+        ("fsdp", True),
+        ("auto_find_batch_size", True),
+        ("save_on_each_node", True),
+        ("optim", "lomo"),
+        ("activation_offloading", True),
+        ("torch_compile_mode", "max-autotune"),
+        ("bf16_full_eval", True),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, value):
+    with sandbox():
+        args = copy.copy(arguments(tmp_path))
+        setattr(args, name, value)
+        with pytest.raises(ValueError, match=f"cannot honour .*{name}"):
+            sharded(Trainer, shard="params")(llama(), args)
+
+
+def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
+    class Stepper(Trainer):
+        def training_step(self, *args):
+            pass
+
+    class Reader(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            pass
+
+    class Freezer(TrainerCallback):
+        def on_train_begin(self, *args, model, **kwargs):
+            model.lm_head.requires_grad_(False)
+
+    with pytest.raises(ValueError, match=r"Stepper\.training_step"):
+        sharded(Stepper)
+    with pytest.raises(TypeError, match="no option 'level'"):
+        sharded(Trainer, level="params")
+    with pytest.raises(ValueError, match="not 'param'"):
+        sharded(Trainer, shard="param")
+    with pytest.raises(TypeError, match="sharded already"):
+        sharded(sharded(Trainer))
+    with pytest.raises(TypeError, match="or a subclass"):
+        sharded(dict)
+    with sandbox():
+        with pytest.raises(ValueError, match="Set bf16 or fp16"):
+            build(sharded(Trainer, precision="bf16"), tmp_path)
+        with pytest.raises(ValueError, match=r"Reader\.on_pre_optimizer_step"):
+            build(sharded(Trainer), tmp_path, options={"callbacks": [Reader()]})
+        with pytest.raises(ValueError, match="changed requires_grad"):
+            build(sharded(Trainer), tmp_path, options={"callbacks": [Freezer()]}).train()
+        with pytest.raises(ValueError, match="save_only_model"):
+            best = {"load_best_model_at_end": True, "save_only_model": True}
+            build(sharded(Trainer, ema=fs.EMA(0.9)), tmp_path, **best)
+        with pytest.raises(ValueError, match="no finished checkpoint"):
+            build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)

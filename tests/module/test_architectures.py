@@ -1,0 +1,175 @@
+"""Models that others wrote train with no edit and no flag."""
+
+import copy
+import io
+from collections import OrderedDict, deque, namedtuple
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+import funcshard as fs
+from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
+from tests.support.mixed import update_error
+from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair
+
+Pair = namedtuple("Pair", "hidden label")
+
+
+def reference(model, make_optimizer):
+    plain = Plain(model, make_optimizer)
+    for module in plain.model.modules():
+        if isinstance(module, nn.Embedding):
+            module.sparse = False  # The same gradient, in the form that weight decay needs.
+    return plain
+
+
+def plain_step(plain, loss_fn, batch, dtype=None):
+    """Batch statistics and contrastive losses depend on the split, so this splits as ranks do."""
+    buffers = [
+        (module, name, buffer)
+        for module in plain.model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    loss = 0.0
+    rows = torch.arange(len(next(iter(batch.values()))))
+    for share in reversed(rows.tensor_split(fs.world_size())):  # Rank 0's buffers stay.
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.clone())
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            mean = loss_fn(plain.model, {key: value[share] for key, value in batch.items()})
+        loss = loss + mean.float() * len(share) / len(rows)
+    return loss.item(), plain.step(loss)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def can_be_saved(model):
+    try:
+        saved_and_loaded(model)
+    except (RuntimeError, AttributeError):  # torch refuses parametrizations and local hooks.
+        return False
+    return True
+
+
+def tensors_of(model):
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", LEVELS)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_plain_pytorch_and_leaves_the_module_alone(name, shard):
+    model, draw, loss_fn = build(name)
+    untouched, own = build(name).model, tensors_of(model)
+    rule, make_optimizer = sgd_pair()
+    plain = reference(model, make_optimizer)
+    state, step = fs.init(model, rule, shard=shard), fs.train_step(loss_fn)
+    for _ in range(2):  # In the second step, the module's own weights are stale.
+        batch = draw()
+        state, metrics = step(state, fs.shard_batch(batch))
+        expected = plain_step(plain, loss_fn, batch)
+        assert (metrics.loss, metrics.grad_norm) == pytest.approx(expected, rel=1e-4)
+        assert metrics.unused == plain.unused
+    plain.check(state, buffers=True)
+    if shard != "params":
+        assert metrics.engine == ("autograd" if name in CHECKPOINTED else "func")
+
+    assert all(
+        tensor is own[key] and tensor.grad is None for key, tensor in tensors_of(model).items()
+    )
+    assert_identical(own, tensors_of(untouched))
+    models = [copy.deepcopy(model), model]
+    if can_be_saved(plain.model):
+        models.append(saved_and_loaded(model))
+    expected = loss_fn(untouched, batch)
+    for other in models:
+        assert_close(loss_fn(other, batch), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", CASES)
+def test_bf16_agrees_with_plain_autocast(name):
+    model, draw, loss_fn = build(name)
+    rule, make_optimizer = sgd_pair(0.01, weight_decay=0.0)
+    plain = reference(model, make_optimizer)
+    state, step = fs.init(model, rule, precision="bf16"), fs.train_step(loss_fn)
+    start = fs.gather(state.trainable)
+    for _ in range(2):
+        batch = draw()
+        with torch.backends.mkldnn.flags(name != "lstm"):  # It has none for bf16 on older CPUs.
+            loss, _ = plain_step(plain, loss_fn, batch, torch.bfloat16)
+            state, metrics = step(state, fs.shard_batch(batch))
+        assert metrics.loss == pytest.approx(loss, rel=0.02)
+    assert update_error(state, plain, start) < 0.1
+
+
+def test_only_layer_weights_and_large_leaves_compute_in_16_bits():
+    model = nn.ModuleDict(
+        {
+            "linear": nn.Linear(4, 4),
+            "spectral": nn.utils.spectral_norm(nn.Linear(256, 256, bias=False)),
+            "weight_norm": nn.utils.parametrizations.weight_norm(nn.Linear(256, 256)),
+            "bare": nn.ParameterDict(
+                {"gate": torch.ones(4, 4), "experts": torch.ones(4, 128, 128)}
+            ),
+        }
+    )
+    with fs.bind(fs.init(model, precision="bf16")) as bound:
+        narrow = {name for name, p in bound.named_parameters() if p.dtype == torch.bfloat16}
+    assert narrow == {"linear.weight", "bare.experts"}
+
+
+class Hoarder(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("lazy", None)
+        self.taps, self.recent = OrderedDict(), deque(maxlen=2)
+
+    def forward(self, input):
+        self.last = hidden = super().forward(input)
+        self.lazy = hidden.detach()
+        self.taps["block"] = [Pair(hidden, "output")]
+        self.recent.append(hidden)
+        return hidden
+
+
+@pytest.mark.parametrize("engine", ["func", "autograd"])
+def test_a_module_that_keeps_activations_can_be_copied_and_saved(engine):
+    model, batch = Hoarder(), torch.randn(3, 2)
+    step = fs.train_step(lambda model, batch: model(batch).sum(), autodiff=engine)
+    step(fs.init(model), batch)
+    expected = nn.functional.linear(batch, model.weight, model.bias)
+    for other in (copy.deepcopy(model), saved_and_loaded(model)):
+        for kept in (other.last, other.lazy, other.taps["block"][0].hidden, other.recent[0]):
+            assert_close(kept, expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("refused", [False, True])
+def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
+    """`forward` replaces the buffer, and notes in a plain attribute that it has done so."""
+
+    def loss_fn(model, ids):
+        loss = model(ids, labels=ids).loss
+        if refused:
+            loss.detach().numpy()
+        return loss
+
+    torch.manual_seed(0)
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    options = {"max_position_embeddings": 2, "rope_parameters": rope, "initializer_range": 0.3}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, **options))
+    rule, make_optimizer = sgd_pair()
+    plain, state, step = Plain(model, make_optimizer), fs.init(model, rule), fs.train_step(loss_fn)
+    for _ in range(2):
+        batch = tokens()
+        state, metrics = step(state, fs.shard_batch(batch))
+        plain.step(loss_fn(plain.model, batch))
+    assert metrics.engine == ("autograd" if refused else "func")
+    plain.check(state, buffers=True)

@@ -1,0 +1,115 @@
+"""Models that are built on the meta device, and get their first values from `fs.init`."""
+
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+from torch.testing import assert_close
+
+import funcshard as fs
+from funcshard.module import initialise
+from tests.support.architectures import TEXT
+from tests.support.models import mlp
+from tests.support.plain import Plain, adamw_pair, assert_identical, snapshot
+from tests.support.pool import run_on
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(7, 5), nn.LayerNorm(5), nn.Linear(5, 7)
+        self.head.weight = self.embed.weight
+        self.register_buffer("waves", torch.arange(5.0).sin(), persistent=False)
+
+    def forward(self, ids):
+        return self.head(self.norm(self.embed(ids) + self.waves))
+
+
+class Resettable(Tied):
+    def reset_parameters(self):
+        self.waves = torch.arange(5.0).sin()
+
+
+def first_values(seed):
+    with torch.device("meta"):
+        model = nn.Sequential(Resettable(), mlp())
+    torch.manual_seed(fs.rank())
+    return snapshot(fs.init(model, trainable="1.*", shard="params", seed=seed))
+
+
+def test_values_depend_on_the_seed_and_not_on_the_world_size():
+    alone = first_values(0)
+    for ranks in (2, 3):
+        for values in run_on(ranks, first_values, 0):
+            assert_identical(values, alone)
+    assert not torch.equal(first_values(1)["trainable"]["1.0.bias"], alone["trainable"]["1.0.bias"])
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("transport", ["peer", "collective"])
+def test_a_tied_model_stays_tied_and_its_computed_buffer_is_right(transport):
+    def loss(model, ids):
+        return nn.functional.cross_entropy(model(ids), (ids + 1) % 7)
+
+    with torch.device("meta"):
+        model = Resettable()
+    rule, optimizer = adamw_pair()
+    state, ids = fs.init(model, rule, shard="params", transport=transport), torch.arange(6)
+    assert all(tensor.is_meta for tensor in (*model.parameters(), model.waves))
+    plain = Plain(Tied(), optimizer)
+    plain.model.load_state_dict(fs.gather(state.trainable), strict=False)
+    for _ in range(2):
+        state, _ = fs.train_step(loss)(state, fs.shard_batch(ids))
+        plain.step(loss(plain.model, ids))
+    plain.check(state, buffers=True)
+
+
+@pytest.mark.ranks(1, 2)
+def test_whatever_nothing_initialises_is_named():
+    with torch.device("meta"):
+        model = Tied()
+        model.gain = nn.Parameter(torch.ones(3))
+        model.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+        other = mlp()
+        other[0].table = torch.ones(3)
+    with pytest.raises(ValueError, match=r"gain, waves, mask\. .*reset_parameters"):
+        fs.init(model, shard="params")
+    with pytest.raises(ValueError, match=r"0\.table\. Register"):
+        fs.init(other, shard="params")
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 1 << 30])
+def test_a_transformer_is_initialised_as_its_constructor_does_it(batch_bytes, monkeypatch):
+    monkeypatch.setattr(initialise, "_BATCH_BYTES", batch_bytes)
+    sizes = {**TEXT, "hidden_size": 64, "intermediate_size": 64}
+    for config in (tf.GPT2Config(**sizes), tf.LlamaConfig(**sizes)):
+        real = tf.AutoModelForCausalLM.from_config(config)
+        with torch.device("meta"):
+            model = tf.AutoModelForCausalLM.from_config(config)
+        state = fs.init(model)
+        assert_identical(state.buffers, dict(real.named_buffers()))
+        spreads = {name: leaf.square().mean().sqrt() for name, leaf in state.trainable.items()}
+        expected = {name: p.square().mean().sqrt() for name, p in real.named_parameters()}
+        assert_close(spreads, expected, rtol=0.1, atol=0)
+        matrices = [leaf for leaf in state.trainable.values() if leaf.ndim == 2]
+        assert len({leaf[0, 0].item() for leaf in matrices}) == len(matrices)
+
+
+@pytest.mark.ranks(3)
+def test_only_rank_zero_needs_real_weights():
+    model = mlp() if fs.rank() == 0 else mlp().to("meta")
+    state = fs.init(model, trainable="0.*", shard="params")
+    assert_identical(fs.gather(state.trainable | state.frozen), dict(mlp().named_parameters()))
+
+
+def test_an_initialiser_cannot_read_a_tensor_that_is_not_fresh():
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2, device="meta")
+
+        def reset_parameters(self):
+            self.second.weight.zero_().add_(self.first.weight)
+
+    with pytest.raises(ValueError, match=r"one of second\.weight"):
+        fs.init(Twins())

@@ -1,0 +1,63 @@
+"""Rank processes that tests share. They are forked from a server that has done the slow imports."""
+
+import multiprocessing
+import os
+from unittest import mock
+
+import torch
+
+from funcshard.launcher import launch, processes, worker
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["tests.support.preload"])
+
+_pools = {}
+
+
+def _serve(environment, connection):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    descriptor = os.dup(connection.fileno())
+    connection.close()
+    worker.main(descriptor)
+
+
+class _Process(forks.Process):
+    """With the methods of `subprocess.Popen` that the launcher uses."""
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self):
+        self.join()
+        return self.exitcode
+
+
+class _ForkedWorker(processes.Worker):
+    def __init__(self, environment, module, capture):
+        self.rank, self.pipes, self._gone = int(environment["RANK"]), {}, False
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = _Process(target=_serve, args=(environment, theirs))
+            self.process.start()
+
+
+def run_on(count, function, *args):
+    """Every rank's result. One rank means this process."""
+    if count == 1:
+        return [function(*args)]
+    if count not in _pools:
+        with mock.patch.object(launch, "Worker", _ForkedWorker):
+            _pools[count] = launch.Ranks(count)
+    try:
+        return _pools[count].run(function, *args)
+    except BaseException:  # pytest's timeout too. The ranks may be out of step now.
+        _pools.pop(count).close()
+        raise
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()
