@@ -1,14 +1,15 @@
 """Functional sharded training for PyTorch."""
 
 from funcshard import optim
-from funcshard.checkpoint.export import export, to_module
+from funcshard.checkpoint.export import export
 from funcshard.checkpoint.load import load, read_metadata
 from funcshard.checkpoint.posthoc import posthoc_ema
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.save import save
+from funcshard.checkpoint.to_module import to_module
 from funcshard.data.batch import Microbatches, shard_batch
 from funcshard.data.sampler import BatchSampler
-from funcshard.distributed.world import rank, world_size
+from funcshard.distributed.world import barrier, rank, world_size
 from funcshard.launcher.launch import launch
 from funcshard.launcher.rehearse import rehearse
 from funcshard.live import start_ranks
@@ -38,6 +39,7 @@ __all__ = [
     "Summed",
     "Weighted",
     "apply_gradients",
+    "barrier",
     "bind",
     "ema_update",
     "eval_step",

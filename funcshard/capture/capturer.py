@@ -24,22 +24,23 @@ import optree
 import torch
 from torch import Tensor
 
-from funcshard.capture.guard import Guard, refuse
+from funcshard.capture import static
+from funcshard.capture.guard import Guard
 from funcshard.capture.kinds import Kind, Kinds, watch_arguments
 from funcshard.capture.operators import is_dense
 from funcshard.capture.replay import Replay
+from funcshard.capture.static import Static
 from funcshard.data.batch import Split
 from funcshard.module.overlaps import sharing_pairs
 from funcshard.module.quantised import Int8
 from funcshard.module.remat import HOST_GENERATORS, accessors
 from funcshard.module.slots import writes_to_each
-from funcshard.module.watched import memory_of
+from funcshard.runtime.capturing import refuse
 from funcshard.runtime.device import upload
-from funcshard.runtime.interrupts import guarded, patient
+from funcshard.runtime.interrupts import guarded
 from funcshard.runtime.messages import digest, listing
 from funcshard.runtime.tracebacks import format_error
 from funcshard.state.state import State, opened
-from funcshard.state.static import Static
 from funcshard.step.inputs import Arguments, Inputs, Opener
 
 logger = logging.getLogger("funcshard")
@@ -148,7 +149,7 @@ class Capturer:
                 if entry is not None and (common := set(offered[0]).intersection(*offered)):
                     self._misses = 0
                     for storage in inputs.arguments.storages:
-                        storage.fill_static_memory()
+                        static.fill(storage)
                     result = program.replay(inputs, entry.replays[min(common)])
                     entry.write_back(kind.tensors)
                     return result
@@ -165,7 +166,7 @@ class Capturer:
 
     def _entries(self, arguments: Arguments) -> dict[Hashable, _Entry]:
         """Without those that read a further state whose memory is gone."""
-        entries = arguments.storages[0].static_memory().graphs.setdefault(self, {})
+        entries = static.memory_of(arguments.storages[0]).graphs.setdefault(self, {})
         for key in [key for key, e in entries.items() if not all(ref() for ref in e.others)]:
             del entries[key]
         return entries
@@ -192,7 +193,7 @@ class Capturer:
     ) -> None:
         entry = _Entry([], [], [])
         try:
-            with opened(State(inputs.storage), f"the capture of {call}"), patient():
+            with opened(State(inputs.storage), f"the capture of {call}"):
                 if any(inputs.storage.coordinator.exchange(self._note_changes(changes()))):
                     return
                 kind = self._kinds(inputs.arguments, inputs.split)
@@ -244,7 +245,7 @@ class Capturer:
         versions, end = list(writes_to_each(entry.tensors)), self._kinds.watch(inputs.arguments)
         with self._noticing_draws(), ExitStack() as stack:
             for storage in arguments.storages:
-                stack.enter_context(storage.on_static_memory())
+                stack.enter_context(static.recording_on(storage))
             transcript = stack.enter_context(inputs.storage.coordinator.transcribing())
             replay = program.record(inputs._replace(arguments=arguments, split=split))
         pairs = enumerate(zip(versions, writes_to_each(entry.tensors), strict=True))
@@ -255,7 +256,9 @@ class Capturer:
     def _check_attributes(self, changes: dict[str, Any], replay: Replay) -> None:
         """Of those that forward changed when it ran for the second time, so they are no cache."""
         tensors = {name: old for name, old in changes.items() if isinstance(old, Tensor)}
-        dense = ((name, memory_of(old)) for name, old in tensors.items() if is_dense(old))
+        dense = (
+            (name, torch.func.debug_unwrap(old)) for name, old in tensors.items() if is_dense(old)
+        )
         if carried := [n for n, old in dense if old.untyped_storage() in replay.graph.reads]:
             refuse(
                 f"reads and then replaces the attribute {listing(carried, 3)}, and a replay would "
@@ -312,7 +315,7 @@ def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:
     device = arguments.storages[0].shard_group.device
     with torch.inference_mode(False):
         tensors = [torch.empty_like(tensor, device=device) for tensor in kind.tensors]
-    others = [weakref.ref(each.static_memory()) for each in arguments.storages[1:]]
+    others = [weakref.ref(static.memory_of(each)) for each in arguments.storages[1:]]
     return _Entry(tensors, kind.kept, list(others))
 
 

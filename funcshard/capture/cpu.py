@@ -4,6 +4,7 @@ Like a CUDA graph, it runs none of the Python that called them, and goes on usin
 and numbers. So a step gives the same results and errors on a laptop, and tests see any mistake.
 """
 
+import gc
 import sys
 import weakref
 from collections import defaultdict
@@ -11,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import optree
 import torch
@@ -20,9 +20,9 @@ from torch import Tensor, UntypedStorage
 
 from funcshard.capture import operators
 from funcshard.capture.graph import Graph, Key, Recorder
-from funcshard.capture.guard import refuse
 from funcshard.capture.operators import aten, is_dense, storages_in
-from funcshard.module.watched import unwatched
+from funcshard.module.tracked import unwatched
+from funcshard.runtime.capturing import refuse, setting
 from funcshard.runtime.device import as_array
 from funcshard.runtime.randomness import seed_of
 
@@ -86,10 +86,7 @@ class CpuGraph(Graph):
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([]))
             stack.callback(recorder.end)
-            if inductor := sys.modules.get("torch._inductor.output_code"):
-                compiled = inductor.CompiledFxGraph  # Its kernels are no operators.
-                call = recorder.compiled(compiled.__call__)
-                stack.enter_context(mock.patch.object(compiled, "__call__", call))
+            _note_compiled_code(recorder, stack)
             yield recorder
 
     def replay(self, rekey: Callable[[Key], Key] = tuple) -> None:
@@ -147,8 +144,8 @@ class _Recorder(Recorder):
         return super().call(self._note, (function, args, kwargs), {"transfer": transfer}, transfer)
 
     def compiled(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        def run(graph: object, inputs: list[Any]) -> Any:
-            args: tuple = partial(_call_compiled, call, graph), tuple(inputs), {}
+        def run(inputs: list[Any]) -> Any:
+            args: tuple = partial(_call_compiled, call), tuple(inputs), {}
             inputs.clear()
             return Recorder.call(self, self._note, args, {"draws": True}, transfer=False)
 
@@ -233,8 +230,26 @@ def _identity(leaf: Any) -> Any:
     return leaf if isinstance(leaf, dist.Work) else None
 
 
-def _call_compiled(call: Callable[..., Any], graph: object, *inputs: Any) -> Any:
-    return call(graph, list(inputs))
+def _note_compiled_code(recorder: "_Recorder", stack: ExitStack) -> None:
+    """Inductor's kernels are no operators, so each compiled graph is noted as a whole."""
+    noted: set[int] = set()
+
+    def look(*_: object) -> None:
+        inductor = sys.modules.get("torch._inductor.output_code")
+        for graph in gc.get_objects() if inductor else ():
+            if inductor and type(graph) is inductor.CompiledFxGraph and id(graph) not in noted:
+                noted.add(id(graph))
+                call = graph.current_callable and recorder.compiled(graph.current_callable)
+                stack.enter_context(setting(graph, "current_callable", call))
+
+    look()
+    if callbacks := sys.modules.get("torch._dynamo.callback"):  # More may be compiled meanwhile.
+        callbacks.callback_handler.register_end_callback(look)
+        stack.callback(callbacks.callback_handler.remove_end_callback, look)
+
+
+def _call_compiled(call: Callable[..., Any], *inputs: Any) -> Any:
+    return call(list(inputs))
 
 
 def _and_wait(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
-from unittest import mock
 from weakref import WeakSet
 
 import optree
@@ -15,9 +14,9 @@ from torch import Tensor
 
 from funcshard.capture import operators
 from funcshard.capture.graph import Graph, Key, Recorder
-from funcshard.capture.guard import refuse
 from funcshard.distributed.job.groups import before_closing
 from funcshard.runtime import device as devices
+from funcshard.runtime.capturing import refuse, setting
 from funcshard.runtime.randomness import seed_of
 
 _live: WeakSet["CudaGraph"] = WeakSet()
@@ -141,7 +140,7 @@ def _refusing_waits() -> Iterator[None]:
         refuse("waits for the GPU. Move torch.cuda.synchronize() out of the step")
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch.cuda, "synchronize", synchronize))
+        stack.enter_context(setting(torch.cuda, "synchronize", synchronize))
         stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         torch.cuda.set_sync_debug_mode("error")
         yield
@@ -155,5 +154,5 @@ def _free_before_process_groups() -> None:
         while _live:
             _live.pop()._graph.reset()
 
-    before_closing(free_all)
+    before_closing.append(free_all)
     atexit.register(free_all)

@@ -4,24 +4,22 @@ CUDA refuses much of this too, but names no cause and may leave the process unab
 refuses nothing, and would repeat the old value. Here both give the same errors.
 """
 
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NoReturn
-from unittest import mock
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from funcshard.capture import operators
 from funcshard.capture.operators import aten, is_dense, tensors_in
-from funcshard.module.watched import memory_of, unwatched
+from funcshard.module.tracked import unwatched
 from funcshard.runtime import capturing
-from funcshard.runtime.tracebacks import users_lines
+from funcshard.runtime.capturing import refuse, setting
 
 _READ = (
     "reads a tensor's value on the host, as .item(), .tolist(), print and `if tensor:` do. Return "
@@ -37,11 +35,6 @@ _SEED = "calls torch.manual_seed. Draw the fixed numbers before the step, and pa
 _GENERATOR = "draws from a generator of its own. Leave that out, or pass the numbers in the batch"
 
 
-def refuse(cause: str) -> NoReturn:
-    lines = "".join(f"\n  {line}" for line in users_lines(traceback.walk_stack(sys._getframe())))
-    raise ValueError(f"This step cannot be captured: it {cause}. Or use capture=False.{lines}")
-
-
 class Guard(TorchDispatchMode):
     """Lets the host read only tensors that would be the same in every replay."""
 
@@ -52,6 +45,7 @@ class Guard(TorchDispatchMode):
         self.device, self.refuses_reads, self.sees_operators = device, True, True
         self._varies: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()
         """Memory that it has not seen written to varies if it is on the device."""
+        self._seed = torch.initial_seed()
         self._uniform: UntypedStorage | None = None
         """The result of the last operator, if that was a single draw between 0 and 1."""
 
@@ -61,23 +55,12 @@ class Guard(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        # Libraries such as transformers leave out their reads when this says so.
-        patches: list[tuple[Any, str, Any]] = [
-            (torch.cuda, "is_current_stream_capturing", lambda: True),
-            (F, "one_hot", _one_hot),
-            (torch, "manual_seed", self._refusing(torch.manual_seed, _SEED, lambda *_, **__: True)),
-        ]
-        # These read without calling an operator.
-        for name in ("tolist", "numpy", "__repr__"):
-            patches.append(
-                (Tensor, name, self._refusing(getattr(Tensor, name), _READ, self._self_varies))
-            )
-        for owner in (torch, Tensor):
-            split = self._refusing(owner.tensor_split, _SHAPE, self._argument_varies)
-            patches.append((owner, "tensor_split", split))
         with ExitStack() as stack:
-            for patch in [*patches, (capturing, "watcher", self)]:
-                stack.enter_context(mock.patch.object(*patch))
+            # Libraries such as transformers leave out their reads when this says so, and torch has
+            # no other way to tell them that in an eager run.
+            stack.enter_context(setting(torch.cuda, "is_current_stream_capturing", lambda: True))
+            stack.enter_context(setting(capturing, "watcher", self))
+            stack.enter_context(_Calls(self))
             # Or `torch.tensor(..., device=...)` would copy to a GPU unseen.
             stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
             torch._C._set_only_lift_cpu_tensors(True)
@@ -89,6 +72,11 @@ class Guard(TorchDispatchMode):
     def call(self, function: Callable[..., Any], args: tuple, kwargs: dict, transfer: bool) -> Any:
         with capturing.unseen():
             return function(*args, **kwargs)
+
+    @contextmanager
+    def seeded(self, key: tuple[int, ...]) -> Iterator[None]:
+        with setting(self, "_seed", torch.initial_seed()), self.drawing(key):
+            yield
 
     def drawing(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
         return nullcontext()
@@ -128,13 +116,15 @@ class Guard(TorchDispatchMode):
         on_device = tensor.device == self.device
         if not is_dense(tensor):
             return on_device
-        return self._varies.get(memory_of(tensor).untyped_storage(), on_device)
+        return self._varies.get(torch.func.debug_unwrap(tensor).untyped_storage(), on_device)
 
     def _check(self, op: Any, args: tuple, kwargs: dict, inputs: list[Tensor]) -> None:
         if any(map(self.varies, operators.values_read(op, args, kwargs))):
             refuse(_READ if torch.Tag.data_dependent_output in op.tags else _SHAPE)
         if operators.is_random(op) and kwargs.get("generator") is not None:
             refuse(_GENERATOR)
+        if operators.is_random(op) and torch.initial_seed() != self._seed:
+            refuse(_SEED)
         if self.device.type == "cpu":
             return
         on_host = {tensor.is_cpu for tensor in inputs if self.varies(tensor)}
@@ -152,31 +142,31 @@ class Guard(TorchDispatchMode):
             return args[0].untyped_storage() is not self._uniform
         return operators.is_random(op) or op.namespace == "c10d" or any(map(self.varies, inputs))
 
-    def _self_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
-        return self.varies(tensor)
+    def check_call(self, function: Any, args: tuple, kwargs: dict) -> None:
+        """Of the functions that read a tensor without calling an operator."""
+        if not (self.refuses_reads and self.sees_operators):
+            return
+        with unwatched():
+            if function in (Tensor.tolist, Tensor.numpy, Tensor.__repr__) and self.varies(args[0]):
+                refuse(_READ)
+            is_split = function in (torch.tensor_split, Tensor.tensor_split)
+            if is_split and any(map(self.varies, tensors_in((args[1:], kwargs)))):
+                refuse(_SHAPE)
 
-    def _argument_varies(self, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
-        return any(map(self.varies, tensors_in((args, kwargs))))
 
-    def _refusing(
-        self, function: Callable[..., Any], cause: str, when: Callable[..., bool]
-    ) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and self in _get_current_dispatch_mode_stack():
-                with unwatched():
-                    if self.refuses_reads and self.sees_operators and when(*args, **kwargs):
-                        refuse(cause)
+class _Calls(TorchFunctionMode):
+    def __init__(self, guard: Guard) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-
-        return call
-
-
-_ONE_HOT = F.one_hot
-
-
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """On a CPU it reads its input only to check it, which a GPU leaves to the kernel."""
-    if torch.compiler.is_compiling() or num_classes < 0:
-        return _ONE_HOT(tensor, num_classes)
-    with capturing.reading():
-        return _ONE_HOT(tensor, num_classes)
+        self._guard.check_call(function, args, kwargs)
+        # On a CPU it reads its input only to check it, which a GPU leaves to the kernel.
+        only_checks = function is F.one_hot and [*args[1:], *kwargs.values(), -1][0] >= 0
+        with capturing.reading() if only_checks else nullcontext():
+            return function(*args, **kwargs)

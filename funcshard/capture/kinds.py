@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from funcshard.capture import static
 from funcshard.capture.operators import is_dense
 from funcshard.data.batch import Split
 from funcshard.data.containers import SCALARS, Attribute, attributes, fields, is_sequence, replaced
@@ -20,7 +21,7 @@ from funcshard.module.attribute_index import Reading
 from funcshard.module.slots import Slots, module_hook_ids
 from funcshard.runtime.messages import digest
 from funcshard.state.storage import Storage
-from funcshard.step.hooks import hooks_to_run
+from funcshard.step.hooks import of_trainable
 from funcshard.step.inputs import Arguments
 
 _Place = tuple[int, str]
@@ -171,8 +172,8 @@ class Kinds:
     def _of(self, storage: Storage, kind: Kind) -> Iterator[tuple[str, Hashable]]:
         """No Python runs for each module or leaf, as long as they stay as they were."""
         slots = storage.model.slots
-        hooks = [(name, *map(list, each)) for name, each in hooks_to_run(storage).items()]
-        yield "the memory", storage.static_memory().serial
+        hooks = [(name, *map(list, each)) for name, each in of_trainable(storage).items()]
+        yield "the memory", static.memory_of(storage).serial
         yield "the mode", bytes(map(bool, map(attrgetter("training"), slots.modules))).hex()
         yield "a hook", (module_hook_ids(slots.modules), digest(hooks))
         yield "requires_grad", frozenset(slots.paused)

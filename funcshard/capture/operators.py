@@ -7,7 +7,7 @@ import torch
 from torch import Tag, Tensor
 
 from funcshard.module.lazy import written_arguments
-from funcshard.module.watched import is_plain
+from funcshard.module.tracked import is_plain
 
 aten = torch.ops.aten
 

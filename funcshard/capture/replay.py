@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from funcshard import ops
+from funcshard.capture import static
 from funcshard.capture.cpu import CpuGraph
 from funcshard.capture.cuda import CudaGraph
 from funcshard.capture.graph import Graph, Key
@@ -25,9 +26,8 @@ from funcshard.state.storage import Storage
 from funcshard.step.agreement import check_ranks_agree
 from funcshard.step.inputs import Inputs
 from funcshard.step.optimizers import GroupOptimizer
-from funcshard.step.reduced import Reduced
 from funcshard.step.totals import Totals, check_reaches_leaves
-from funcshard.step.update import Rates, commit, table_of, update_groups, wait_for_rates
+from funcshard.step.update import Rates, Reduced, commit, table_of, update_groups, wait_for_rates
 
 
 class _Piece:
@@ -120,7 +120,7 @@ class TrainReplay(Replay):
         return None if errors else piece
 
     def _apply(self, storage: Storage, settings: ops.Settings) -> list[Exception]:
-        gradients, totals, (buffers, _), _, schedule, _ = self.reduced
+        gradients, totals, (buffers, _), schedule, _ = self.reduced
         if buffers is not storage.buffers:
             foreach.copy_((storage.buffers[name], new) for name, new in buffers.items())
         shards = dict(gradients.shards)
@@ -144,7 +144,7 @@ class TrainReplay(Replay):
             self._update.replay(storage)
             return []
 
-        buffers = storage.static_memory().buffers, storage.attributes
+        buffers = static.memory_of(storage).buffers, storage.attributes
         commit(storage, self.reduced.gradients, totals, rates, buffers, apply)
         return totals, rates
 

@@ -1,4 +1,4 @@
-"""`fs.export` and `fs.to_module`: unsharded weights, for use outside funcshard."""
+"""`fs.export`: unsharded weights in files, for use outside funcshard."""
 
 import base64
 import logging
@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import reduce
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -14,11 +13,10 @@ from torch import Tensor, nn
 
 from funcshard.checkpoint.libraries import Plain, conventions
 from funcshard.distributed.world import check_not_rehearsing
-from funcshard.module.attributes import Snapshot, bound
-from funcshard.module.quantised import Quantised
+from funcshard.module.attributes import Snapshot
 from funcshard.module.select import Selector, select
-from funcshard.module.slots import Slots, Tree, as_parameters, is_persistent
-from funcshard.module.watched import is_plain
+from funcshard.module.slots import Slots, Tree, as_parameters
+from funcshard.module.tracked import is_plain, tags_of
 from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.param_group import take_full
@@ -29,7 +27,7 @@ from funcshard.weights import extra_state, writing
 from funcshard.weights.files import PathLike, as_path
 from funcshard.weights.names import own_names, unwrap, without_wrappers
 from funcshard.weights.values import encode
-from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, same_bits, synced
+from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, synced
 
 logger = logging.getLogger("funcshard")
 
@@ -65,7 +63,7 @@ def export(
     """
     check_not_rehearsing("export")
     with opened(state, f"an export of {weights}") as storage:
-        target, leaves = as_path(path), _leaves(storage, weights)
+        target, leaves = as_path(path), leaves_of(storage, weights)
         check_count("max_file_size", max_file_size)
         if dtype is not None and dtype not in _FLOATS:
             raise ValueError(f"dtype must be one of {listing(_FLOATS)} or None, not {dtype!r}.")
@@ -92,7 +90,7 @@ def export(
         order = storage.coordinator.exchange(order)[0]
         if not writes:
             for leaf in order:
-                _full(storage, leaves[leaf] if leaf else torch.empty(0))
+                full_leaf(storage, leaves[leaf] if leaf else torch.empty(0))
             return
         with writing.staged(folder, stem) as stage:
             unpacked = ((key, name) for key, name in names.items() if key not in packed)
@@ -105,42 +103,6 @@ def export(
                 writing.write_index(stage, stem, files)
 
 
-@filtered
-def to_module(state: State, *, weights: str = "params", share_frozen: bool = False) -> nn.Module:
-    """Put the state's `weights`, named as in `fs.bind`, and its buffers into its module, for good.
-
-    Returns that module, which then shares no memory with any state. All ranks must call this, and
-    the state stays valid. Each tensor keeps its dtype and device, or goes to the CPU if it was on
-    the meta device. Tied weights stay tied.
-
-    Args:
-        share_frozen: Leaves alone each frozen weight that the module has already, so that a large
-            base is not held twice. An edit of such a weight may then reach the state.
-    """
-    with opened(state, f"to_module of {weights}") as storage:
-        if storage.bound_weights:
-            raise RuntimeError("fs.bind would undo fs.to_module. Leave that block first.")
-        slots = storage.model.slots
-        for name, leaf in _leaves(storage, weights).items():
-            if name in storage.buffers:
-                _put_buffer(slots, name, leaf)
-                continue
-            if name in slots.parts:
-                continue
-            own, value = slots.read(name), _full(storage, leaf)
-            # A frozen leaf may have come from `own`, which is then the more precise of the two.
-            frozen = name in storage.frozen.tree and not own.is_meta
-            unchanged = frozen and same_bits(own.to(value.dtype), value)
-            if not (unchanged and share_frozen):
-                slots.assign({name: _with_value(own, own.data if unchanged else value)})
-        for weight in slots.quantised.values():
-            _put_quantised(storage, weight, share_frozen)
-        for path, attributes in storage.attributes.items():
-            vars(slots.named_modules[path]).update(attributes)
-        storage.model.changes.accept_values()
-    return slots.model
-
-
 def _submodule(model: nn.Module, path: str) -> nn.Module:
     """`path` may have the wrappers in it or not."""
     path, model = own_names(model)(path), unwrap(model)
@@ -148,51 +110,16 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
         return model.get_submodule(path)
 
 
-def _leaves(storage: Storage, weights: str) -> Tree:
+def leaves_of(storage: Storage, weights: str) -> Tree:
     check_weights(storage, weights)
     trained = storage.masters if weights == "params" else storage.average(weights)
     return storage.frozen.tree | trained | storage.buffers
 
 
-def _full(storage: Storage, leaf: Tensor) -> Tensor:
+def full_leaf(storage: Storage, leaf: Tensor) -> Tensor:
     """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
     storage.coordinator.exchange()
     return take_full(storage.shard_group, leaf)
-
-
-def _put_buffer(slots: Slots, name: str, buffer: Tensor) -> None:
-    if name in slots.places and (own := slots.read(name)) is not None:
-        return slots.assign({name: _with_value(own, buffer)})
-    # Forward made it, so it goes where the module's other tensors are.
-    path, _, key = name.rpartition(".")
-    owner = slots.model.get_submodule(path)
-    tensors = chain(owner.parameters(), owner.buffers(), slots.model.parameters())
-    device = next((tensor.device for tensor in tensors if not tensor.is_meta), "cpu")
-    owner.register_buffer(key, buffer.to(device, copy=True), is_persistent(owner, key))
-
-
-def _put_quantised(storage: Storage, weight: Quantised, share: bool) -> None:
-    slots, name = storage.model.slots, weight.name
-    device = "cpu" if slots.read(name).is_meta else slots.read(name).device
-    leaves = {suffix: storage.frozen.tree[name + suffix] for suffix in weight.suffixes}
-    parts = {suffix: _full(storage, leaf).to(device, copy=True) for suffix, leaf in leaves.items()}
-    if share and not (own := slots.read(name)).is_meta:
-        held = weight.take_apart(own)
-        if all(same_bits(held[suffix], part) for suffix, part in parts.items()):
-            return
-    slots.assign({name: (parameter := weight.parameter(parts))})
-    weight.tell_layers(parameter, parts[weight.suffixes[0]])
-
-
-def _with_value(own: Tensor, value: Tensor) -> Tensor:
-    """Never writes into `own`, whose memory some state may have borrowed."""
-    copy = value.to("cpu" if own.is_meta else own.device, own.dtype, copy=True)
-    if not isinstance(own, nn.Parameter):
-        return copy
-    if own.is_meta:
-        return nn.Parameter(copy, own.requires_grad)
-    own.data = copy
-    return own
 
 
 def _choose(
@@ -261,9 +188,10 @@ def _state_dict(
     slots = storage.model.slots
     unpacked = {name: blanks[name] for name in slots.parameter_names if name not in slots.quantised}
     for name, blank in as_parameters(unpacked).items():  # A module may save their attributes too.
-        vars(blank).update(vars(slots.read(name)))
-    with bound(slots, storage.attributes, Snapshot(slots)):
-        slots.put(slots.assembled(blanks))
+        vars(blank).update(tags_of(slots.read(name)))
+    with slots.borrowed(), storage.model.attributes.borrowed(Snapshot(slots)):
+        storage.model.attributes.put(storage.attributes)
+        slots.put_buffers(slots.assembled(blanks))
         with without_wrappers(library.model):
             everything = library.model.state_dict(keep_vars=True)
             tensors = {key: t for key, t in everything.items() if isinstance(t, Tensor)}
@@ -327,4 +255,6 @@ def _write(
     with synced(path) as file:
         file.write(header(forms, {"format": "pt"} | notes))
         for key, (dtype, _) in forms.items():
-            file.writelines(chunk.data for chunk in chunks(_full(storage, sources[key]).to(dtype)))
+            file.writelines(
+                chunk.data for chunk in chunks(full_leaf(storage, sources[key]).to(dtype))
+            )

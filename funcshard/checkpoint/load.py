@@ -33,6 +33,7 @@ from funcshard.module.slots import Tree
 from funcshard.optim.ema import exponents_of
 from funcshard.runtime.messages import check_flag, listing
 from funcshard.runtime.tracebacks import filtered
+from funcshard.state import live
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
@@ -62,6 +63,7 @@ def load(
 ) -> State | dict[str, Any]:
     """The state that was saved in the folder `path`, with its split, step and seed.
 
+    The module shows it from then on.
     All ranks must call this. A checkpoint that is damaged or does not fit raises, and leaves
     `like` as it was. Saved extra state goes into the module, through `set_extra_state`.
 
@@ -112,7 +114,10 @@ def load(
                 part.load_state_dict(state_dicts[name])
         with coordinator.lockstep():  # Nothing is donated until every part has loaded on all ranks.
             on_failure.pop_all()
-            loaded = parts.objects | {name: State(commit()) for name, commit in commits.items()}
+            storages = {name: commit() for name, commit in commits.items()}
+            for storage in storages.values():
+                live.show(storage)
+            loaded = parts.objects | {name: State(storage) for name, storage in storages.items()}
     return {name: loaded[name] for name in like} if isinstance(like, Mapping) else loaded[""]
 
 
@@ -246,7 +251,7 @@ def _freeze(storage: Storage, name: str, reader: Reader, old: Storage, reuse: bo
         storage.frozen.place(name, value, borrow=before is not None)
     else:
         saved = _Saved(reader, f"frozen/{name}", storage.model.leaves[name].shape)
-        storage.frozen.place(name, saved, borrow=False, like=before)
+        storage.frozen.place(name, saved, borrow=False)
 
 
 def _fill(storage: Storage, reader: Reader, buffers: Tree, optimizer: bool = True) -> None:

@@ -1,7 +1,7 @@
 """What a model's modules hold beside parameters, in a checkpoint: buffers and extra state.
 
 Extra state stays in the module, as in plain PyTorch. Both of its methods run with a state's
-tensors bound, since the module's own are stale or on the meta device.
+tensors bound, since the module may be showing another state.
 """
 
 import copy
@@ -18,10 +18,9 @@ from funcshard.checkpoint.manifest import ENCODED, Manifest, Omitted, renamed
 from funcshard.checkpoint.shards import Reader
 from funcshard.module.slots import Slots, Tree
 from funcshard.ops import foreach
-from funcshard.runtime.interrupts import is_patient
 from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
-from funcshard.step.bind import unsharded
+from funcshard.step.weights import bound
 from funcshard.weights import custom_io, extra_state
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
 from funcshard.weights.values import decode, encode
@@ -35,13 +34,7 @@ def encoded_extra_state(storage: Storage) -> Tree:
     slots = storage.model.slots
     if not (holders := extra_state.holders(slots.model)):
         return {}
-    if is_patient():
-        storage.model.warn_once(
-            "This save interrupts a step. Its weights are those of the step before, but %s may "
-            "hold what the running step has changed.",
-            listing(holders, 3),
-        )
-    with unsharded(storage) as weights, weights.reading():
+    with bound(storage) as weights, weights.microbatch():
         values = {key: encode(module.get_extra_state(), key) for key, module in holders.items()}
     sums = storage.coordinator.exchange([zlib.crc32(data) for data in values.values()])
     odd = [key for key, *each in zip(values, *sums, strict=False) if len(set(each)) > 1]
@@ -153,8 +146,7 @@ def set_extra_state(storage: Storage, buffers: Tree, extra: Mapping[str, Any]) -
             with suppress(Exception):  # A module that has never run may have none to give.
                 before[key] = copy.deepcopy(module.get_extra_state())
     try:
-        with unsharded(storage) as weights, slots.borrowed():
-            weights.bind(buffers)
+        with bound(storage) as weights, weights.microbatch((buffers, storage.attributes)):
             extra_state.put(slots.model, copy.deepcopy(extra))
         storage.coordinator.exchange()
     except BaseException:

@@ -115,7 +115,7 @@ def _check(given: Mapping[str, Any]) -> None:
 
 
 def _check_modules(storages: Mapping[str, Storage], objects: Mapping[str, Any]) -> None:
-    """The module that `fs.init` was given has a `state_dict` too, but no step updates it."""
+    """The module that `fs.init` was given has a `state_dict` too, which would be stored twice."""
     modules = {name: part for name, part in objects.items() if isinstance(part, nn.Module)}
     for owner, storage in storages.items() if modules else ():
         leaves = storage.model.slots.model.named_parameters()
@@ -123,6 +123,6 @@ def _check_modules(storages: Mapping[str, Storage], objects: Mapping[str, Any]) 
         for name, module in modules.items():
             if not trained.isdisjoint(map(id, module.parameters())):
                 raise ValueError(
-                    f"The part {name!r} is a module whose own weights are stale, since the State "
-                    f"{owner!r} trains them. Leave it out: the State holds all of it."
+                    f"The part {name!r} is a module whose weights the State "
+                    f"{owner!r} trains. Leave it out: the State holds all of it."
                 )

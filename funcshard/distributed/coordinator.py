@@ -16,7 +16,7 @@ A round serves one kind of request, and gathers go before reductions.
 rank that waits for a transfer never waits for one that is in a round.
 
 Ctrl-C is raised before a rank asks for something, so it reaches the others like any failure. Other
-signals' handlers mostly run between calls. Where one makes a collective call or raises, the other
+signals' handlers run between calls, or between an evaluation's microbatches. Where one makes a collective call or raises, the other
 ranks run theirs, since they may have got the signal later or not at all.
 """
 
@@ -80,7 +80,9 @@ class _Round(NamedTuple):
 class Coordinator:
     """Leads one call that all ranks make. Without a channel there is only this rank."""
 
-    def __init__(self, channel: Channel | None, serial: int, name: str, timeout: float) -> None:
+    def __init__(
+        self, channel: Channel | None, reads: Server, serial: int, name: str, timeout: float
+    ) -> None:
         self.serial = serial
         self.timeout = timeout
         self.openings: list[Any] = []
@@ -88,8 +90,8 @@ class Coordinator:
         self._channel = channel
         self._intact = True
         self._names = [name]
-        self._servers: dict[str, Server] = {}
-        self._inherited = 0
+        self._servers: dict[str, Server] = {"read": reads}
+        self._inherited = 1
         """How many of the servers belong to the calls around the innermost."""
         self._schedule: Schedule | None = None
         self._owed: deque[Request] = deque()
@@ -105,8 +107,8 @@ class Coordinator:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """How many requests there are of each kind that is being served."""
-        return {kind: server.size for kind, server in self._servers.items()}
+        """How many requests there are of each kind that a schedule may list."""
+        return {kind: server.size for kind, server in self._servers.items() if kind != "read"}
 
     @property
     def is_scheduled(self) -> bool:
@@ -136,7 +138,7 @@ class Coordinator:
     @contextmanager
     def within(self, name: str) -> Iterator[None]:
         """A call inside this one, which all ranks must make as well."""
-        if self._schedule is not None:  # Its rounds end the pass, so a list can hold no more.
+        if self._schedule is not None:  # A nested call flushes the schedule, so stop recording.
             self._schedule.recording = False
         outer, self._inherited = self._inherited, len(self._servers)
         self._names.append(name)
@@ -329,7 +331,7 @@ class Coordinator:
                 self._intact = intact
                 self._issue(0)
                 return _Round(messages, served)
-            # A handler that interrupted the user's code has made an inner call.
+            # A handler that ran between two microbatches may have made an inner call.
             inner = not needs and all(call[:2] == calls[0][:2] for call in calls)
             missed = missed_signal(self._channel, self.timeout, inner and not followed)
             if not missed.by_any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.views import Base, View
+from funcshard.module.lazy import item_of, written_arguments
 
 aten = torch.ops.aten
 
@@ -46,19 +47,7 @@ def take_view(view: View, step: Callable[[Tensor], Any]) -> Any:
     like = step(view.like)
     if isinstance(like, Tensor):
         return view.then(like, step)
-    return [view.then(each, partial(_item, step, index)) for index, each in enumerate(like)]
-
-
-def written(op: Any, args: tuple, kwargs: dict) -> list[Any]:
-    """The operands that `op` changes."""
-    formals = op._schema.arguments
-    actual = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-    names = (f.name for f in formals if f.alias_info is not None and f.alias_info.is_write)
-    return _tensors([actual.get(name) for name in names])
-
-
-def _item(step: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
-    return step(tensor)[index]
+    return [view.then(each, partial(item_of, step, index)) for index, each in enumerate(like)]
 
 
 class _Call:
@@ -66,7 +55,7 @@ class _Call:
         self._op, self._name, self._arguments = op, op.overloadpacket.__name__, (args, kwargs)
         self._operands = _tensors(self._arguments)
         self._views = _views(self._operands)
-        self._written = written(op, args, kwargs)
+        self._written = written_arguments(op, args, kwargs, View)
 
     def run(self) -> Any:
         shape = self._split_shape() if _is_elementwise(self._op) else None

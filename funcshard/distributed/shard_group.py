@@ -40,6 +40,9 @@ class ShardGroup(RankGroup):
             backend = backend_of(self.mesh.get_group(self.mesh.ndim - 1), device)
         super().__init__(world, device, _partition(grid), backend)
         self.everyone = self._among([range(world.size)])
+        if world.on_host is None and world.channel is not None:
+            cpu, ranks = torch.device("cpu"), _partition([range(world.size)])
+            world.on_host = RankGroup(world, cpu, ranks, "gloo")
         self.replicas = self._among(zip(*grid, strict=True)) if len(grid) > 1 else None
 
     def _among(self, groups: Iterable[Iterable[int]]) -> RankGroup:

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from funcshard.distributed import operators
 from funcshard.distributed.shard_group import placements_on
 from funcshard.distributed.views import Base, View
+from funcshard.module.lazy import written_arguments
 
 aten = torch.ops.aten
 
@@ -172,7 +173,7 @@ def _dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
         return _reshape_in_place(op, args, kwargs)
 
     base, outer = own[0]._view.base, dict[int, Tensor]()
-    if any(_is_foreign(leaf, base) for leaf in operators.written(op, args, kwargs)):
+    if any(_is_foreign(leaf, base) for leaf in written_arguments(op, args, kwargs)):
         args, kwargs = structure.unflatten(map(_as_dtensor, leaves))
         return op(*args, **kwargs)
 

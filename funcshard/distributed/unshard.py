@@ -7,7 +7,7 @@ simply read, a leaf at a time, with no help from its owner.
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,17 @@ from torch import Tensor
 from funcshard.distributed.coordinator import NotBegun
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.units import Transfer, Units
+from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.scratch import Scratch
 
 _CACHED_UNITS = 2  # The one in use, and the one that is prefetched or else the one before.
+
+
+def after_its_call(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"The sharded weight {name} was used after the step or `fs.bind` block that bound it. Call "
+        ".clone() on it there to keep its values."
+    )
 
 
 class _Gathered(NamedTuple):
@@ -64,12 +72,10 @@ class Unsharder:
 
     def leaf(self, name: str) -> Tensor:
         if self._kind is None:
-            raise RuntimeError(
-                f"The sharded weight {name} was used after the step or `fs.bind` block that bound "
-                "it. Call .clone() on it there to keep its values."
-            )
+            after_its_call(name)
         if self._current is not None and (full := self._current.leaves.get(name)) is not None:
             return full
+        deliver()  # Ctrl-C may have come in this code, and the user's may go on for long.
         # What is made now may later be written to or saved for backward, outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return self._unshard(name, self._kind)

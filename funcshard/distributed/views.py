@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.shard_group import ShardGroup
+from funcshard.module.lazy import viewed
 
 
 @dataclass(eq=False)
@@ -126,9 +127,7 @@ class View:
 
     def within(self, tensor: Tensor) -> Tensor:
         """The same view of `tensor`, which is a full base."""
-        for step in self.steps:
-            tensor = step(tensor)
-        return tensor
+        return viewed(self.steps, tensor)
 
 
 def base_of(tensor: Tensor) -> Base | None:

@@ -1,5 +1,8 @@
 """The ranks of this job, and the calls that all of them make together."""
 
+import atexit
+import os
+import sys
 import threading
 import time
 import zlib
@@ -19,18 +22,31 @@ from funcshard.distributed.coordinator import Coordinator, missed_signal
 from funcshard.distributed.job.channel import Call, Channel, Partition
 from funcshard.distributed.job.environment import local_gpu as local_gpu
 from funcshard.distributed.job.environment import rank, world_size
+from funcshard.distributed.job.groups import watch_for_closing
 from funcshard.distributed.job.join import join
 from funcshard.distributed.job.network import prepare_gloo
 from funcshard.distributed.job.pretend import Echo, pretend_ranks
 from funcshard.distributed.job.watchdog import Watchdog
+from funcshard.distributed.reads import Reads
+from funcshard.runtime.device import has_passed, on_a_stream_of_its_own
 from funcshard.runtime.interrupts import deliver, follow, guarded, held, in_call, is_pending
+from funcshard.runtime.tracebacks import filtered
 
 T = TypeVar("T")
 
 TIMEOUT = 600.0
 _LONGEST_WAIT = 2e6  # In seconds. As milliseconds it still fits 32 bits.
 _NCCL_MARGIN = 60.0  # NCCL's own timeout kills the process and names no rank, so it comes later.
+READ = "a read of a sharded weight"
+_ATTENTION, _POLL = 1.0, 0.002  # After one read, the next is looked for this long and this often.
 _HANDLERS = "the end of a call that a signal came in"
+
+
+def _token(call: str) -> int:
+    return zlib.crc32(call.encode())
+
+
+_READ, _SERVING = _token(READ), _token("serving")
 
 
 class World:
@@ -44,13 +60,16 @@ class World:
         self.is_rehearsal = self.channel is not None and not self.channel.is_real
         self.traffic = Counter[str]()
         """The bytes `"sent"` so far, how many went `"between hosts"`, and the `"barriers"`."""
+        self.reads = Reads()
+        self.on_host: Any = None
+        """All ranks as a group on the CPU, once there is a state."""
         self._groups: dict[tuple[Partition, str], dist.ProcessGroup] = {}
         self._gloo_group: dist.ProcessGroup | None = None
         self._calls = 0
         self._coordinator: Coordinator | None = None
         self._turn, self._thread = threading.RLock(), 0
         if self.channel is not None and self.channel.is_real:
-            self.watchdog = Watchdog(self.channel)
+            self.watchdog = Watchdog(self.channel, self._serve_in_the_background)
 
     @property
     def rounds(self) -> int:
@@ -61,6 +80,76 @@ class World:
         assert self._coordinator is not None, "communication happens inside `collective_call`"
         return self._coordinator
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether this thread is in a collective call, or runs the backward of one."""
+        if self._coordinator is None or self._thread == get_ident():
+            return self._coordinator is not None
+        is_read = self.channel and self.channel.call and self.channel.call.name == READ
+        return not is_read and _in_backward()
+
+    def read(self, request: int, timeout: float) -> dict[str, torch.Tensor]:
+        """A chunk of sharded leaves, in full. The other ranks may be in any call, or come later."""
+        if (leaves := self.reads.cached(request)) is not None:
+            return leaves
+        with nullcontext() if self.is_in_call else self._reading(timeout):
+            self.reads.wanted = request
+            try:
+                self.coordinator.request([("read", request)])
+            finally:
+                self.reads.wanted = None
+            leaves = self.reads.cached(request)
+        assert leaves is not None
+        return leaves
+
+    @contextmanager
+    def _reading(self, timeout: float) -> Iterator[None]:
+        assert self.channel is not None
+        with guarded(), self.turn(timeout):
+            self.channel.detector.ask_for_help(self._calls)
+            with self.collective_call(READ, timeout), self._routing_reads(by_host=False):
+                yield
+                self.coordinator.exchange()
+
+    @contextmanager
+    def _routing_reads(self, by_host: bool) -> Iterator[None]:
+        mine = [by_host or not dist.is_initialized(), self.reads.writes]
+        by_hosts, writes = zip(*self.coordinator.exchange(mine), strict=True)
+        if len(set(writes)) > 1:
+            raise RuntimeError(
+                "One rank reads a sharded weight that another has edited already, so it would get "
+                "a part of that edit. Call fs.barrier() on all ranks between the read and the edit."
+            )
+        self.reads.through = self.on_host if any(by_hosts) else None
+        try:
+            yield
+        finally:
+            self.reads.through = None
+
+    def _serve_reads(self, timeout: float, by_host: bool = False) -> None:
+        with self._leading(Call(READ, timeout)) as coordinator:
+            with self._routing_reads(by_host):
+                coordinator.exchange()
+            coordinator.exchange(False)
+
+    def _serve_in_the_background(self) -> None:
+        """The watchdog's thread calls this. It comes to a meeting only if a reader waits there."""
+        channel, last = self.channel, time.monotonic() - _ATTENTION
+        while channel and self.reads.shared and self._turn.acquire(blocking=False):
+            try:
+                is_settled = self.reads.settled is None or has_passed(self.reads.settled)
+                if is_settled and channel.detector.is_asked_for_help(self._calls):
+                    message = [_SERVING, self._calls, None, []]
+                    if any(m[0] == _READ for m in channel.meet(message, self.timeout, bool) or ()):
+                        with on_a_stream_of_its_own(self.reads.settled):
+                            self._serve_reads(self.timeout, by_host=True)
+                    last = time.monotonic()
+            finally:
+                self._turn.release()
+            if time.monotonic() - last >= _ATTENTION:
+                return
+            time.sleep(_POLL)
+
     @contextmanager
     def collective_call(
         self, name: str, timeout: float | None = None, opening: Callable[[], Any] | None = None
@@ -70,11 +159,11 @@ class World:
         What `opening` returns or raises travels in the round that begins the call. The block finds
         all ranks' values in `coordinator.openings`, and only runs if all have one.
         """
-        if self._coordinator is not None and (self._thread == get_ident() or _in_backward()):
-            with self._coordinator.within(name):
+        if self.is_in_call:
+            with self.coordinator.within(name):
                 if opening is not None:
-                    self._coordinator.openings = self._coordinator.exchange(opening())
-                yield self._coordinator
+                    self.coordinator.openings = self.coordinator.exchange(opening())
+                yield self.coordinator
             return
         call = Call(name, min(timeout or self.timeout, _LONGEST_WAIT))
         with guarded(), self.turn(call.timeout):
@@ -85,10 +174,15 @@ class World:
                 if opening is not None:  # Without them, this round says what has gone wrong.
                     coordinator.openings = openings or coordinator.exchange(mine)
                 yield coordinator
+                self._note_settled()
                 signalled = any(coordinator.exchange(is_pending()))
-            if signalled and self.channel is not None:
+            if signalled and self.channel is not None and name != READ:
                 self._handle_signals(Call(_HANDLERS, call.timeout))
             deliver()
+
+    def _note_settled(self) -> None:
+        if self.on_host is not None and self.reads.shared and torch.cuda.is_initialized():
+            self.reads.settled = torch.cuda.current_stream().record_event()
 
     @contextmanager
     def turn(self, timeout: float) -> Iterator[None]:
@@ -106,7 +200,7 @@ class World:
 
     @contextmanager
     def _leading(self, call: Call) -> Iterator[Coordinator]:
-        coordinator = Coordinator(self.channel, self._calls + 1, *call)
+        coordinator = Coordinator(self.channel, self.reads, self._calls + 1, *call)
         self._coordinator, self._thread = coordinator, get_ident()
         with in_call(), self._watched(call):
             try:
@@ -125,7 +219,7 @@ class World:
 
         Returns this rank's opening or its error, and all ranks' if they are in the same call.
         """
-        channel, token, followed_at = self.channel, zlib.crc32(call.name.encode()), None
+        channel, followed_at = self.channel, None
         while True:
             deliver()
             try:
@@ -134,24 +228,37 @@ class World:
                 mine = error
             if channel is None:
                 return mine, [mine]
-            message = (
-                [token, None, None] if isinstance(mine, Exception) else [token, self._calls, mine]
-            )
-            with held() as hold, self._watched(call):
-                messages = channel.meet(message, call.timeout, leaving=hold.is_in_the_way)
-                if messages is None:
+            with held() as hold:
+                if (messages := self._meet_and_serve(call, mine, hold.is_in_the_way)) is None:
                     continue
-                tokens, serials, openings = zip(*messages, strict=True)
-                if len(set(tokens)) == 1:
+                tokens, serials, openings, released = zip(*messages, strict=True)
+                self.reads.drop(released)
+                if len(set(tokens)) == 1 or call.name == READ:
                     return mine, list(openings) if set(serials) == {self._calls} else None
                 on_main_thread = threading.current_thread() is threading.main_thread()
                 may_follow = on_main_thread and followed_at != self._calls
-                missed = missed_signal(channel, call.timeout, may_follow)
+                with self._watched(call):
+                    missed = missed_signal(channel, call.timeout, may_follow)
             if not missed.by_any:
                 return mine, None  # The first round says how the calls differ.
             if missed.by_this:
                 followed_at = self._calls
                 follow(missed.number, now=True)
+
+    def _meet_and_serve(self, call: Call, mine: Any, leaving: Callable[[], bool]) -> list | None:
+        """Each rank's message, once no other rank has come to read. `None` if it is `leaving()`."""
+        assert self.channel is not None
+        token = _token(call.name)
+        while True:
+            told = [None, None] if isinstance(mine, Exception) else [self._calls, mine]
+            with self._watched(call):
+                message = [token, *told, list(self.reads.released)]
+                messages = self.channel.meet(message, call.timeout, leaving)
+            tokens = {each[0] for each in messages or ()}
+            if token == _READ or tokens.isdisjoint({_READ, _SERVING}):
+                return messages
+            if _READ in tokens:
+                self._serve_reads(call.timeout)
 
     def _handle_signals(self, call: Call) -> None:
         """Run the handlers that have waited for a call. What one raises ends it on all ranks."""
@@ -226,6 +333,9 @@ def connect(timeout: float = TIMEOUT) -> World:
         join(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN, _channel)
     if _world is None or _world.default_group is not dist.group.WORLD:
         _world = World(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
+        if _world.size > 1:
+            watch_for_closing()
+            atexit.register(_serve_at_exit, _world, os.getpid())
     return _world
 
 
@@ -253,6 +363,24 @@ def wait_for_others(where: str = "the end of its function") -> None:
                 return
         except Exception:  # The rank that is at fault reports it.
             continue
+
+
+@filtered
+def barrier() -> None:
+    """Wait for all ranks, and meanwhile serve one that runs or saves a sharded model alone.
+
+    In `torch.distributed.barrier` a rank serves it too, but more slowly, through host memory.
+    """
+    with connect().collective_call("fs.barrier"):
+        pass
+
+
+def _serve_at_exit(world: World, pid: int) -> None:
+    """Rank 0 may still be saving the model."""
+    crashed = hasattr(sys, "last_value")  # Python sets this when an exception ends the program.
+    if world is _world and world.reads.shared and os.getpid() == pid and not crashed:
+        wait_for_others("the end of its program")
+    world.reads.shared.clear()
 
 
 def _in_backward() -> bool:

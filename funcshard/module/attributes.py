@@ -24,7 +24,7 @@ class Snapshot:
         """The scalars that have been set since, in all modules or in those at `paths`."""
         found = {}
         for path in self._modules if paths is None else paths:
-            own = self._reading.of_module(self._numbers[path])
+            own = self.of_module(path)
             found[path] = {
                 key: value
                 for key, value in vars(self._modules[path]).items()
@@ -43,40 +43,84 @@ class Snapshot:
         }
         return {path: values for path, values in flags.items() if values}
 
+    def of_module(self, path: str) -> dict[str, Any]:
+        return self._reading.of_module(self._numbers[path])
+
     def undo(self, changes: Attributes) -> None:
         for path, values in changes.items():
-            own, current = self._reading.of_module(self._numbers[path]), vars(self._modules[path])
-            for key in values:
-                if key in own:
-                    current[key] = own[key]
-                else:
-                    del current[key]
+            own = self.of_module(path)
+            _set(vars(self._modules[path]), {key: own.get(key, _ABSENT) for key in values})
 
 
-@contextmanager
-def bound(
-    slots: Slots, attributes: Attributes, own: Snapshot, take_late: bool = False
-) -> Iterator[Attributes]:
-    """`slots.borrowed()`, with `attributes` set. What it yields holds the new ones after exit.
+class LiveAttributes:
+    """The attributes that go with buffers, as one module shows them.
 
     A rotary embedding that grows its table also records the new length in an attribute. If the
     buffer were dropped or taken from another rank while the attribute stayed, the module would
     trust a table that it no longer has. So when forward replaces a module's buffer, its changes to
     that module's scalar attributes go wherever the buffers go.
     """
-    new: Attributes = {}
-    with slots.borrowed(take_late):
+
+    def __init__(self, slots: Slots) -> None:
+        self._modules = slots.named_modules
+        self._first: Attributes = {}
+        """What each attribute was before any state had it."""
+        self._put: Attributes = {}
+
+    def put(self, attributes: Attributes) -> None:
+        for path in self._first.keys() | attributes.keys():
+            current, first = vars(self._modules[path]), self._first.setdefault(path, {})
+            values = attributes.get(path, {})
+            first.update({key: current.get(key, _ABSENT) for key in values.keys() - first.keys()})
+            _set(current, first | values)
+        self._put = attributes
+
+    def edits(self) -> Attributes:
+        """Those that have been set since the last `put`."""
+        found: Attributes = {}
+        for path, first in self._first.items():
+            for key, old in (first | self._put.get(path, {})).items():
+                new = vars(self._modules[path]).get(key, _ABSENT)
+                if new is not old and _is_scalar(new):
+                    found.setdefault(path, {})[key] = _plain(new)
+        return found
+
+    @contextmanager
+    def borrowed(self, before: Snapshot) -> Iterator[None]:
+        put = self._put
         try:
-            for path, values in attributes.items():
-                vars(slots.named_modules[path]).update(values)
-            yield new
+            yield
         finally:
-            names = [*slots.replaced(slots.buffers())]
-            names += slots.late_buffers().keys() - slots.buffers().keys() if take_late else ()
-            changes = own.changes({name.rpartition(".")[0] for name in names} | attributes.keys())
-            own.undo(changes)
-            for path, values in changes.items():
-                new[path] = {k: v.item() if isinstance(v, Tensor) else v for k, v in values.items()}
+            before.undo(self._first)
+            self._put = put
+
+    def changed(self, before: Snapshot, buffers: Iterable[str], old: Attributes) -> Attributes:
+        """`old`, with what forward has changed in the modules whose `buffers` it has replaced."""
+        paths = {name.rpartition(".")[0] for name in buffers} | old.keys()
+        changes = before.changes(paths)
+        for path, values in changes.items():
+            first, was = self._first.setdefault(path, {}), before.of_module(path)
+            first.update({key: was.get(key, _ABSENT) for key in values.keys() - first.keys()})
+        now = {path: vars(self._modules[path]) for path in changes}
+        keys = {path: [*old.get(path, ()), *values] for path, values in changes.items()}
+        return {
+            path: {
+                key: _plain(now[path][key]) for key in each if _is_scalar(now[path].get(key, ()))
+            }
+            for path, each in keys.items()
+        }
+
+
+def _set(attributes: dict[str, Any], values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if value is _ABSENT:
+            attributes.pop(key, None)
+        else:
+            attributes[key] = value
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
 
 
 def _is_scalar(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Waiting for a weight when the model first reaches for it.
 
-Bound weights are new tensors, so the only way to one leads through its module's dict of parameters.
+The way to a bound weight leads through its module's dict of parameters.
 A stand-in for that dict sees every reader, also one that hands the weight on to C++ or TorchScript,
 which no hook or `__torch_function__` would.
 """
@@ -11,8 +11,25 @@ from typing import Any
 
 import torch
 
-from funcshard.module import watched
 from funcshard.module.slots import Slots, hold_parameters_in
+
+seen_by_dynamo = False
+"""Whether compiled code takes weights from a module. Its guards read the dicts from C++."""
+
+
+_wait_for_all: list[Callable[[], None]] = []
+
+
+def _note_dynamo() -> None:
+    """This runs while Dynamo traces. From then on, a step waits for all its weights at once."""
+    global seen_by_dynamo
+    seen_by_dynamo = True
+    for wait in _wait_for_all:
+        wait()
+
+
+# What `torch.compiler.assume_constant_result` does, without the import of Dynamo.
+_note_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _Awaited(MutableMapping[str, Any]):
@@ -21,7 +38,7 @@ class _Awaited(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            watched.outside_the_graph(self._wait, self._number)
+            _note_dynamo()
         else:
             self._wait(self._number)
         return self._holder[key]
@@ -57,15 +74,17 @@ def awaited(
     Waiting for a number must also wait for all lower ones.
     """
     swapped = []
+    _wait_for_all.append(lambda: wait(max(numbers.values(), default=-1)))
     try:
         for module, holder, names in slots.parameter_owners:
             number = max(numbers.get(name, -1) for name in names)
-            if type(holder) is not dict or watched.seen_by_dynamo:  # These read it from C++.
+            if type(holder) is not dict or seen_by_dynamo:  # TorchScript has no dict.
                 wait(number)
             elif number >= 0:
                 swapped.append((module, holder))
                 hold_parameters_in(module, _Awaited(holder, wait, number))
         yield
     finally:
+        _wait_for_all.pop()
         for module, holder in swapped:
             hold_parameters_in(module, holder)

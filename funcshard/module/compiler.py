@@ -20,8 +20,8 @@ from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from funcshard.module import gathered
-from funcshard.module.autodiff import Edge, upstream
 from funcshard.module.blocks import ModuleSelector, find_blocks, select_modules
+from funcshard.module.graph import Edge, upstream
 from funcshard.module.lazy import Lazy
 from funcshard.module.slots import Slots, as_parameters, patched_forward, writes_to
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcshard.module.lazy import Lazy
 from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots, Tree, alias
 from funcshard.runtime.messages import listing
@@ -48,13 +49,17 @@ def _refuse_quantised(names: list[str]) -> None:
         )
 
 
+def _plain(leaf: Tensor) -> Tensor:
+    return alias(leaf) if not isinstance(leaf, Lazy) else leaf.detach().clone()
+
+
 def functionalize(
     model: nn.Module, *, trainable: Selector | None = None
 ) -> tuple[Callable[..., tuple[Any, Tree]], Tree, Tree, Tree]:
     """Return `(apply, trainable, frozen, buffers)`.
 
     `apply(trainable, frozen, buffers, *args, **kwargs)` returns `(output, new_buffers)` and
-    changes none of its inputs. The trees share memory with the module.
+    changes none of its inputs. The trees share memory with the module, unless it is sharded.
 
     >>> apply, weights, frozen, buffers = functionalize(nn.Linear(2, 1), trainable="weight")
     >>> def loss(weights, x):
@@ -64,8 +69,8 @@ def functionalize(
     """
     slots = Slots(model, whole=True)
     leaves = slots.parameters()
-    chosen = {name: alias(leaves[name]) for name in trainable_names(slots, leaves, trainable)}
-    others = {name: alias(leaf) for name, leaf in leaves.items() if name not in chosen}
+    chosen = {name: _plain(leaves[name]) for name in trainable_names(slots, leaves, trainable)}
+    others = {name: _plain(leaf) for name, leaf in leaves.items() if name not in chosen}
 
     def apply(
         trainable: Tree, frozen: Tree, buffers: Tree, /, *args: Any, **kwargs: Any

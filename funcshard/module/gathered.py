@@ -8,9 +8,11 @@ This is the only code that asks about autograd's saved-tensor hooks, through pri
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from funcshard.module.lazy import Lazy
 from funcshard.module.slots import writes_to
+from funcshard.module.tracked import InModule, unwatched
 
 Sources = dict[int, Lazy]
 """Gathered weights by their addresses."""
@@ -29,11 +32,56 @@ _LAYERS = frozenset(
 )
 _COPY = torch.ops.aten._unsafe_view.default
 _LARGE = 1 << 22
+_call_unwatched: Any = torch._C._disabled_torch_function_impl
 
 
-def run_on_gathered(func: Any, args: tuple, kwargs: dict) -> Any:
-    """Call this with `__torch_function__` turned off for subclasses."""
-    if func not in _LAYERS or "out" in kwargs or not _may_hook():
+class LazyWeight(InModule, Lazy):
+    """A sharded weight in its module. Its views are plain `Lazy`."""
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, classes: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(_call_as_lazy, func, args, kwargs or {})
+        # Functions that are written in Python also list the class of plain tensors.
+        if not all(each is Tensor or issubclass(each, LazyWeight) for each in classes):
+            return _call_as_lazy(func, args, kwargs or {})
+        if func not in _LAYERS:
+            return _call_unwatched(func, classes, args, kwargs or {})
+        with unwatched():
+            return _run_on_gathered(func, args, kwargs or {})
+
+    def _values(self) -> Tensor:
+        return self.fetch().detach()
+
+
+@torch._disable_dynamo
+def outside_the_graph(function: Callable[..., Any], *args: object) -> Any:
+    return function(*args)
+
+
+def _call_as_lazy(func: Any, args: tuple, kwargs: dict) -> Any:
+    """The classes of the other arguments then have their say, as if the weights had none."""
+    leaves = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type, var-annotated]
+    weights: list[Any] = [(leaf, type(leaf)) for leaf in leaves if _has_fast_path(leaf)]
+    try:
+        for weight, _ in weights:
+            weight.__class__ = Lazy
+        with nullcontext() if weights else unwatched():
+            return func(*args, **kwargs)
+    finally:
+        for weight, cls in weights:
+            weight.__class__ = cls
+
+
+def _has_fast_path(value: object) -> bool:
+    function = getattr(getattr(type(value), "__torch_function__", None), "__func__", None)
+    return function is vars(LazyWeight)["__torch_function__"].__func__
+
+
+def _run_on_gathered(func: Any, args: tuple, kwargs: dict) -> Any:
+    if "out" in kwargs or not _may_hook():
         return func(*args, **kwargs)
     sources: Sources = {}
 
@@ -80,14 +128,14 @@ def pack(sources: Sources, address: Callable[[Tensor], int], tensor: Tensor) -> 
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     lazy = sources.get(address(tensor)) if plain else None
     if lazy is not None and lazy._like.dtype == tensor.dtype:
-        return lazy, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lazy.as_it_is(), (tensor.shape, tensor.stride(), tensor.storage_offset())
     return tensor.detach(), writes_to(tensor)
 
 
 def unpack(saved: tuple) -> Tensor:
     tensor, detail = saved
     if not isinstance(detail, int):
-        return tensor.fetch().as_strided(*detail)
+        return tensor().as_strided(*detail)
     if writes_to(tensor) != detail:  # Autograd makes this check only where there are no hooks.
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} that backward needs was changed in place: it "

@@ -1,10 +1,8 @@
-"""Tensors that modules and hooks keep outside the state, from before a step or from its forward."""
+"""Tensors that modules keep in attributes, on their way into `torch.func` and out of it."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
 from itertools import chain, compress
 from typing import Any
 
@@ -12,9 +10,8 @@ import torch
 from torch import Tensor
 
 from funcshard.module.slots import INERT, Slots, buffer_dicts
-from funcshard.module.watched import Watched
 
-_TENSORS: set[type] = {Tensor, Watched}
+_TENSORS: set[type] = {Tensor}
 _SEQUENCES = list, deque, tuple
 _DEPTH = 3
 """How many containers deep a tensor is looked for."""
@@ -43,35 +40,10 @@ def tensor_attributes_wrapped(models: Sequence[Slots]) -> Iterator[None]:
                 attributes[key] = tensor
 
 
-@cache
-def let_kept_tensors_be_copied() -> None:
-    """Make `torch.save`, `pickle` and `deepcopy` accept a tensor that has outlived `torch.func`.
-
-    A hook or a loss function can keep one anywhere, and finding those would take a search of the
-    heap in every step. Operators see through the wrapper that is left on it, but these two methods
-    ask it for its storage and raise. For every other tensor they stay as they are.
-    """
-    reduce, deepcopy = Tensor.__reduce_ex__, Tensor.__deepcopy__
-    unwrapped = torch._C._functorch.unwrap_if_dead
-
-    @wraps(reduce)
-    def reduce_unwrapped(self: Tensor, proto: Any) -> Any:
-        plain = unwrapped(self)
-        return reduce(self, proto) if plain is self else plain.__reduce_ex__(proto)
-
-    @wraps(deepcopy)
-    def deepcopy_unwrapped(self: Tensor, memo: dict) -> Tensor:
-        plain = unwrapped(self)
-        return deepcopy(self, memo) if plain is self else copy.deepcopy(plain, memo)
-
-    Tensor.__reduce_ex__ = reduce_unwrapped  # type: ignore[method-assign]
-    Tensor.__deepcopy__ = deepcopy_unwrapped  # type: ignore[method-assign]
-
-
 def release_cached_tensors(models: Sequence[Slots]) -> None:
     """Make the tensors that modules kept from forward plain again.
 
-    `torch.save` fails on a wrapper of `torch.func`, and `copy.deepcopy` on a tensor with a graph.
+    `torch.save` and `copy.deepcopy` fail on a wrapper of `torch.func`.
     """
     for slots in models:
         reading = slots.attributes.read()

@@ -1,6 +1,6 @@
 """A tensor that has a shape but no memory, and fetches its values whenever an operator needs them.
 
-Fully sharded weights are bound as these. Autograd saves the lazy tensor and not its values, so
+Sharded weights are these, in a step and between steps. Autograd saves the lazy tensor and not its values, so
 backward fetches them again. That needs no module hooks, which is why a weight can be read from
 anywhere, returned, checkpointed or differentiated twice.
 
@@ -12,12 +12,14 @@ import traceback
 from collections.abc import Callable
 from functools import cache, partial
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import optree
 import torch
 from torch import DispatchKey, Tensor
 from torch.overrides import enable_reentrant_dispatch
+
+from funcshard.module.tracked import DATA
 
 aten = torch.ops.aten
 
@@ -29,81 +31,91 @@ addressed: dict[FrameType | None, dict[Callable[[], Tensor], Tensor]] = {}
 call that took it. They stay while it runs. Whoever binds lazy tensors clears this afterwards."""
 
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-
-
-def _refuse_write(name: str) -> None:
-    raise ValueError(
-        f"The model writes to {name} in place, but a fully sharded weight is read-only in a step. "
-        "Make it a buffer, edit `state.trainable` between steps, or use shard='grads'."
-    )
-
-
-class _Source:
+class Source:
     """The values behind a lazy tensor and all its views: a weight's, or those of a cast of one."""
 
-    def __init__(
-        self, name: str, fetch: Callable[[], Tensor], cast_of: "_Source | None" = None
-    ) -> None:
-        self.name, self.fetch, self.cast_of = name, fetch, cast_of
-        self.before_write: Callable[[str], None] | None = None if cast_of else _refuse_write
-        self.is_written = False
+    casts_later = True
+    """Whether a cast may be lazy too, since the values stay as they are while it is in use."""
+    is_cast = False
+    writes = 0
 
-    def prepare_write(self) -> None:
+    def __init__(self, name: str, read: Callable[[], Tensor]) -> None:
+        self.name, self._read = name, read
+
+    def fetch(self) -> Tensor:
+        return self._read()
+
+    def prepare_write(self, overwrites: bool = False) -> None:
         """A write goes to a copy that this rank keeps."""
-        if self.before_write:
-            self.before_write(self.name)
-        if not self.is_written:
-            values = self.fetch() if self.cast_of else self.fetch().clone()
-            self.fetch, self.is_written = lambda: values, True
+        if not self.writes:
+            values = self.fetch() if self.is_cast else self.fetch().clone()
+            self._read = lambda: values
+        self.writes += 1
+
+    def as_it_is(self) -> Callable[[], Tensor]:
+        """Fetches the values that this has now, even if it is first written to later."""
+        return self._read if self.casts_later else self.fetch
+
+    def pin(self, holder: Tensor) -> Tensor:
+        """The values, at an address that stays valid while the caller's `forward` runs."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        running = [frame for frame in frames if frame.f_code.co_name in ("forward", "backward")]
+        for ended in addressed.keys() - {None, *running}:
+            del addressed[ended]
+        # Models compare addresses to find ties, so a weight keeps the one that it has.
+        read = self._read
+        known = next((held[read] for held in addressed.values() if read in held), None)
+        values = read() if known is None else known
+        addressed.setdefault(running[0] if running else None, {})[read] = values
+        return values
+
+    def storage(self, holder: Tensor) -> Tensor:
+        raise RuntimeError(
+            f"The sharded weight {self.name} has no storage in a step or in fs.bind. Save the "
+            "model outside them, or use fs.export(state, path)."
+        )
 
 
 class Lazy(Tensor):
     _like: Tensor
-    _source: _Source
+    _source: Source
     _views: tuple[Callable[[Tensor], Tensor], ...]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(name: str, like: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> "Lazy":
-        """`like` is a meta tensor with the shape, strides and dtype of what `fetch` returns."""
-        return _wrap(like, device, _Source(name, fetch), ())
+    def of(source: Source, like: Tensor, device: torch.device) -> "Lazy":
+        """`like` is a meta tensor with the shape, strides and dtype of what `source` fetches."""
+        return _wrap(like, device, source, ())
 
     def fetch(self) -> Tensor:
         values = self._source.fetch()
-        return _viewed(self._views, values) if self._views else values
-
-    def alias(self) -> "Lazy":
-        """`detach()`, at a third of the cost."""
-        return self._alias(self._like, self._views)
-
-    def allow_writes(self, before_write: Callable[[str], None]) -> None:
-        self._source.before_write = before_write
+        return viewed(self._views, values) if self._views else values
 
     @property
     def data(self) -> Tensor:
-        return _DATA.__get__(self)
+        return DATA.__get__(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        source, theirs = self._source, value._source if isinstance(value, Lazy) else None
-        alike = (value.shape, value.dtype) == (self.shape, self.dtype)
-        if alike and (self.is_set_to(value) or torch.equal(self.detach(), value.detach())):
+        if self.is_set_to(value):
             return
-        is_cast = theirs and theirs.cast_of is source and not theirs.is_written
-        if source.before_write and not (is_cast and value.shape == self.shape):
-            source.before_write(source.name)
-        fetch = value._as_it_is() if isinstance(value, Lazy) else value.detach().clone
-        self._source = _Source(source.name, fetch)
-        self._source.before_write = source.before_write
-        self._like, self._views = torch.empty_like(value, device="meta"), ()
-        _DATA.__set__(self, _wrap(self._like, value.device, self._source, ()))
+        is_lazy = isinstance(value, Lazy)
+        read = value.as_it_is() if isinstance(value, Lazy) else value.detach().clone
+        source = Source(self._source.name, read)
+        # Offloading hooks cast a weight for each forward, and cast it back afterwards.
+        theirs = value._source if isinstance(value, Lazy) else source
+        if not (is_lazy and theirs.is_cast and theirs.name == source.name) or theirs.writes:
+            source.prepare_write()
+        source.writes += self._source.writes
+        self._source, self._views = source, ()
+        self._like = torch.empty_like(value, device="meta")
+        DATA.__set__(self, _wrap(self._like, value.device, source, ()))
 
-    def _as_it_is(self) -> Callable[[], Tensor]:
-        """Fetches the values that this has now, whatever is written to it first."""
-        views, fetch = self._views, self._source.fetch
-        return lambda: _viewed(views, fetch())
+    def as_it_is(self) -> Callable[[], Tensor]:
+        """Fetches the values that this has now, whatever it is given later."""
+        read = self._source.as_it_is()
+        return partial(_read_view, self._views, read) if self._views else read
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -129,12 +141,16 @@ class Lazy(Tensor):
                 return first._view(lambda tensor: op(tensor, *args[1:], **kwargs))
             if op is aten._to_copy.default and first._can_cast_later(kwargs):
                 like = torch.empty_like(first._like, dtype=kwargs.get("dtype"))
-                source, fetch = first._source, first._as_it_is()
-                cast = _Source(source.name, lambda: op(fetch(), **kwargs), source)
+                read = first.as_it_is()
+                cast = Source(first._source.name, lambda: op(read(), **kwargs))
+                cast.is_cast = True
                 return _wrap(like, first.device, cast, ())
+            if op is aten._to_copy.default and kwargs.get("device") == first._like.device:
+                return op(first._like, **kwargs)  # `model.to("meta")` needs no values.
         for tensor in written_arguments(op, args, kwargs):
             if isinstance(tensor, Lazy):
-                tensor._source.prepare_write()
+                overwrites = op is aten.copy_.default and not tensor._views
+                tensor._source.prepare_write(overwrites and not isinstance(args[1], Lazy))
         return _run(op, [*map(_fetched, args)], {key: _fetched(v) for key, v in kwargs.items()})
 
     def _view(self, view: Callable[[Tensor], Any]) -> Any:
@@ -142,7 +158,7 @@ class Lazy(Tensor):
         if isinstance(like, Tensor):
             return self._alias(like, (*self._views, view))
         return [
-            self._alias(part, (*self._views, partial(_item, view, index)))
+            self._alias(part, (*self._views, partial(item_of, view, index)))
             for index, part in enumerate(like)
         ]
 
@@ -155,32 +171,21 @@ class Lazy(Tensor):
 
     def _can_cast_later(self, options: dict[str, Any]) -> bool:
         return (
-            not (self._source.cast_of or self._source.is_written)
+            self._source.casts_later
+            and not self._source.writes
             and options.get("device") in (None, self.device)
             and options.get("memory_format") in (None, torch.preserve_format)
         )
 
     def data_ptr(self) -> int:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        running = [frame for frame in frames if frame.f_code.co_name in ("forward", "backward")]
-        for ended in addressed.keys() - {None, *running}:
-            del addressed[ended]
-        # Models compare addresses to find ties, so a weight keeps the one that it has.
-        fetch = self._source.fetch
-        known = next((held[fetch] for held in addressed.values() if fetch in held), None)
-        values = fetch() if known is None else known
-        addressed.setdefault(running[0] if running else None, {})[fetch] = values
-        return _viewed(self._views, values).data_ptr()
+        return viewed(self._views, self._source.pin(self)).data_ptr()
 
     def is_set_to(self, tensor: Tensor) -> bool:
         shared = isinstance(tensor, Lazy) and tensor._source is self._source
-        return shared and _geometry(tensor) == _geometry(self)
+        return shared and _geometry(tensor._like) == _geometry(self._like)  # type: ignore[attr-defined]
 
-    def untyped_storage(self) -> NoReturn:
-        raise RuntimeError(
-            f"The sharded weight {self._source.name} has no storage. To save weights, use "
-            "fs.export(state, path), or fs.to_module(state) outside fs.bind."
-        )
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._source.storage(self).untyped_storage()
 
     def tolist(self) -> Any:
         return self.fetch().tolist()
@@ -217,7 +222,7 @@ class Lazy(Tensor):
         return f"Lazy({self._source.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def _wrap(like: Tensor, device: torch.device, source: _Source, views: tuple) -> Lazy:
+def _wrap(like: Tensor, device: torch.device, source: Source, views: tuple) -> Lazy:
     lazy = Tensor._make_wrapper_subclass(
         Lazy, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
@@ -277,18 +282,22 @@ def _takes_one_tensor(op: Any) -> bool:
     return sum("Tensor" in str(formal.type) for formal in op._schema.arguments) == 1
 
 
-def _viewed(views: tuple, values: Tensor) -> Tensor:
+def _read_view(views: tuple, read: Callable[[], Tensor]) -> Tensor:
+    return viewed(views, read())
+
+
+def viewed(views: tuple, values: Tensor) -> Tensor:
     for view in views:
         values = view(values)
     return values
 
 
-def _item(view: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
+def item_of(view: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
     return view(tensor)[index]
 
 
 def _geometry(tensor: Tensor) -> tuple:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def _fetched(value: Any) -> Any:
@@ -310,12 +319,12 @@ def _written_names(op: Any) -> list[str]:
     return names
 
 
-def written_arguments(op: Any, args: tuple, kwargs: dict) -> list[Tensor]:
-    """The tensors that this call of an operator may write to."""
+def written_arguments(op: Any, args: tuple, kwargs: dict, also: type = Tensor) -> list[Any]:
+    """The tensors that this call of an operator may write to, and `also` what stands for some."""
     if not (names := _written_names(op)):
         return []
     formals = (formal.name for formal in op._schema.arguments)
     actual = dict(zip(formals, args, strict=False)) | kwargs
     updates_statistics = actual.get("training", actual.get("use_input_stats", True))
     values = [actual.get(name) for name in names if updates_statistics or name not in _STATISTICS]
-    return [leaf for leaf in optree.tree_leaves(values) if isinstance(leaf, Tensor)]  # type: ignore[arg-type, var-annotated]
+    return [leaf for leaf in optree.tree_leaves(values) if isinstance(leaf, (Tensor, also))]  # type: ignore[arg-type, var-annotated]

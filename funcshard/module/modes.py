@@ -1,16 +1,12 @@
 """Training and eval mode, for modules whose `train()` does more than set a flag."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from funcshard.module.slots import Slots, patched_forward
-from funcshard.module.watched import unwatched
-
-_FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+from funcshard.module.slots import Slots
 
 
 @contextmanager
@@ -25,8 +21,7 @@ def evaluating(slots: Slots) -> Iterator[None]:
     with torch.no_grad():
         try:
             slots.model.eval()
-            with with_fused_attention(fused_attention(modules)):
-                yield
+            yield
         finally:
             try:
                 if any(map(_overrides_train, modules)):
@@ -42,22 +37,3 @@ def evaluating(slots: Slots) -> Iterator[None]:
 
 def _overrides_train(module: nn.Module) -> bool:
     return type(module).train is not nn.Module.train or "train" in vars(module)
-
-
-def fused_attention(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """The modules of torch that have a fused path in eval mode."""
-    forwards = [cls.forward for cls in _FUSED]
-    return [m for m in modules if isinstance(m, _FUSED) and type(m).forward in forwards]
-
-
-def with_fused_attention(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """They leave that path for a weight that is watched, and then pad their output differently."""
-
-    def wrap(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if module.training else unwatched():
-                return forward(*args, **kwargs)
-
-        return run
-
-    return patched_forward([module for module in modules if not module.training], wrap)

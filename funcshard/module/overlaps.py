@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcshard.module.slots import Slots, Tree, span_of
-from funcshard.module.watched import is_plain
+from funcshard.module.tracked import is_plain
 
 _DEPTH = 3
 """How many containers deep an attribute is searched. They may refer to each other."""

@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from funcshard.module.tracked import own_class, tags_of
+
 Parts = dict[str, Tensor]
 """By what follows the weight's name in the name of the leaf."""
 
@@ -32,7 +34,12 @@ class Quantised:
     """Of the parts. The packed values come first."""
 
     def __init__(self, name: str, weight: Any, layers: Sequence[nn.Module]) -> None:
-        self.name, self.layers, self.shape, self.cls = name, layers, weight.shape, type(weight)
+        self.name, self.layers, self.shape, self.cls = (
+            name,
+            layers,
+            weight.shape,
+            own_class(type(weight)),
+        )
 
     def take_apart(self, weight: Any) -> Parts:
         """Aliases of the parts of the module's own `weight`."""
@@ -40,10 +47,6 @@ class Quantised:
 
     def assemble(self, parts: Parts) -> Tensor:
         raise NotImplementedError
-
-    def parameter(self, parts: Parts) -> Tensor:
-        """A weight of the library's own class, for the module to keep."""
-        return nn.Parameter(self.assemble(parts), requires_grad=False)
 
     def tell_layers(self, weight: Any, packed: Tensor, bound: bool = False) -> None:
         """Set what the layers keep of the assembled `weight` in attributes of their own."""
@@ -94,7 +97,7 @@ class _Bitsandbytes(Quantised):
 
     def __init__(self, name: str, weight: Any, layers: Sequence[nn.Module]) -> None:
         super().__init__(name, weight, layers)
-        self._attributes = vars(weight) | dict.fromkeys(self._HOLDERS)
+        self._attributes = tags_of(weight) | dict.fromkeys(self._HOLDERS)
         if not weight.is_meta and not self._is_packed(weight):
             raise ValueError(
                 f"{name} is not quantised yet, since bitsandbytes does that when a layer is moved. "
@@ -103,9 +106,6 @@ class _Bitsandbytes(Quantised):
 
     def _is_packed(self, weight: Any) -> bool:
         raise NotImplementedError
-
-    def parameter(self, parts: Parts) -> Tensor:
-        return self.assemble(parts | {"": self.cls(parts[""], requires_grad=False)})
 
 
 class FourBit(_Bitsandbytes):

@@ -1,16 +1,13 @@
-"""Binding: putting other tensors into the user's module for a while.
+"""Where a module keeps its parameters and buffers, and putting other tensors there.
 
 This is the only code that touches the private attributes of modules and parameters.
-`torch.func.functional_call` does not serve: it unbinds before backward, so activation
-checkpointing would recompute with the module's own stale weights.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, compress, filterfalse
-from operator import attrgetter, getitem
+from itertools import chain, compress
+from operator import attrgetter, getitem, methodcaller
 from typing import Any
 
 import torch
@@ -19,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from funcshard.module.attribute_index import AttributeIndex
 from funcshard.module.quantised import LAYER_ATTRIBUTES, Quantised, kind_of
+from funcshard.module.tracked import DATA, own_class, tags_of, unwatched
 from funcshard.runtime.messages import listing
 
 Tree = dict[str, Tensor]
@@ -40,8 +38,8 @@ def alias(tensor: Tensor) -> Tensor:
     Attributes come along, since quantisation libraries keep their scales on the parameter.
     """
     # Under `torch.func`, `detach` brings it into the transform. Outside, `.data = ...` segfaults.
-    result = tensor.data.detach()
-    vars(result).update(vars(tensor))
+    result = DATA.__get__(tensor).detach()
+    vars(result).update(tags_of(tensor))
     return result
 
 
@@ -54,15 +52,10 @@ def writes_to_each(tensors: Iterable[Tensor]) -> Iterator[int]:
     return map(attrgetter("_version"), tensors)
 
 
-def marks_of(tensors: Iterable[Tensor]) -> list[tuple[int, bool]]:
-    """Each tensor's `writes_to`, and whether it requires a gradient."""
-    return list(map(attrgetter("_version", "requires_grad"), tensors))
-
-
-def with_hooks(tensors: Tree) -> Iterator[str]:
-    """The names of those that have gradient hooks."""
-    hooks = map(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors.values())
-    return compress(tensors, map(any, hooks))
+def gradient_hooks(tensors: Iterable[Tensor]) -> list[int]:
+    """How many each has, of both kinds."""
+    hooks = map(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors)
+    return [len(before or ()) + len(after or ()) for before, after in hooks]
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
@@ -125,12 +118,22 @@ def patched_forward(
                 vars(module)["forward"] = patch
 
 
+def _is_offloaded(tensor: Tensor, path: str, model: nn.Module) -> bool:
+    """accelerate's hooks keep such a tensor on the host, and bring it in for each forward."""
+    if not tensor.is_meta:
+        return False
+    parts = path.split(".") if path else []
+    around = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1))
+    hooks = (vars(module).get("_hf_hook") for module in around)
+    each = (inner for hook in hooks for inner in getattr(hook, "hooks", [hook]))
+    return any(getattr(hook, "offload", False) for hook in each)
+
+
 class Slots:
     """The places in a module that hold each parameter and buffer, recorded once.
 
     A tied tensor is one leaf with several slots, under the first of its `aliases`. The record
-    outlives `model.to("meta")`, which unties the module's own tensors and strips them of their
-    classes, attributes and hooks.
+    outlives `model.to("meta")`, which replaces the module's own tensors and unties them.
 
     A quantised weight is one parameter and several leaves, unless it is to stay `whole`.
     """
@@ -156,33 +159,32 @@ class Slots:
         self._buffer_places = {(id(h), key) for name in names for h, key in self.places[name]}
         firsts = [self.places[name][0] for name in (*self.parameter_names, *self.buffer_names)]
         self._first_places = list(zip(*firsts, strict=True))
+        everywhere = (place for name in self.parameter_names for place in self.places[name])
+        self._all_places = list(zip(*everywhere, strict=True)) or [(), ()]
+        self._declared = {(id(h), key) for h in self._buffer_dicts for key in h.keys()}  # noqa: SIM118
         self._bound: Tree = {}
         self._late: dict[str, list[Slot]] = {}
-        self._left: dict[str, tuple[Tensor, bool]] = {}
-        """The late buffers that a step left in the module, and whether each was `None` before."""
-        own = self.parameters()
-        # Not subclasses: `Module.to` swaps those in place, which a weak reference would forbid.
-        plain = {name: p for name, p in own.items() if type(p) is nn.Parameter}
-        self.originals = {name: weakref.ref(p) for name, p in plain.items()}
-        """The parameters that the module had when it was recorded."""
+
+        self.own = own = self.parameters()
+        """The module's own parameters, which it holds whenever no call has bound others."""
         if lazy := [name for name in self.places if is_lazy(self.read(name))]:
             raise ValueError(
                 f"These lazy tensors have no shape yet: {listing(lazy)}. "
                 "Run one batch through the model first."
             )
-        self.classes = {name: type(p) for name, p in own.items()}
+        self.classes = {name: own_class(type(p)) for name, p in own.items()}
         self.quantised: dict[str, Quantised] = {}
         self.parts: dict[str, tuple[Quantised, str]] = {}
         """The leaves that make up the quantised weights, each with its weight and its suffix."""
         self._layer_places: list[Slot] = []
-        for name in () if whole else filterfalse(plain.__contains__, own):
-            self._record_parts(name, own[name])
-        self.tags = {name: vars(p) for name, p in own.items() if name not in self.quantised}
-        """Each parameter's attributes."""
+        for name, cls in [] if whole else list(self.classes.items()):
+            if cls is not nn.Parameter:
+                self._record_parts(name, own[name])
         self.paused: set[str] = set()
-        """The trainable leaves whose `requires_grad` the model itself has turned off."""
-        self._hooks: dict[str, Hooks] = {}
-        self.hooks(own)
+        """The parameters whose `requires_grad` the user has turned off since they were recorded."""
+        self.thawed: set[str] = set()
+        """And those for which it was turned on."""
+        self._flags = self._read_flags()
 
     def _record(self, kind: str) -> list[str]:
         first_names: dict[int, str] = {}
@@ -190,7 +192,7 @@ class Slots:
         for prefix, module in self.model.named_modules(remove_duplicate=False):
             holder = getattr(module, kind)
             for key, tensor in holder.items():
-                if tensor is not None:
+                if tensor is not None and not _is_offloaded(tensor, prefix, self.model):
                     name = f"{prefix}.{key}" if prefix else key
                     first = first_names.setdefault(id(tensor), name)
                     self.aliases.setdefault(first, []).append(name)
@@ -209,6 +211,10 @@ class Slots:
             self.classes.setdefault(name + suffix, Tensor)
         places = ((vars(layer), key) for layer in layers for key in LAYER_ATTRIBUTES)
         self._layer_places += [(holder, key) for holder, key in places if key in holder]
+
+    @cached_property
+    def buffer_owners(self) -> list[nn.Module]:
+        return list(compress(self.modules, self._buffer_dicts))
 
     @cached_property
     def parameter_owners(self) -> list[tuple[nn.Module, dict[str, Any], list[str]]]:
@@ -230,6 +236,58 @@ class Slots:
 
     def parameters(self) -> Tree:
         return dict(zip(self.parameter_names, self.read_all(), strict=False))
+
+    def identities(self) -> list[int]:
+        """Of what is in every parameter's slots. Raises `KeyError` if one is gone."""
+        return list(map(id, map(getitem, *self._all_places)))
+
+    def name_of(self, own: Tensor) -> str | None:
+        if self._names.get(id(own)) is None or self.own[self._names[id(own)]] is not own:
+            del self._names
+        return self._names.get(id(own))
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(own): name for name, own in self.own.items()}
+
+    def replacement(self, name: str) -> Tensor | None:
+        """A parameter that the user has put in all the places of `name`, if it fits there."""
+        now = [holder[key] if key in holder else None for holder, key in self.places[name]]  # noqa: SIM401
+        new, own = now[0], self.own[name]
+        if new is own or not isinstance(new, nn.Parameter) or new.is_meta or new.shape != own.shape:
+            return None
+        return new if all(each is not None and each.is_set_to(new) for each in now[1:]) else None
+
+    def put_own(self) -> None:
+        """Put the module's own parameters back where `model.to("meta")` or a load replaced them."""
+        for name, own in self.own.items():
+            places = [(holder, key) for holder, key in self.places[name] if key in holder]
+            now = [holder[key] for holder, key in places]
+            if any(each is own for each in now) and not all(each is own for each in now):
+                continue  # The user has untied them, which the next step refuses.
+            for (holder, key), each in zip(places, now, strict=True):
+                if each is not None and each is not own and each.shape == own.shape:
+                    holder[key] = own
+        self._relist()
+
+    def _read_flags(self) -> list[bool]:
+        with unwatched():
+            return list(map(attrgetter("requires_grad"), self.own.values()))
+
+    def note_flags(self) -> None:
+        """Find out which parameters the user has frozen or thawed."""
+        if (flags := self._read_flags()) != self._flags:
+            for name, new, old in zip(self.own, flags, self._flags, strict=True):
+                if new != old:
+                    (self.thawed if new else self.paused).add(name)
+                    (self.paused if new else self.thawed).discard(name)
+            self._flags = flags
+
+    def set_requires_grad(self, name: str, flag: bool) -> None:
+        with unwatched():
+            self.own[name].requires_grad = flag
+        self.note_flags()
+        (self.paused.discard if flag else self.paused.add)(name)
 
     def leaves(self) -> Tree:
         """The module's own parameters, with each quantised weight's parts in its place."""
@@ -256,12 +314,25 @@ class Slots:
             quantised.tell_layers(weight, packed, bound=True)
         return tensors
 
-    def hooks(self, own: Tree) -> dict[str, Hooks]:
-        """Of the parameters that have any. `own` are the module's own parameters."""
-        for name in with_hooks(own):
-            param = own[name]
-            self._hooks[name] = param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
-        return {name: hooks for name, hooks in self._hooks.items() if any(hooks)}
+    def take_over_hooks(self) -> None:
+        """Of the stand-ins that `model.to("meta")` has left, until the own parameters are back."""
+        for name, own in self.own.items():
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if (
+                    (new := self.read(name)).is_meta
+                    and getattr(new, kind)
+                    and not getattr(own, kind)
+                ):
+                    setattr(own, kind, getattr(new, kind))
+
+    def hooks(self) -> dict[str, Hooks]:
+        """Of the module's own parameters that have any."""
+        with unwatched():
+            hooked = compress(self.own.items(), gradient_hooks(self.own.values()))
+            return {
+                name: (own._backward_hooks or {}, own._post_accumulate_grad_hooks or {})
+                for name, own in hooked
+            }
 
     def buffers(self) -> Tree:
         """Those that the module had when it was recorded, and the late ones that are bound."""
@@ -282,17 +353,32 @@ class Slots:
             and buffer.layout is torch.strided
         }
 
+    def buffer_holders(self) -> Iterator[Iterable[Tensor | None]]:
+        """The buffers of each module that has any."""
+        return map(methodcaller("values"), filter(None, self._buffer_dicts))
+
     def may_be_late(self, name: str) -> bool:
         """Whether forward could register a buffer of this name."""
         return name not in self.places and name.rpartition(".")[0] in self.named_modules
 
     def put(self, tensors: Mapping[str, Tensor]) -> None:
-        """Bind `tensors`. Call this inside `borrowed()`."""
+        """Bind `tensors`, and remember them."""
         self._bound.update(tensors)
         for name in tensors.keys() - self.places.keys():
             self._late[name] = [self._place_of_buffer(name)]
         self.assign(tensors)
         self._relist()
+
+    def put_buffers(self, buffers: Tree) -> None:
+        """Like `put`, and any late buffer that is not among them is taken out."""
+        for name in self.late_buffers().keys() - buffers.keys():
+            holder, key = self._place_of_buffer(name)
+            if (id(holder), key) in self._declared:
+                holder[key] = None
+            else:
+                del holder[key]
+        self._late = {}
+        self.put(buffers)
 
     def _relist(self) -> None:
         """An RNN keeps a second list of its weights, which `flatten_parameters` reads on CUDA."""
@@ -320,49 +406,21 @@ class Slots:
         return found
 
     @contextmanager
-    def borrowed(self, take_late: bool = False) -> Iterator[None]:
-        """Give the module its own tensors back on exit.
-
-        With `take_late`, the buffers that it fills meanwhile are a state's. It still shows them
-        afterwards, but not in a later block, whose state may be one from before they were filled.
-        """
-        places = chain(*self.places.values(), self._layer_places)
-        own = [(holder, key, holder[key]) for holder, key in places]
-        shown = {name: left for name, (left, _) in self._left.items() if self._holds(name, left)}
-        for name in shown:
-            self._empty(name, declared=self._left[name][1])
-        buffers = {id(holder): dict(holder.items()) for holder in filter(None, self._buffer_dicts)}
-        outer, self._bound, self._late = (self._bound, self._late), dict(self._bound), {}
+    def borrowed(self) -> Iterator[None]:
+        """On exit, the module gets back the tensors that it has now."""
+        own = [(holder, key, holder[key]) for holder, key in self._every_place if key in holder]
+        late, outer, self._bound = self.late_buffers(), self._bound, dict(self._bound)
         try:
             yield
         finally:
-            filled = self.late_buffers() if take_late else {}
-            for name in [*self._late, *filled]:
-                holder, key = self._place_of_buffer(name)
-                before = buffers.get(id(holder), {})
-                self._empty(name, declared=key in before)
-                if before.get(key) is not None:
-                    holder[key] = before[key]
-                elif name in filled:
-                    shown[name], self._left[name] = filled[name], (filled[name], key in before)
-            for name, tensor in shown.items():
-                holder, key = self._place_of_buffer(name)
-                holder[key] = tensor
-            self._bound, self._late = outer
             for holder, key, tensor in own:
                 holder[key] = tensor
-            self._relist()
+            self.put_buffers(late)
+            self._bound = outer
 
-    def _holds(self, name: str, buffer: Tensor) -> bool:
-        holder, key = self._place_of_buffer(name)
-        return holder.get(key) is buffer
-
-    def _empty(self, name: str, declared: bool) -> None:
-        holder, key = self._place_of_buffer(name)
-        if declared:
-            holder[key] = None
-        else:
-            holder.pop(key, None)
+    @cached_property
+    def _every_place(self) -> list[Slot]:
+        return list(chain(*self.places.values(), self._layer_places))
 
     def _place_of_buffer(self, name: str) -> Slot:
         path, _, key = name.rpartition(".")

@@ -81,7 +81,7 @@ def as_tensors(flat: Mapping[str, Any]) -> LeafState:
     }
 
 
-def _unflatten(template: Any, flat: LeafState, count: int) -> Any:
+def unflatten(template: Any, flat: LeafState, count: int) -> Any:
     """The state that the class kept after `count` updates, with the types of `template`."""
 
     def restore(path: tuple, like: Any) -> Any:
@@ -153,7 +153,7 @@ class ClassRule:
 
     def _init(self, param: Tensor) -> LeafState:
         """Zeros. The class makes the real state at the leaf's first update."""
-        template = as_tensors(flatten(self._template(param)))
+        template = as_tensors(flatten(self.template(param)))
         return {
             key: param.new_zeros(param.shape if self._elementwise else like.shape, dtype=like.dtype)
             for key, like in template.items()
@@ -162,7 +162,7 @@ class ClassRule:
     def _update(
         self, param: Tensor, grad: Tensor, state: LeafState, step: Step
     ) -> tuple[Tensor, LeafState]:
-        before = _unflatten(self._template(param), state, step.count - 1) if step.count > 1 else {}
+        before = unflatten(self.template(param), state, step.count - 1) if step.count > 1 else {}
         param, after = self._step(param, grad, before, step)
         if not self._elementwise and float(after.get("step", step.count)) != step.count:
             raise refusal(self._optimizer, "its 'step' is not the number of a parameter's updates")
@@ -181,7 +181,7 @@ class ClassRule:
             return leaf.detach(), dict(optimizer.state[leaf])
         raise refusal(self._optimizer, f"it keeps {listing(moved)} across parameters")
 
-    def _template(self, param: Tensor) -> Any:
+    def template(self, param: Tensor) -> Any:
         """The state after one update, on the meta device."""
         key = torch.Size([2] if self._elementwise else param.shape), param.dtype
         if key not in self._templates:

@@ -1,7 +1,6 @@
 """A `torch.optim.Optimizer` as a partition of rules, which read its groups at every step."""
 
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from funcshard.optim import prodigy, rules
 from funcshard.optim.classes import ClassRule, Group, flatten, for_training, refusal, stand_in
-from funcshard.optim.rule import Partition, Rule
+from funcshard.optim.rule import LeafState, Partition, Rule
 from funcshard.runtime.messages import listing
 
 GroupState = tuple[dict[str, Any], ...]
@@ -29,18 +28,8 @@ _FIXED = ("amsgrad", "maximize", "decoupled_weight_decay", "nesterov", "dampenin
 """The options of Adam and SGD that decide what their rules are."""
 
 
-class _Emptied(defaultdict):
-    """The `state` of an optimizer that has been taken over."""
-
-    def clear(self) -> None:
-        raise RuntimeError(
-            "This optimizer's state lives in the State. Reset it with "
-            "`state = state.replace(opt_state={})`."
-        )
-
-
 class TorchOptimizer:
-    """The user's optimizer, of which only the groups are in use after `fs.init`.
+    """The user's optimizer. Its groups are read at each step, and its own `step` is not called.
 
     Args:
         leaves: The module's own parameters.
@@ -54,7 +43,9 @@ class TorchOptimizer:
         self._check_class()
         self.params = _named(self.groups, leaves)
         """Those of each group, by name."""
+        self.named = {name: param for group in self.params for name, param in group.items()}
         self.index_of: dict[Rule, int] = {}
+        self._class_rules: dict[Rule, ClassRule] = {}
         if hasattr(optimizer, "check_overrides"):  # As bitsandbytes does at its first step.
             optimizer.check_overrides()
         parts = [part for index in range(len(self.groups)) for part in self._parts(index)]
@@ -107,7 +98,22 @@ class TorchOptimizer:
         kept = _SCHEDULE_FREE_KEPT if self.has_modes else ()
         elementwise = self.has_modes or kind in _ELEMENTWISE
         arguments = lambda: self.groups[index], attributes, overrides, kept, elementwise
-        return ClassRule(self.optimizer, *arguments).rule(now("lr"), kind.__name__)
+        class_rule = ClassRule(self.optimizer, *arguments)
+        self._class_rules[rule := class_rule.rule(now("lr"), kind.__name__)] = class_rule
+        return rule
+
+    def template(self, rule: Rule, state: LeafState, param: Tensor) -> Any:
+        """What the class itself would keep for `param`, whose `rule` keeps `state`."""
+        if rule in self._class_rules:
+            return self._class_rules[rule].template(param)
+        if type(self.optimizer) is torch.optim.SGD:
+            return state
+        return {"step": 0 if self.is_prodigy else torch.zeros((), device="cpu"), **state}
+
+    def strides(self) -> dict[str, dict[str, int]]:
+        """For each leaf, the state that the class keeps flat, and for every how many elements."""
+        pairs = zip(self.params, self.groups, strict=True) if self.is_prodigy else ()
+        return {n: dict.fromkeys(("s", "p0"), g["slice_p"]) for names, g in pairs for n in names}
 
     def _value(self, index: int, key: str, item: tuple[int, ...], updates: int) -> float:
         value = self.groups[index].get(key)
@@ -148,11 +154,11 @@ class TorchOptimizer:
                 "funcshard would not run. Remove them, and call that code around the step."
             )
 
-    def take_over(self) -> None:
-        """Call this once the state has been made, and has all that the optimizer held."""
+    def take_over(self, state: Any) -> None:
+        """Call this once a storage has all that the optimizer held."""
         # Private: a scheduler warns unless the optimizer's own `step` has set this.
         vars(self.optimizer)["_opt_called"] = True
-        self.optimizer.state = _Emptied(dict)
+        self.optimizer.state = state
 
     def _is_still(self, group: Group) -> bool:
         return type(self.optimizer) is torch.optim.SGD and not group["momentum"]
@@ -175,11 +181,6 @@ class TorchOptimizer:
             raise ValueError(
                 "This SGD had no momentum at fs.init, so the state has no buffer for it. Give it "
                 "one, or make the scheduler, before fs.init."
-            )
-        if any(self.optimizer.state.values()):
-            raise ValueError(
-                "The optimizer was stepped or loaded after fs.init, but its state lives in the "
-                "State. Call its `load_state_dict` before fs.init, and never its `step`."
             )
 
     def settings(self) -> dict[str, Any]:
@@ -222,18 +223,6 @@ class TorchOptimizer:
 
     def mode_differs(self, state: GroupState) -> bool:
         return self.has_modes and state[0]["train_mode"] != self.groups[0]["train_mode"]
-
-    def switch_mode(
-        self, state: GroupState, leaves: Iterable[tuple[Rule, Tensor, dict[str, Tensor]]]
-    ) -> GroupState:
-        """Do to `leaves` what `train()` or `eval()` would have done to the module's parameters."""
-        pairs = zip(self.groups, state, strict=True)
-        other = stand_in(self.optimizer, [group | kept | {"params": []} for group, kept in pairs])
-        for rule, weights, moments in leaves:
-            other.param_groups[self.index_of[rule]]["params"].append(weights)
-            other.state[weights] = moments
-        other.train() if (mode := self.groups[0]["train_mode"]) else other.eval()
-        return tuple(kept | {"train_mode": mode} for kept in state)
 
 
 def options(group: Group) -> Group:

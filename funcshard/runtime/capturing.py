@@ -1,11 +1,15 @@
 """What the code of a step has to know of `capture=True`. The rest is in `funcshard.capture`."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
+
+from funcshard.runtime.tracebacks import users_lines
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +27,7 @@ class Watcher(Protocol):
     def constant(self, tensor: Tensor) -> Tensor:
         """A tensor from the host, on the device for as long as the graph lasts."""
 
-    def drawing(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
+    def seeded(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
         """The block's random draws depend on `key` alone, which each replay gives anew."""
 
 
@@ -32,6 +36,11 @@ watcher: Watcher | None = None
 
 def is_recording() -> bool:
     return watcher is not None and watcher.records
+
+
+def refuse(cause: str) -> NoReturn:
+    lines = "".join(f"\n  {line}" for line in users_lines(traceback.walk_stack(sys._getframe())))
+    raise ValueError(f"This step cannot be captured: it {cause}. Or use capture=False.{lines}")
 
 
 def reading() -> AbstractContextManager[None]:
@@ -46,17 +55,18 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def _switched_off(switch: str) -> AbstractContextManager[None]:
+    return nullcontext() if watcher is None else setting(watcher, switch, False)
+
+
 @contextmanager
-def _switched_off(switch: str) -> Iterator[None]:
-    if (active := watcher) is None:
-        yield
-        return
-    outer = getattr(active, switch)
-    setattr(active, switch, False)
+def setting(target: object, name: str, value: object) -> Iterator[None]:
+    outer = getattr(target, name)
+    setattr(target, name, value)
     try:
         yield
     finally:
-        setattr(active, switch, outer)
+        setattr(target, name, outer)
 
 
 def _opaque(function: Callable[..., Any], transfer: bool) -> Any:

@@ -15,10 +15,18 @@ from torch import Tensor
 
 from funcshard.runtime import capturing
 
-as_array = Tensor.numpy
-"""For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
-
 Event = torch.cuda.Event | torch.cpu.Event
+
+on_download: list[Callable[[Event], Event]] = []
+"""Each may stand something in for a download's event, as `fs.profile` does to count the waits."""
+
+_numpy = Tensor.numpy
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
+    with torch._C.DisableTorchFunction():
+        return _numpy(tensor)
 
 
 class Streams:
@@ -87,6 +95,13 @@ def has_passed(event: Event) -> bool:
     return event.query()
 
 
+def on_a_stream_of_its_own(after: Event | None) -> AbstractContextManager[object]:
+    """For another thread, on the GPU of an event that has passed. It waits for no other stream."""
+    if not isinstance(after, torch.cuda.Event):
+        return nullcontext()
+    return torch.cuda.stream(torch.cuda.Stream(after.device))
+
+
 def timestamp(device: torch.device) -> torch.cuda.Event | None:
     """When the current stream gets here. The CPU is never behind, and has none."""
     if device.type != "cuda":
@@ -134,7 +149,8 @@ def download(tensor: Tensor) -> tuple[np.ndarray, Event]:
     array = as_array(host)
     with capturing.reading():
         host.copy_(tensor, non_blocking=True)
-    return array, streams_of(tensor.device).record()
+    event = streams_of(tensor.device).record()
+    return array, on_download[-1](event) if on_download else event
 
 
 def on_this_stream(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:

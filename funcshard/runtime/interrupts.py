@@ -1,28 +1,15 @@
 """Signal handlers, run only where they cannot see half an update or leave other ranks waiting.
 
 Python runs a handler on the main thread between any two instructions, and it may raise, exit or
-save. Inside `guarded()`, a signal waits until the place suits its handler:
-
-| Handler               | Between collective calls | In a collective call                         |
-|-----------------------|--------------------------|----------------------------------------------|
-| Python's own, Ctrl-C  | User's code, `deliver()` | User's code, `deliver()`                     |
-| That of a timer       | User's code, `deliver()` | User's code, which it may be meant to limit  |
-| Any other             | User's code, `deliver()` | User's code that has run for `_PATIENCE` s   |
-
-The user's code is a function that `interruptible` calls, or the body of `fs.bind`. The stack tells
-it from funcshard's, so this costs next to nothing until a signal comes.
-
-A call may be more `patient` than that, or `hurried`.
-
-A handler is not cut short by another. Its own code counts as the user's in a collective call, and
-so the other signals wait for the funcshard calls that it makes.
+save. So in a collective call a handler waits until the call ends, or until an evaluation is between
+two microbatches. Only Ctrl-C stops the user's code at once: that is a function which
+`interruptible` calls, or the body of `fs.bind`.
 
 As a way out of a long save or load, a second Ctrl-C after a while is raised on the spot. Only
 `held()`, which covers the update and all communication, resists that too.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 30 times as long, over its enums.
-import _thread
 import inspect
 import os
 import signal
@@ -31,34 +18,28 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from itertools import compress, pairwise
 from types import FrameType
 from typing import Any, NamedTuple, Self, TypeVar
-
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from funcshard.runtime.loader_workers import Handler, sparing
 
 T = TypeVar("T")
 
 _PATIENCE = 3.0
-_LONG_PATIENCE = 30.0
 _SIGNALS = sorted(map(int, signal.valid_signals()))
-_TIMERS = frozenset({signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF})
-
-# Sending the same signal again would be seen by asyncio, and a late one would be handled twice.
-# This one is ignored by default.
-_REMINDER = signal.SIGURG
-_REMINDER_PERIOD = 0.02
-
-# In anyone's code. Cut short, these would leave torch in `no_grad`.
+# Cut short, the first two would leave torch in `no_grad`. Python drops what a finalizer raises.
 _DELICATE = frozenset({"__enter__", "__exit__", "__del__"})
 
 
 class _Pending(NamedTuple):
     handler: Handler
     since: float
+
+    @property
+    def is_ctrl_c(self) -> bool:
+        return self.handler is signal.default_int_handler
 
 
 class _Thread(threading.local):
@@ -68,10 +49,6 @@ class _Thread(threading.local):
         self.guarding = self.in_call = False
         self.holds = 0
         self.pending: dict[int, _Pending] = {}
-        self.entered = 0.0
-        """When the user's code was last called while a signal was pending."""
-        self.patient = False
-        self.hurried: Callable[[], bool] = lambda: False
         self.followed: int | None = None
         """The signal whose handler is running because another rank's is."""
         self.raised: int | None = None
@@ -91,26 +68,11 @@ class _Guard:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not _this.guarding:
             self.handler(number, frame)
-        elif number != _this.followed:  # Or this is the signal that was only late.
-            waited = time.monotonic() - _keep(number, self.handler).since
-            if self.handler is signal.default_int_handler and waited > _PATIENCE:
+        elif number != _this.followed:  # Skip a signal whose handler is running for another rank.
+            pending = _keep(number, self.handler)
+            is_overdue = pending.is_ctrl_c and time.monotonic() - pending.since > _PATIENCE
+            if is_overdue or _is_users_code(frame):
                 deliver()
-            _deliver_in_users_code(frame or sys._getframe(1))
-
-
-class _Rescue:
-    """An unraisable hook. Python drops what a weakref's callback or a finalizer raises, so a signal
-    that lands in one would be lost. This has it delivered again."""
-
-    def __init__(self, error: BaseException, number: int, handler: Handler) -> None:
-        self._error, self._signal = error, (number, handler)
-        self.outer: Callable[[Any], object] = sys.unraisablehook
-
-    def __call__(self, unraisable: Any) -> None:
-        if unraisable.exc_value is self._error:
-            _keep(*self._signal)
-        else:
-            self.outer(unraisable)
 
 
 @contextmanager
@@ -127,8 +89,6 @@ def guarded() -> Iterator[None]:
                 for number in _handled():
                     if isinstance(guard := _signal.getsignal(number), _Guard):
                         _signal.signal(number, guard.handler)
-                while isinstance(sys.unraisablehook, _Rescue):
-                    sys.unraisablehook = sys.unraisablehook.outer
             finally:
                 _this.guarding = False
                 deliver()
@@ -137,8 +97,7 @@ def guarded() -> Iterator[None]:
 def guard_new_handlers() -> None:
     """The user's code may have installed some since the guard began."""
     for number in _handled() if _this.guarding else ():
-        handler = _signal.getsignal(number)
-        if not isinstance(handler, _Guard) and handler is not _remind:
+        if not isinstance(handler := _signal.getsignal(number), _Guard):
             _signal.signal(number, _Guard(sparing(handler)))  # It stays so after the guard.
 
 
@@ -178,48 +137,25 @@ def uninterrupted() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def patient() -> Iterator[None]:
-    """Any handler but Ctrl-C's waits for this block, unless the user's code seems to be stuck."""
-    outer, _this.patient = _this.patient, True
-    try:
-        yield
-    finally:
-        _this.patient = outer
-
-
-def is_patient() -> bool:
-    return _this.patient
-
-
-@contextmanager
-def hurried(unless: Callable[[], bool]) -> Iterator[None]:
-    """In this block, a signal's wait does not start anew with each call of the user's code."""
-    outer, _this.hurried = _this.hurried, lambda: not unless()
-    try:
-        yield
-    finally:
-        _this.hurried = outer
-
-
 def interruptible(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call the user's `function`, which a handler may end at any moment."""
-    if _this.pending:
-        _this.entered = time.monotonic()
+    """Call the user's `function`, which Ctrl-C may end at any moment."""
+    deliver()
     return function(*args, **kwargs)
 
 
 def is_pending() -> bool:
     """Whether `deliver` has a handler to run, once this rank is between collective calls."""
-    if _this.pending and _is_in_handler(sys._getframe(1)):
-        return any(map(_is_ctrl_c, list(_this.pending.values())))
+    if _this.pending and _handler_in(sys._getframe(1)):
+        return any(pending.is_ctrl_c for pending in list(_this.pending.values()))
     return bool(_this.pending)
 
 
-def deliver() -> None:
+def deliver(*, between_microbatches: bool = False) -> None:
     """Run the handlers that are due. In a collective call or a handler, only Ctrl-C's is."""
     if _this.pending:
-        _run(lambda _, pending: _is_ctrl_c(pending), sys._getframe(1))
+        may_run = between_microbatches or not _this.in_call
+        may_run = may_run and not _handler_in(sys._getframe(1))
+        _run([n for n, pending in list(_this.pending.items()) if may_run or pending.is_ctrl_c])
 
 
 def follow(number: int, *, now: bool) -> None:
@@ -231,7 +167,7 @@ def follow(number: int, *, now: bool) -> None:
     if now:
         outer, _this.followed = _this.followed, number
         try:
-            _run(lambda each, _: each == number, sys._getframe(1))
+            _run([number])
         finally:
             _this.followed = outer
 
@@ -240,7 +176,7 @@ def being_handled() -> int | None:
     """The signal that this thread acts on: in its handler, or after that has raised."""
     error = sys.exception()
     return (
-        _signal_of(traceback.walk_stack(sys._getframe()))
+        _handler_in(sys._getframe())
         or (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal_behind(error))
         or _this.raised
     )
@@ -253,17 +189,15 @@ def signal_behind(error: BaseException | None) -> int | None:
     return _signal_of(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _is_ctrl_c(pending: _Pending) -> bool:
-    return pending.handler is signal.default_int_handler
-
-
-def _is_in_handler(frame: FrameType | None) -> bool:
-    return frame is not None and _signal_of(traceback.walk_stack(frame)) is not None
+def _handler_in(frame: FrameType) -> int | None:
+    return _signal_of(traceback.walk_stack(frame))
 
 
 def _signal_of(frames: Iterable[tuple[FrameType, int]]) -> int | None:
     """Between calls a handler runs unguarded. It is known by its arguments: a signal, a frame."""
     for frame, _ in frames:
+        if frame.f_code is _Guard.__call__.__code__:
+            continue
         names, rest, _, values = inspect.getargvalues(frame)
         more = values.get(rest or "")
         arguments = [*map(values.get, names), *(more if type(more) is tuple else ())]
@@ -275,62 +209,27 @@ def _signal_of(frames: Iterable[tuple[FrameType, int]]) -> int | None:
 
 def _keep(number: int, handler: Handler) -> _Pending:
     """Like the kernel, this merges a signal with one of its number that is pending."""
-    pending, new = _this.pending, _Pending(handler, time.monotonic())
-
-    def remind(thread: int) -> None:
-        while time.sleep(_REMINDER_PERIOD) or pending.get(number) is new:  # type: ignore[func-returns-value]
-            signal.pthread_kill(thread, _REMINDER)
-
-    kept = pending.setdefault(number, new)
-    if kept is new and _signal.getsignal(_REMINDER) in (_signal.SIG_DFL, _remind):
-        _signal.signal(_REMINDER, _remind)
-        with suppress(RuntimeError):  # Python is shutting down.
-            # `threading` takes locks, which the interrupted code may hold.
-            _thread.start_new_thread(remind, (threading.get_ident(),))
-    return kept
+    return _this.pending.setdefault(number, _Pending(handler, time.monotonic()))
 
 
-def _remind(_: int, frame: FrameType | None) -> None:
-    """The thread may have gone on to the user's code by now, or be asleep there."""
-    if _this.pending:
-        _deliver_in_users_code(frame)
+def _is_users_code(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code is not interruptible.__code__:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module.startswith(("funcshard.", "weakref")) or function in _DELICATE:
+            return False
+        if (module, function) == ("__main__", "<module>"):
+            break  # A notebook's cell, which a live rank runs from funcshard's own code.
+        frame = frame.f_back
+    return True
 
 
-def _deliver_in_users_code(frame: FrameType | None) -> None:
-    modules, caller = [], frame
-    while caller is not None and caller.f_code is not interruptible.__code__:
-        modules.append(str(caller.f_globals.get("__name__")))
-        if modules[-1].startswith("funcshard.") or caller.f_code.co_name in _DELICATE:
-            return
-        if modules[-1] == "__main__" and caller.f_code.co_name == "<module>":
-            break  # A cell, which a live rank runs from funcshard's own code.
-        caller = caller.f_back
-    compiled = any(module.startswith("torch._dynamo.") for module in modules)  # With fake tensors.
-
-    def is_due(number: int, pending: _Pending) -> bool:
-        waited = time.monotonic() - max(pending.since, 0 if _this.hurried() else _this.entered)
-        if _this.patient:
-            urgent = waited > _LONG_PATIENCE
-        else:
-            urgent = number in _TIMERS or waited > _PATIENCE
-        return (urgent and not compiled) or _is_ctrl_c(pending)
-
-    _run(is_due, frame)
-
-
-def _run(due_in_call: Callable[[int, _Pending], bool], frame: FrameType | None) -> None:
+def _run(numbers: list[int]) -> None:
     """In the order of the signals' numbers, which is the same on all ranks."""
-    free = not (_this.in_call or _is_in_handler(frame))
-    for number, pending in sorted(_this.pending.items()):
-        due = not _this.holds and (free or due_in_call(number, pending))
-        if due and _this.pending.pop(number, None) is not None:
+    for number in () if _this.holds else sorted(numbers):
+        if (pending := _this.pending.pop(number, None)) is not None:
             try:
-                # Under `torch.func`, a handler could not even read a tensor that it has copied.
-                with temporarily_clear_interpreter_stack() if _this.in_call else nullcontext():
-                    interruptible(pending.handler, number, frame)
-            except BaseException as error:
-                if _this.guarding:
-                    sys.unraisablehook = _Rescue(error, number, pending.handler)
+                pending.handler(number, sys._getframe(1))
+            except BaseException:
                 _this.raised = _this.raised if _this.in_call else number
-                _run(due_in_call, frame)
+                _run(numbers)
                 raise

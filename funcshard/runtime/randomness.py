@@ -22,5 +22,5 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
-        with watcher.drawing(key) if watcher else nullcontext():
+        with watcher.seeded(key) if watcher else nullcontext():
             yield

@@ -5,25 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import nn
 
 from funcshard.distributed.world import TIMEOUT, rank
+from funcshard.module.attributes import LiveAttributes
 from funcshard.module.blocks import ModuleSelector, assign_units
-from funcshard.module.buffer_aliases import BufferAliases
+from funcshard.module.buffers import LiveBuffers
 from funcshard.module.changes import Changes
 from funcshard.module.compiler import blocks_to_compile
-from funcshard.module.modes import fused_attention
+from funcshard.module.live import LiveParameters
 from funcshard.module.overlaps import overlapping
 from funcshard.module.precision import Precision, leaf_specs
 from funcshard.module.remat import blocks_to_recompute, dequantising_layers
-from funcshard.module.slots import Slots, Tree
-from funcshard.module.stale import OwnCopies
+from funcshard.module.slots import Slots
 from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.messages import check_choice, check_count, check_flag
-from funcshard.weights import extra_state
 
 logger = logging.getLogger("funcshard")
 
@@ -70,19 +68,13 @@ class ModelSpec:
         self.leaves = leaf_specs(config.precision, slots, slots.leaves())
         self.recomputed = blocks_to_recompute(slots.model, config.remat)
         self.dequantising = dequantising_layers(slots) if config.shard == "params" else []
-        self.fused_attention = fused_attention(slots.modules)
         self.overlapping = overlapping(slots)
-        self.own_copies = OwnCopies(slots)
-        self.buffer_aliases = BufferAliases(slots)
+        self.parameters, self.buffers = LiveParameters(slots), LiveBuffers(slots)
+        self.attributes = LiveAttributes(slots)
+        self.follows = True
+        """Whether the module shows each state that is updated or loaded."""
         self.changes = Changes(slots)
-        self.has_extra_state = bool(extra_state.holders(slots.model))
-        self._sparse: dict[torch.device, Tree] = {}
         self._warnings: set[str] = set()
-
-    def sparse_buffers(self, device: torch.device) -> Tree:
-        if device not in self._sparse:
-            self._sparse[device] = {n: buffer.to(device) for n, buffer in self.slots.sparse.items()}
-        return self._sparse[device]
 
     def warn_once(self, message: str, *args: object) -> None:
         if message not in self._warnings and rank() == 0:

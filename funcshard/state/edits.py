@@ -6,7 +6,7 @@ A step pays for this only once a leaf has been handed out.
 import copy
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ from funcshard.distributed.shard_group import ShardGroup, is_distributed
 from funcshard.distributed.views import Base, View, base_of
 from funcshard.module.slots import Tree, alias, writes_to, writes_to_each
 from funcshard.ops import foreach
+from funcshard.state.leaves import Leaves, on_own_storage
 
 Key = tuple[str, ...]
 """The way from a `State` to a leaf, such as `("opt_state", "weight", "exp_avg")`."""
@@ -47,10 +48,23 @@ class Edits:
         self._writes: Counter[Key] = Counter()
         self._watched: dict[Key, Tensor] = {}
         self._versions: list[int] = []
+        self._touched: set[Key] = set()
+        self._listeners: weakref.WeakSet[Leaves] = weakref.WeakSet()
+
+    def listen(self, leaves: Leaves) -> None:
+        """A write to a leaf outdates what `leaves` hold of it."""
+        self._listeners.add(leaves)
+
+    def any(self) -> bool:
+        """Whether an operator has written to a sharded leaf."""
+        return bool(self._writes)
+
+    def touch(self, key: Key) -> None:
+        self._touched.add(key)
 
     def expose(self, key: Key, group: ShardGroup, shard: Tensor, shape: torch.Size) -> Tensor:
         """This rank's `shard` of a leaf as users see it, when there are several ranks."""
-        local, count = alias(shard), partial(self._writes.update, [key])
+        local, count = alias(shard), partial(_count, self._writes, self._listeners, group, key)
         if key[0] in ("trainable", "frozen"):
             self.watch({key: local})  # For writes through `to_local()`.
         name, origin = describe(key), self._origin
@@ -73,14 +87,25 @@ class Edits:
     def found(self) -> dict[Key, int]:
         """The leaves that were changed, and how often by operators on a sharded tensor."""
         versions = list(writes_to_each(self._watched.values()))
+        found = dict.fromkeys(self._touched, 0)
         if versions == self._versions:
-            return dict(self._writes)
+            return found | self._writes
         changes = zip(self._watched, versions, self._versions, strict=True)
-        return {key: 0 for key, now, before in changes if now != before} | self._writes
+        return found | {key: 0 for key, now, before in changes if now != before} | self._writes
 
     def clear(self) -> None:
         self._writes.clear()
+        self._touched.clear()
         self._versions = list(writes_to_each(self._watched.values()))
+
+
+def _count(writes: Counter[Key], listeners: Iterable[Leaves], group: ShardGroup, key: Key) -> None:
+    writes[key] += 1
+    group.world.reads.note_write()
+    for leaves in listeners if key[0] in ("trainable", "frozen") else ():
+        if key[1] in leaves.absorbed:
+            leaves.absorbed.remove(key[1])
+            del leaves.edits[key[1]]
 
 
 def spread(group: ShardGroup, leaves: dict[Key, Tensor], found: list[dict[Key, int]]) -> list[Key]:
@@ -128,12 +153,9 @@ class PlainViews:
 
     def expose(self, key: Key, place: Tensor) -> Tensor:
         if key not in self._views:
-            start = place.storage_offset() * place.itemsize
-            storage = place.untyped_storage()[start : start + place.nbytes]
-            view = place.new_empty(0).set_(storage, 0, place.shape, place.stride())
-            self._views[key] = alias(view)
+            self._views[key] = view = alias(on_own_storage(place))
             self._places[key] = place
-            self._storages.setdefault(key, []).append(weakref.ref(storage))
+            self._storages.setdefault(key, []).append(weakref.ref(view.untyped_storage()))
         return self._views[key]
 
     def write_back(self) -> list[Key]:

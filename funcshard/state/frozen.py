@@ -34,12 +34,10 @@ class FrozenLeaves:
             layout = self._shard_group.layout(shapes)
             flat_shard = FlatShard(layout, transport.allocate(layout.shard_size, dtype))
             self.flat_shards |= dict.fromkeys(shapes, flat_shard)
+        self._full = [name for name in specs if name not in self.flat_shards]
 
-    def place(self, name: str, value: Rows, *, borrow: bool, like: Tensor | None = None) -> None:
-        """With `borrow`, a full tensor is kept and not copied if it can be.
-
-        An unsharded leaf gets the attributes of `like`, or else of `value`. See `alias`.
-        """
+    def place(self, name: str, value: Rows, *, borrow: bool) -> None:
+        """With `borrow`, a full tensor is kept and not copied if it can be."""
         group, spec = self._shard_group, self._specs[name]
         if flat_shard := self.flat_shards.get(name):
             layout = flat_shard.layout
@@ -49,15 +47,15 @@ class FrozenLeaves:
             return
         plain = isinstance(value, Tensor) and not is_distributed(value)
         full = take_full(group, value).to(group.device, spec.frozen, copy=plain and not borrow)
-        if plain or like is not None:
-            vars(full).update(vars(value if like is None else like))
         self.tree[name] = full
 
+    def addresses(self) -> list[int]:
+        """Of the full leaves, which `replaced` or an assignment to `.data` may change."""
+        return list(map(Tensor.data_ptr, map(self.tree.__getitem__, self._full)))
+
     def replaced(self, values: Tree) -> "FrozenLeaves":
-        """With other full leaves. The old ones stay, since the module and clones may share them."""
+        """With other full leaves. The old ones stay, since clones may share them."""
         result = copy.copy(self)
         result.tree, result.edited = self.tree | values, set(self.edited)
         result.edits = self.edits.without({("frozen", name) for name in values})
-        for name, value in values.items():
-            vars(value).update(vars(self.tree[name]))
         return result

@@ -12,6 +12,7 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
 from funcshard.distributed.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.module import bind
 from funcshard.module.blocks import ModuleSelector
 from funcshard.module.functionalize import trainable_names
 from funcshard.module.precision import Precision, as_precision, first_loss_scale
@@ -32,12 +33,13 @@ from funcshard.optim.schedules import value_at
 from funcshard.optim.trial import check_class
 from funcshard.runtime.messages import check_choice, check_count, digest, listing
 from funcshard.runtime.tracebacks import filtered
+from funcshard.state import live
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.progress import Progress
 from funcshard.state.sources import Weights, fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
-from funcshard.state.torch_state import as_rules, held_by, import_state
+from funcshard.state.torch_state import UNEQUAL, as_rules, held_by, import_state
 from funcshard.state.warmup import compile_kernels, warm_collectives
 
 logger = logging.getLogger("funcshard")
@@ -65,7 +67,10 @@ def init(
     timeout: float = TIMEOUT,
     grow: Selector | None = None,
 ) -> State:
-    """Make a sharded state from `model`, which is left as it was. Rank 0's weights win.
+    """Make a sharded state from `model`, which from then on shows that state's weights.
+
+    Rank 0's weights win, and the module's own copy is freed. A model that has been trained goes on
+    from where it is.
 
     Args:
         optimizer: A rule from `fs.optim`, a partition of rules, or a `torch.optim.Optimizer` over
@@ -101,6 +106,8 @@ def init(
         check_choice("transport", transport, ("auto", *TRANSPORTS))
         check_count("seed", seed, least=0)
         slots = Slots(model)
+        if bind.is_bound(slots) or any(each.holds(slots) for each in bind.active):
+            raise RuntimeError("fs.init cannot take a model that is bound. Give it a deepcopy.")
         leaves = slots.leaves()
         rules, source = as_rules(optimizer, slots)
         names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
@@ -141,13 +148,19 @@ def init(
         if source:
             check_class(source, set(names), torch.device("cpu") if offload else device)
             progress = replace(progress, group_state=source.first_group_state())
-        storage = Storage(config, spec, shard_group, names, progress)
+        altered = live.altered_before(slots)
+        storage = Storage(config, spec, shard_group, names, progress, altered=altered)
+        storage.is_continued = bool(altered) and weights is None
         compile_kernels(storage)
         fill(storage, weights, grow)
         _try_rules(storage)
         warm_collectives(storage)
         if source:
             import_state(storage, source)
+            coordinator.agree(storage.resolve().counts.tolist(), UNEQUAL)
+        with coordinator.lockstep():
+            world.reads.writes = 0
+            live.show(storage)
     return State(storage)
 
 

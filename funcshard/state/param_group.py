@@ -102,7 +102,7 @@ def _state_template(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> LeafSt
 
 class ParamGroup:
     def __init__(self, plan: GroupLayout, config: Config, transport: Transport) -> None:
-        self.key, self.rules, states, self.layout, self.buckets = plan
+        self.key, self.rules, self.states, self.layout, self.buckets = plan
         key, layout, shard_group = self.key, self.layout, transport.shard_group
         self.device, self.offload = shard_group.device, config.offload
         self.master_group = shard_group.on_host if self.offload else shard_group
@@ -139,7 +139,7 @@ class ParamGroup:
                 for entry, tensor in state.items()
                 if entry not in self.moments
             }
-            for name, state in states.items()
+            for name, state in self.states.items()
         }
         """The other entries of each leaf's optimizer state, which are replicated."""
 
@@ -147,6 +147,10 @@ class ParamGroup:
     def full_weights(self) -> Tree:
         leaves = self.layout.leaves if self.is_full else {}
         return {name: alias(self.layout.full(leaves[name], self.weights.mine)) for name in leaves}
+
+    def template(self, name: str) -> Tensor:
+        """A leaf's master, on the meta device."""
+        return torch.empty(self.layout.leaves[name].shape, dtype=self.key.master, device="meta")
 
     def shard(self, name: str, buffer: Tensor) -> Tensor:
         """This rank's shard of a leaf, in `master` or any shard buffer."""

@@ -1,6 +1,13 @@
 """How far a run has come."""
 
+import builtins
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from funcshard.distributed.schedule import Schedules
 from funcshard.module.slots import Attributes
@@ -39,3 +46,56 @@ class Progress:
         scale = self.loss_scale
         failures = self.failures + (scale is None or scale <= 1)
         return replace(self, loss_scale=scale and scale / 2, streak=0, failures=failures)
+
+
+class Outcome(NamedTuple):
+    """What the host learns once the device has finished a step."""
+
+    progress: Progress
+    counts: np.ndarray
+    """How often each leaf has been updated."""
+    unused: tuple[str, ...]
+    """The leaves that the last update had no gradient for."""
+
+
+class Pending(NamedTuple):
+    """A step that is queued on the device."""
+
+    loss_scale: Tensor | None
+    """The next step's, which that needs before the host knows it."""
+    outcome: Callable[[], Outcome]
+    """Waits for the device."""
+
+
+class Ledger:
+    """A storage's progress, which the host learns a step late.
+
+    Args:
+        names: The trainable leaves, in the order of their counts.
+        altered: The leaves that differ from the module's first weights for another reason.
+    """
+
+    def __init__(self, progress: Progress, names: list[str], altered: Iterable[str]) -> None:
+        self._outcome = Outcome(progress, np.zeros(len(names), dtype=np.int64), ())
+        self._pending: Pending | None = None
+        self._names, self.edited = names, set(altered)
+
+    @property
+    def queued(self) -> Progress:
+        """With no wait, so without what depends on whether the last step was skipped."""
+        return self._outcome.progress
+
+    def set(self, progress: Progress, pending: Pending | None = None) -> None:
+        self._outcome, self._pending = self.resolve()._replace(progress=progress), pending
+
+    def resolve(self) -> Outcome:
+        """The outcome of the last step. This waits for the device if that step still runs."""
+        if self._pending is not None:  # Cut short by Ctrl-C, this can simply run again.
+            progress, self._outcome.counts[:], unused = self._pending.outcome()
+            self._outcome = Outcome(progress, self._outcome.counts, unused)
+            self._pending = None
+        return self._outcome
+
+    def altered(self) -> "builtins.set[str]":
+        """The leaves that building the model again would not bring back."""
+        return self.edited.union(compress(self._names, self.resolve().counts))

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from funcshard.distributed.world import rank
 from funcshard.module.initialise import check_nothing_left, initialise
+from funcshard.module.live import link_of
 from funcshard.module.quantised import FourBit
 from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots, Tree, alias
-from funcshard.ops import foreach
+from funcshard.module.tracked import is_plain
 from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
+from funcshard.state.take_up import from_lowest_rank
 from funcshard.weights import extra_state
 from funcshard.weights.adapters import check_base
 from funcshard.weights.custom_io import LOADING, custom_code
@@ -52,8 +54,10 @@ def fill(storage: Storage, weights: Weights | None, grow: Selector | None) -> No
         elif name in own:
             mine = own[name]
             beside = isinstance(value, Tensor) and value.device == mine.device
-            borrow = value is mine or (beside and same_bits(mine, value[...]))
-            storage.frozen.place(name, alias(mine) if borrow else value, borrow=borrow, like=mine)
+            borrow = _may_borrow(mine) and (
+                value is mine or (beside and same_bits(mine, value[...]))
+            )
+            storage.frozen.place(name, alias(mine) if borrow else value, borrow=borrow)
         else:
             buffer = value[...].detach()
             wanted = storage.config.precision.buffers if buffer.is_floating_point() else None
@@ -65,6 +69,12 @@ def fill(storage: Storage, weights: Weights | None, grow: Selector | None) -> No
             buffers |= {name: b.to(device) for name, b in slots.buffers().items()}
     check_nothing_left(slots)
     storage.start(buffers, {})
+
+
+def _may_borrow(own: Tensor) -> bool:
+    """Not the memory of a weight that another state trains, or that is sharded."""
+    link = link_of(own)
+    return is_plain(type(own)) and not (link and link.name in link.leaves.trainable)  # type: ignore[attr-defined]
 
 
 def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tuple[str, Rows]]:
@@ -89,11 +99,7 @@ def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tupl
     if shard_group.world.size == 1:
         yield from rest.items()
         return
-    for batch in foreach.batches(rest):
-        with storage.coordinator.lockstep():
-            flat = shard_group.broadcast(list(batch.values()), 0)
-        parts = flat.split([tensor.numel() for tensor in batch.values()])
-        yield from ((n, part.view(batch[n].shape)) for n, part in zip(batch, parts, strict=True))
+    yield from from_lowest_rank(storage, rest if shard_group.world.rank == 0 else {})
 
 
 def _take_unpacked_dtypes(storage: Storage) -> None:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,18 +15,22 @@ from torch import Tensor
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_ranks, memory_table, module_table
 from funcshard.distributed.world import connect, rank
+from funcshard.module import bind
 from funcshard.module.functionalize import trainable_names
 from funcshard.module.precision import templates
 from funcshard.module.select import Selector
 from funcshard.module.slots import Tree
+from funcshard.ops import foreach
 from funcshard.optim.rule import LeafState, all_rules
-from funcshard.runtime.interrupts import guarded
+from funcshard.runtime.interrupts import guarded, held
 from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
+from funcshard.state import live
 from funcshard.state.edits import local_memory
 from funcshard.state.plan import cost_of
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
+from funcshard.state.take_up import absorb, edits_of, take_up
 from funcshard.state.trees import Trees, from_trees
 
 logger = logging.getLogger("funcshard")
@@ -86,7 +90,7 @@ class State(Displayed):
 
     @property
     def buffers(self) -> Tree:
-        return self._tree("buffers", lambda storage: storage.hand_out_buffers())
+        return self._tree("buffers", _hand_out_buffers)
 
     @property
     def opt_state(self) -> dict[str, LeafState]:
@@ -144,8 +148,10 @@ class State(Displayed):
 
     def clone(self) -> "State":
         """An independent copy, which shares only the frozen leaves. All ranks must call this."""
-        origin = self._origin()
-        return State(from_trees(origin.storage, self._trees(), origin.progress))
+        is_stored = isinstance(self._content, Storage)
+        with opened(self, "copying a state") if is_stored else nullcontext():
+            origin = self._origin()
+            return State(from_trees(origin.storage, self._trees(), origin.progress))
 
     def latest(self) -> "State":
         """The newest state that this one was donated to, or itself if it is still valid."""
@@ -208,7 +214,6 @@ class State(Displayed):
         if isinstance(content, Storage):
             if content.version != self._version:
                 raise RuntimeError(_DONATED)
-            content.follow_mode()
         elif content.has_views and content.origin.storage.version != content.origin.version:
             raise RuntimeError(_OVERWRITTEN)
         return content
@@ -216,15 +221,23 @@ class State(Displayed):
     def _origin(self) -> _Origin:
         if isinstance(content := self._valid(), _Loose):
             return content.origin
+        absorb(content)
         return _Origin(content.resolve().progress, content, content.version)
 
     def _tree(self, field: str, stored: Callable[[Storage], Any]) -> Any:
-        content = self._valid()
+        if isinstance(content := self._valid(), Storage):
+            absorb(content)
         tree = getattr(content.trees, field) if isinstance(content, _Loose) else stored(content)
         return None if tree is None else dict(tree)
 
     def _trees(self) -> Trees:
         return Trees(self.trainable, self.frozen, self.buffers, self.opt_state, self.ema)
+
+
+def _hand_out_buffers(storage: Storage) -> Tree:
+    if storage.static and storage.buffers is storage.static.buffers:  # A replay writes over those.
+        live.set_buffers(storage, foreach.clone(storage.buffers), storage.attributes)
+    return storage.hand_out_buffers()
 
 
 def _warn_of_schedules(origin: _Origin, step: int) -> None:
@@ -279,9 +292,9 @@ def opened(
         with connect().collective_call(call):  # The state may be stale on this rank alone.
             raise
     storage = storage_of(state) if opening is None else _storage_of(state)
-    with storage.collective_call(call, partial(opening or Storage.edits, storage)) as coordinator:
+    with storage.collective_call(call, partial(opening or edits_of, storage)) as coordinator:
         if opening is None:
-            storage.take_up(coordinator.openings)
+            take_up(storage, coordinator.openings)
         yield storage
 
 
@@ -304,24 +317,54 @@ def set_trainable(state: State, selector: Selector) -> State:
                 "A leaf that is frozen in train mode would miss its schedule-free average. Call "
                 "the optimizer's `eval()` first, and its `train()` afterwards."
             )
+        model.slots.note_flags()
         model.slots.paused.clear()
+        model.slots.thawed.clear()
         if names == storage.names:
             with coordinator.lockstep():
                 storage.advance(storage.resolve().progress, storage.buffers)
+                live.show(storage)
             return State(storage)
-        old, chosen = state._trees(), set(names)
-        leaves = old.frozen | old.trainable
-        trees = Trees(
-            {name: leaves[name] for name in names},
-            {name: leaf for name, leaf in leaves.items() if name not in chosen},
-            old.buffers,
-            {name: moments for name, moments in old.opt_state.items() if name in chosen},
-            old.ema and _only(old.ema, chosen),
-        )
-        successor = from_trees(storage, trees, storage.resolve().progress)
-        with coordinator.lockstep():
-            storage.retire(successor)
-    return State(successor)
+        return State(_retrained(state, names))
+
+
+def thawed_leaves(storage: Storage) -> list[str]:
+    """The frozen leaves whose `requires_grad` the user has turned on, and that would now train."""
+    slots, source = storage.model.slots, storage.config.torch_optimizer
+    if bind.is_bound(slots):
+        return []
+    slots.note_flags()
+    frozen = slots.thawed & storage.frozen.tree.keys() - slots.parts.keys()
+    return sorted(name for name in frozen if source is None or name in source.named)
+
+
+def thaw(state: State, thawed: Sequence[list[str]]) -> Storage:
+    """Make `state` one that also trains what the ranks have `thawed`. It stays valid."""
+    if any(each != thawed[0] for each in thawed):
+        raise ValueError("The ranks turned requires_grad on for different parameters.")
+    storage = storage_of(state)
+    chosen = {*storage.names, *thawed[0]}
+    with held():
+        successor = _retrained(state, [name for name in storage.model.leaves if name in chosen])
+        state._content, state._version = successor, successor.version
+    return successor
+
+
+def _retrained(state: State, names: list[str]) -> Storage:
+    storage, old, chosen = storage_of(state), state._trees(), set(names)
+    leaves = old.frozen | old.trainable
+    trees = Trees(
+        {name: leaves[name] for name in names},
+        {name: leaf for name, leaf in leaves.items() if name not in chosen},
+        old.buffers,
+        {name: moments for name, moments in old.opt_state.items() if name in chosen},
+        old.ema and _only(old.ema, chosen),
+    )
+    successor = from_trees(storage, trees, storage.resolve().progress)
+    with storage.coordinator.lockstep():
+        live.show(successor)
+        storage.retire(successor)
+    return successor
 
 
 def _only(tree: dict[str, Any], names: set[str]) -> dict[str, Any]:

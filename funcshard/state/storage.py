@@ -1,12 +1,12 @@
 """The one owner of the memory behind a `State`, which each step reuses."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property, reduce
-from itertools import accumulate, compress, pairwise
-from operator import attrgetter, getitem
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,38 +16,18 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.transport import TRANSPORTS
 from funcshard.distributed.units import FlatShard, Units
-from funcshard.module.slots import Tree, alias
-from funcshard.ops import foreach
+from funcshard.module.slots import Attributes, Tree, alias
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState, all_rules
-from funcshard.runtime.interrupts import held
-from funcshard.runtime.messages import digest, listing
 from funcshard.state.config import Config, ModelSpec
-from funcshard.state.edits import Edits, Key, PlainViews, describe, spread
+from funcshard.state.edits import Edits, Key, PlainViews, local_memory
 from funcshard.state.frozen import FrozenLeaves
 from funcshard.state.full_weights import FullWeights
+from funcshard.state.leaves import Leaves
 from funcshard.state.param_group import ParamGroup, group_leaves
-from funcshard.state.progress import Progress
-from funcshard.state.static import Static
+from funcshard.state.progress import Ledger, Outcome, Pending, Progress
 
-
-class Outcome(NamedTuple):
-    """What the host learns once the device has finished a step."""
-
-    progress: Progress
-    counts: np.ndarray
-    """How often each leaf has been updated."""
-    unused: tuple[str, ...]
-    """The leaves that the last update had no gradient for."""
-
-
-class Pending(NamedTuple):
-    """A step that is queued on the device."""
-
-    loss_scale: Tensor | None
-    """The next step's, which that needs before the host knows it."""
-    outcome: Callable[[], Outcome]
-    """Waits for the device."""
+logger = logging.getLogger("funcshard")
 
 
 class Storage:
@@ -56,7 +36,7 @@ class Storage:
     Args:
         names: The trainable leaves.
         frozen: Those of another storage, to share in place of new ones.
-        altered: The leaves whose values another `fs.init` would not bring back.
+        altered: The leaves whose values building the model again would not bring back.
     """
 
     def __init__(
@@ -73,15 +53,22 @@ class Storage:
         self.version = 0
         """Counts donations. A `State` is valid while it has the same number."""
         self.successor: Storage | None = None
-        self._switched = False
         self.bound_weights: str | None = None
+        self.is_continued = False
+        """Whether it has the weights that another state trained, and has not said so yet."""
+        self.leaves: Leaves | None = None
+        """As the module shows them, once it has. `moments` is the same for a torch optimizer."""
+        self.moments: Leaves | None = None
+        self.bindings: dict[str, Any] = {}
+        """Those that calls use again, by their role."""
+        self.static: Any = None
+        """The memory of captured steps, with their graphs."""
+        self.has_new_buffers = self.has_new_optimizer_state = self.has_imported = False
+        """What this rank has taken from the module or optimizer, and not yet told the others."""
         self._serial = self.coordinator.serial
-        self._altered = set(altered)
-        self._edits, self._plain_views = Edits(config.timeout, self._serial), PlainViews()
+        self.edits, self.plain_views = Edits(config.timeout, self._serial), PlainViews()
         self._trees: dict[str, Any] = {}
-        self._static: Static | None = None
         self._evaluations: dict[str, tuple[int, int]] = {}
-        self._set(Outcome(progress, np.zeros(len(names), dtype=np.int64), ()), {}, None)
 
         layouts = group_leaves(names, config, model, shard_group)
         rows = (b.width * each.key.master.itemsize for each in layouts for b in each.buckets)
@@ -90,6 +77,8 @@ class Storage:
         self.group_of = {name: group for group in self.groups for name in group.rules}
         self.number_of = {name: number for number, name in enumerate(self.group_of)}
         """A leaf's place in the arrays that have an item for each, such as the counts."""
+        self.ledger = Ledger(progress, list(self.group_of), altered)
+        self._set({}, None)
         rules = [rule for group in self.groups for rule in group.rules.values()]
         active = filter(set(rules).__contains__, dict.fromkeys(all_rules(config.optimizer)))
         numbers = {rule: number for number, rule in enumerate(active)}
@@ -104,6 +93,10 @@ class Storage:
             for name in bucket.pieces:
                 self.buckets_of[name].append(index)
 
+        shard_size = sum(group.layout.shard_size for group in self.groups)
+        self.overlaps = shard_size > 2 * (2 * config.bucket_size // shard_group.size)
+        """Whether buckets are reduced during backward. If not, the whole gradient takes no more
+        memory than those in transit would, and it goes in one round when backward ends."""
         self.full_weights = FullWeights(self.transport, self.groups, self.buckets_of)
 
         specs = {name: spec for name, spec in model.leaves.items() if name not in self.group_of}
@@ -134,9 +127,26 @@ class Storage:
 
         All ranks call this in lockstep. Up to here, an error has consumed nothing.
         """
-        self._set(self.resolve()._replace(progress=progress), buffers, pending)
-        self._altered.update(altered)
+        self.ledger.set(progress, pending)
+        self.ledger.edited.update(altered)
+        self._set(buffers, pending)
+        self.shard_group.world.reads.forget()
         self.version += 1
+        self.is_continued = False
+
+    def say_if_continued(self) -> None:
+        if self.is_continued and self.shard_group.world.rank == 0:
+            logger.warning(
+                "This state goes on from the weights that an earlier one trained in the same "
+                "model. To start over, build the model again, or copy it before training."
+            )
+        self.is_continued = False
+
+    def set_buffers(self, buffers: Tree, attributes: Attributes) -> None:
+        """Between steps. The `State`s of this storage stay valid."""
+        if attributes != self.attributes:
+            self.ledger.set(replace(self.resolve().progress, attributes=attributes))
+        self.buffers, self.attributes, self._buffer_edits = buffers, attributes, None
 
     def write(self, values: Tree, weights: str = "params") -> None:
         """Give full leaves the `values` that the model wrote. All ranks do this in lockstep."""
@@ -147,12 +157,19 @@ class Storage:
             if weights != "params":
                 group.shard(name, group.averages[weights]).copy_(rows)
                 continue
-            group.full_weights[name].copy_(value)
-            if not group.own_master:
+            if group.is_full:
+                group.full_weights[name].copy_(value)
+            if not (group.own_master and group.is_full):
                 group.shard(name, group.master).copy_(rows)
-        if frozen := {name: value for name, value in values.items() if name not in self.group_of}:
+        frozen = {name: value for name, value in values.items() if name not in self.group_of}
+        for name in frozen.keys() & self.flat_shards.keys():
+            layout = self.flat_shards[name].layout
+            rows = frozen.pop(name)[layout.rows(layout.leaves[name])]
+            local_memory(self.frozen.tree[name]).data.copy_(rows)
+        if frozen:
             self.frozen = self.frozen.replaced(frozen)
-        self._altered.update(values)
+        self.ledger.edited.update(values)
+        self.shard_group.world.reads.forget()
         self.transport.fence()  # Or a peer's update could land before these copies.
 
     def retire(self, successor: "Storage") -> None:
@@ -162,15 +179,12 @@ class Storage:
             delattr(self, name)
         self.successor = successor
 
-    def _set(self, outcome: Outcome, buffers: Tree, pending: Pending | None) -> None:
-        self._outcome, self.buffers, self._pending = outcome, buffers, pending
-        progress = outcome.progress
+    def _set(self, buffers: Tree, pending: Pending | None) -> None:
+        self.buffers, progress = buffers, self.ledger.queued
         self.seed, self.step, self.attributes = progress.seed, progress.step, progress.attributes
         self.schedules = progress.schedules
         self.learned: dict[str, str] = {}
         """The schedules of the calls since then. The next update makes them the state's."""
-        self.unapplied: list[dict[Storage, Tree]] = []
-        """What the model wrote to weights in the first and the last `value_and_grad`."""
         self._buffer_edits: Edits | None = None
         self.loss_scale = pending.loss_scale if pending else None
         if pending is None and progress.loss_scale is not None:
@@ -179,16 +193,11 @@ class Storage:
 
     def resolve(self) -> Outcome:
         """The outcome of the last step. This waits for the device if that step still runs."""
-        if self._pending is not None:  # Cut short by Ctrl-C, this can simply run again.
-            progress, self._outcome.counts[:], unused = self._pending.outcome()
-            self._outcome = Outcome(progress, self._outcome.counts, unused)
-            self._pending = None
-        return self._outcome
+        return self.ledger.resolve()
 
     def altered(self) -> set[str]:
-        """The leaves that another `fs.init` would not bring back."""
-        updated = compress(self.number_of, self.resolve().counts)
-        return self._altered.union(updated, self.frozen.edited)
+        """The leaves that building the model again would not bring back."""
+        return self.ledger.altered() | self.frozen.edited
 
     @property
     def coordinator(self) -> Coordinator:
@@ -209,30 +218,6 @@ class Storage:
             yield
         finally:
             self.bound_weights = outer
-
-    def static_memory(self) -> Static:
-        if self._static is None or not self._static.fits(self.buffers, self.frozen):
-            self._static = Static(self.buffers, self.loss_scale, self.frozen)
-        return self._static
-
-    def fill_static_memory(self) -> Static:
-        """Call this before a replay."""
-        self.full_weights.wait()
-        (static := self.static_memory()).fill(self.buffers, self.loss_scale)
-        if self._buffer_edits is None:  # Nobody holds the buffers, so the next call need not copy.
-            self.buffers = static.buffers
-        return static
-
-    @contextmanager
-    def on_static_memory(self) -> Iterator[None]:
-        """For the block that records a graph."""
-        static = self.fill_static_memory()
-        own = self.buffers, self.loss_scale
-        self.buffers, self.loss_scale = static.buffers, static.loss_scale
-        try:
-            yield
-        finally:
-            self.buffers, self.loss_scale = own
 
     def count_evaluation(self, weights: str) -> int:
         """How many evaluations of `weights` there have been since the last step, with this one."""
@@ -271,8 +256,6 @@ class Storage:
         return self.frozen.tree
 
     def hand_out_buffers(self) -> Tree:
-        if self._static and self.buffers is self._static.buffers:  # A replay writes over those.
-            self.buffers = foreach.clone(self.buffers)
         edits = self._buffer_edits = self._buffer_edits or Edits(self.config.timeout)
         edits.watch({("buffers", name): buffer for name, buffer in self.buffers.items()})
         return self.buffers
@@ -289,107 +272,51 @@ class Storage:
         group = self.group_of[name]
         shard, shape = group.shard(name, buffer), group.layout.leaves[name].shape
         if self.shard_group.mesh is None:
-            return self._plain_views.expose(key, shard)
-        return self._edits.expose(key, group.master_group, shard, shape)
+            return self.plain_views.expose(key, shard)
+        return self.edits.expose(key, group.master_group, shard, shape)
 
     @torch.inference_mode(False)
     def _leaf_state(self, name: str) -> LeafState:
         def replicated(entry: str, tensor: Tensor) -> Tensor:
             key = "opt_state", name, entry
             if self.shard_group.mesh is None:
-                return self._plain_views.expose(key, tensor)
-            self._edits.watch({key: (view := alias(tensor))})
+                return self.plain_views.expose(key, tensor)
+            self.edits.watch({key: (view := alias(tensor))})
             return view
 
-        group, count = self.group_of[name], self._outcome.counts[self.number_of[name], ...]
+        group, count = self.group_of[name], self.resolve().counts[self.number_of[name], ...]
         state = {"step": replicated("step", torch.from_numpy(count))}
         for entry, flat in group.moments.items():
             state[entry] = self._view(("opt_state", name, entry), name, flat)
         return state | {entry: replicated(entry, t) for entry, t in group.extras[name].items()}
 
-    def mode_differs(self) -> bool:
-        source = self.config.torch_optimizer
-        return source is not None and source.mode_differs(self._outcome.progress.group_state)
-
-    def follow_mode(self) -> None:
-        """Do to this rank's masters what a schedule-free optimizer's `eval` or `train` asks for.
-
-        Like an edit, it reaches the weights and the other ranks at the next call.
-        """
-        source = self.config.torch_optimizer
-        if source is None or self.bound_weights or not self.mode_differs():
-            return
-        progress, counts, _ = self.resolve()
-        self.full_weights.wait()
-        leaves = (
-            (g.rules[n], g.shard(n, g.master), {k: g.shard(n, t) for k, t in g.moments.items()})
-            for n, g in compress(self.group_of.items(), counts)
-        )
-        with held():
-            progress = replace(
-                progress, group_state=source.switch_mode(progress.group_state, leaves)
-            )
-            self._outcome, self._switched = self._outcome._replace(progress=progress), True
-
-    def edited(self) -> bool:
-        """Whether this rank may have changed a leaf of `state.trainable` in place."""
-        keys = self._plain_views.handed_out or self._edits.found()
-        return self._switched or any(key[0] == "trainable" for key in keys)
-
-    def edits(self) -> str:
-        """What this rank tells the others of its edits. It is empty if there are none."""
-        found = self._found()
-        return (
-            digest(sorted(found.items()))
-            if found or self._switched or self._plain_views.handed_out
-            else ""
-        )
+    def touch(self, key: Key) -> None:
+        """A leaf has changed on this rank, and the next call must make all ranks follow."""
+        self.edits.touch(key)
 
     def _trackers(self) -> list[Edits]:
-        return [each for each in (self._edits, self.frozen.edits, self._buffer_edits) if each]
+        return [each for each in (self.edits, self.frozen.edits, self._buffer_edits) if each]
 
-    def _found(self) -> dict[Key, int]:
+    def found_edits(self) -> dict[Key, int]:
         return {key: count for each in self._trackers() for key, count in each.found().items()}
 
-    def take_up(self, edits: Sequence[str]) -> None:
-        """Make all ranks' copies and weights follow the leaves. `edits` has each rank's."""
-        if not any(edits):
-            return
-        self.full_weights.wait()
-        found, alone = [self._found()], self.shard_group.mesh is None
-        if group_state := self._outcome.progress.group_state:
-            message = "Call the optimizer's `eval` and `train` on all ranks, or on none."
-            self.coordinator.agree(group_state[0].get("train_mode"), message)
-        if len(set(edits)) > 1:
-            everyone = self.coordinator.exchange(list(found[0].items()))
-            found = [{tuple(key): count for key, count in items} for items in everyone]
-        keys, uneven = sorted({key for each in found for key in each}), []
-        with self.coordinator.lockstep():
-            if alone:
-                self._trees.clear()
-                keys += self._plain_views.write_back()
-            else:
-                uneven = spread(self.shard_group, {key: self._leaf(key) for key in keys}, found)
-            self._altered.update(key[1] for key in keys if key[0] == "trainable")
-            self.frozen.edited.update(key[1] for key in keys if key[0] == "frozen")
-            changed = self.edited() or any(key[0] in ("trainable", "frozen") for key in keys)
-            if changed or group_state:  # Only some ranks may have switched modes, and back.
-                self.refresh()
-            self._switched = False
-            for tracker in self._trackers():
-                tracker.clear()
-            self._plain_views.release()
-        if uneven:
-            raise ValueError(
-                f"Some ranks edited {listing(map(describe, uneven), 3)} in place, and others did "
-                "not, or less often. An edit changes only its rank's rows, so the state now holds "
-                "a part of it. Make the same edits on every rank, none under `if fs.rank() == 0`."
-            )
+    def write_back_plain_views(self) -> list[Key]:
+        self._trees.clear()
+        return self.plain_views.write_back()
 
-    def _leaf(self, key: Key) -> Tensor:
-        field, *path = key
-        name = {"trainable": "masters", "frozen": "frozen.tree"}.get(field, field)
-        return reduce(getitem, path, attrgetter(name)(self))
+    def note_altered(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.ledger.edited.add(name)
+            if name in self.frozen.tree:
+                self.frozen.edited.add(name)
+                self.bindings.clear()  # One may hold a cast of it.
+
+    def clear_edits(self) -> None:
+        for tracker in self._trackers():
+            tracker.clear()
+        self.plain_views.release()
+        self.shard_group.world.reads.forget()
+        self.shard_group.world.reads.writes = 0
 
     def refresh(self) -> None:
         """Make every rank's weights follow the masters."""

@@ -1,24 +1,29 @@
-"""What passes between a `torch.optim.Optimizer` and a storage, apart from the update."""
+"""A torch optimizer's `state`: showing a storage's in it, and importing what the user puts there."""
 
-import logging
-from collections.abc import Collection
-from weakref import WeakSet
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcshard.distributed.world import rank
+from funcshard.distributed.reads import Readable
+from funcshard.module.live import Window
 from funcshard.module.select import Selector
-from funcshard.module.slots import Slots
-from funcshard.optim.classes import as_tensors, flatten
+from funcshard.module.slots import Slots, Tree
+from funcshard.optim.classes import as_tensors, flatten, unflatten
 from funcshard.optim.rule import Optimizer
 from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.messages import listing
+from funcshard.state.leaves import Leaves, Place, on_own_storage
+from funcshard.state.progress import Ledger
 from funcshard.state.storage import Storage
 
-logger = logging.getLogger("funcshard")
+UNEQUAL = "The ranks' optimizers hold different states. Load or reset the same on all."
 
-_imported: WeakSet[torch.optim.Optimizer] = WeakSet()
+_Entries = dict[Tensor, dict[str, Any]]
 
 
 def as_rules(
@@ -36,40 +41,187 @@ def held_by(
     """As in plain PyTorch, a parameter that the optimizer does not have stays as it is."""
     if source is None:
         return names
-    held = {name for group in source.params for name in group}
-    if selector is not None and (absent := [name for name in names if name not in held]):
+    if selector is not None and (absent := [name for name in names if name not in source.named]):
         raise ValueError(
             f"These leaves cannot train, since the optimizer does not have them: {listing(absent)}."
         )
-    return [name for name in names if name in held]
+    return [name for name in names if name in source.named]
+
+
+class ShownState(MutableMapping):
+    """An optimizer's `state`. It is filled when it is first used after a step, which has to wait."""
+
+    def __init__(self, moments: Leaves, fill: Callable[[], _Entries]) -> None:
+        self.moments, self._fill = moments, fill
+        self._entries: _Entries | None = None
+        self._as_filled: Any = None
+
+    @property
+    def entries(self) -> _Entries:
+        if self._entries is None:
+            self._entries = defaultdict(dict, self._fill())
+            self._as_filled = self._facts()
+        return self._entries
+
+    def _facts(self) -> list:
+        """The values themselves are kept, so that no other can take their ids."""
+        return [
+            (id(param), key, float(value) if key == "step" else id(value), [_Kept(value)])
+            for param, entry in self.entries.items()
+            for key, value in entry.items()
+        ]
+
+    def is_changed(self) -> bool:
+        """Apart from writes to its tensors, which reach the moments by themselves."""
+        return self._entries is not None and self._facts() != self._as_filled
+
+    def reset(self) -> None:
+        self._entries = None
+
+    def __getitem__(self, param: Tensor) -> dict[str, Any]:
+        return self.entries[param]
+
+    def __contains__(self, param: object) -> bool:
+        return param in self.entries
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        return self.entries.get(param, default)
+
+    def __setitem__(self, param: Tensor, entry: dict[str, Any]) -> None:
+        self.entries[param] = entry
+
+    def __delitem__(self, param: Tensor) -> None:
+        del self.entries[param]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return repr(self.entries)
+
+    def __reduce__(self) -> tuple:
+        return defaultdict, (dict,), None, None, iter(self.entries.items())
+
+
+class _Kept:
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _Entry(NamedTuple):
+    param: Tensor
+    number: int
+    moments: list[str]
+    extras: Tree
+    template: Any
+    """The state that the optimizer's own class would keep, on the meta device."""
+
+
+def show_optimizer_state(storage: Storage) -> None:
+    """All ranks call this in lockstep."""
+    if (source := storage.config.torch_optimizer) is None:
+        return
+    if storage.moments is None:
+        storage.moments = _moments_of(storage, source)
+    shown = source.optimizer.state
+    if isinstance(shown, ShownState) and shown.moments is storage.moments:
+        shown.reset()
+        return
+    entries = {
+        name: _Entry(
+            source.named[name],
+            storage.number_of[name],
+            list(group.moments),
+            group.extras[name],
+            source.template(group.rules[name], group.states[name], group.template(name)),
+        )
+        for name, group in storage.group_of.items()
+    }
+    fill = partial(_entries, entries, storage.moments, storage.ledger, source.strides())
+    source.take_over(ShownState(storage.moments, fill))
+    if group_state := storage.ledger.queued.group_state:
+        source.show(group_state)
+
+
+def _moments_of(storage: Storage, source: TorchOptimizer) -> Leaves:
+    places = {}
+    for group in storage.groups:
+        for entry, flat in group.moments.items():
+            shards = Readable(storage.shard_group, group.layout, flat, False)
+            for name, leaf in group.layout.leaves.items():
+                # Schedule-free's `eval` mixes the weights with a moment of the same dtype.
+                dtype = storage.model.parameters.dtypes[name] if source.has_modes else flat.dtype
+                template = torch.empty(leaf.shape, dtype=dtype, device="meta")
+                local = None if group.is_split else on_own_storage(group.shard(name, flat))
+                places[f"{name}/{entry}"] = Place(
+                    name, template, local, shards if group.is_split else None
+                )
+    return Leaves(places, storage.shard_group, storage.config.timeout)
+
+
+def _entries(
+    entries: dict[str, _Entry], moments: Leaves, ledger: Ledger, strides: dict[str, dict[str, int]]
+) -> _Entries:
+    counts, filled = ledger.resolve().counts, {}
+    for name, (param, number, keys, extras, template) in entries.items():
+        if counts[number] and template:
+            flat = {key: Window(moments, f"{name}/{key}").tensor() for key in keys} | extras
+            for key, stride in strides.get(name, {}).items():
+                flat[key] = flat[key].view(-1)[::stride]
+            filled[param] = unflatten(template, flat, int(counts[number]))
+    return filled
+
+
+def note_edits(storage: Storage) -> None:
+    """Import a state that the user has loaded or changed. Each rank keeps its own rows of it."""
+    if (source := storage.config.torch_optimizer) is None or storage.moments is None:
+        return
+    shown = source.optimizer.state
+    is_ours = isinstance(shown, ShownState) and shown.moments is storage.moments
+    if not isinstance(shown, ShownState) or (is_ours and shown.is_changed()):
+        import_state(storage, source)
+        show_optimizer_state(storage)
+        storage.has_imported = storage.has_new_optimizer_state = True
+    elif is_ours and source.mode_differs(storage.ledger.queued.group_state):
+        progress = storage.resolve().progress
+        mode = {"train_mode": source.groups[0]["train_mode"]}
+        group_state = tuple(kept | mode for kept in progress.group_state)
+        storage.ledger.set(replace(progress, group_state=group_state))
+        storage.has_new_optimizer_state = True
 
 
 def import_state(storage: Storage, source: TorchOptimizer) -> None:
-    """Go on from what the optimizer holds, if it has stepped or was loaded before `fs.init`."""
-    params = {name: param for group in source.params for name, param in group.items()}
-    counts = storage.resolve().counts
+    """Go on from what the optimizer holds. Nothing is changed unless all of it fits."""
+    progress, counts, _ = storage.resolve()
+    copies, new_counts, strides = [], counts.copy(), source.strides()
     for name, group in storage.group_of.items():
-        state = source.optimizer.state.get(params[name], {})
+        state, number = source.optimizer.state.get(source.named[name], {}), storage.number_of[name]
         given = as_tensors(flatten(state))
-        count = int(state.get("step", 1)) if any(v is not None for v in state.values()) else 0
-        if not count and (not given or type(source.optimizer) is torch.optim.Adagrad):
-            continue  # Adagrad's constructor makes what its first step would.
-        _check_keys(name, given or state, [*group.moments, *group.extras[name]])
-        leaf = group.layout.leaves[name]
-        for key, buffer in group.moments.items():
-            rows = _shaped(name, key, given[key], leaf.shape)[group.layout.rows(leaf)]
-            group.shard(name, buffer).copy_(rows)
-        for key, tensor in group.extras[name].items():
-            tensor.copy_(_shaped(name, key, given[key], tensor.shape))
-        counts[storage.number_of[name]] = count
-    storage.coordinator.agree(
-        counts.tolist(), "The ranks' optimizers hold different states. Load the same on all."
-    )
-    if source.optimizer in _imported and not counts.any() and rank() == 0:
-        logger.warning("An earlier fs.init took this optimizer's state, so this one starts afresh.")
-    if counts.any():
-        _imported.add(source.optimizer)
-    source.take_over()
+        has_stepped = any(value is not None for value in state.values())
+        new_counts[number] = int(state.get("step", counts[number] or 1)) if has_stepped else 0
+        leaf, targets = group.layout.leaves[name], group.extras[name]
+        rows = {key: group.shard(name, buffer) for key, buffer in group.moments.items()}
+        # Adagrad's constructor makes what its first step would.
+        if not new_counts[number] and (not given or type(source.optimizer) is torch.optim.Adagrad):
+            copies += [(t, t.new_zeros(())) for t in (rows | targets).values() if counts[number]]
+            continue
+        _check_keys(name, given or state, [*rows, *targets])
+        for key, target in rows.items():
+            full = _shaped(name, key, given[key], leaf.shape, strides.get(name, {}).get(key, 1))
+            copies.append((target, full[group.layout.rows(leaf)]))
+        copies += [(t, _shaped(name, key, given[key], t.shape)) for key, t in targets.items()]
+    with torch.no_grad():
+        for target, value in copies:
+            target.copy_(value)
+    counts[:] = new_counts
+    storage.ledger.set(replace(progress, group_state=source.first_group_state()))
+    storage.shard_group.world.reads.note_write()
 
 
 def _check_keys(name: str, given: Collection[str], wanted: Collection[str]) -> None:
@@ -80,11 +232,14 @@ def _check_keys(name: str, given: Collection[str], wanted: Collection[str]) -> N
         )
 
 
-def _shaped(name: str, key: str, value: Tensor, shape: torch.Size) -> Tensor:
-    """Prodigy keeps some state flat, and a leaf of zeros as one number."""
-    if value.ndim and value.numel() != shape.numel():
+def _shaped(name: str, key: str, value: Tensor, shape: torch.Size, stride: int = 1) -> Tensor:
+    """Prodigy keeps some state flat, for every `stride`-th element, and zeros as one number."""
+    value = value.detach()
+    if value.ndim and value.numel() != -(-shape.numel() // stride):
         raise ValueError(
             f"The optimizer's {key!r} of {name} has the shape {tuple(value.shape)}, where "
             f"funcshard keeps {tuple(shape)}. Give fs.init a new optimizer."
         )
-    return value.detach().reshape(shape) if value.ndim else value.detach().expand(shape)
+    if value.ndim and stride > 1:
+        return value.repeat_interleave(stride)[: shape.numel()].view(shape)
+    return value.reshape(shape) if value.ndim else value.expand(shape)

@@ -13,6 +13,7 @@ from funcshard.state.config import Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
+from funcshard.state.take_up import edits_of, take_up
 
 
 class Trees(NamedTuple):
@@ -37,7 +38,7 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         names = [name for name in model.leaves if name in trees.trainable]
         retired = origin.successor is not None
         if not retired:
-            origin.take_up(coordinator.exchange(origin.edits()))
+            take_up(origin, coordinator.exchange(edits_of(origin)))
         old = {} if retired else origin.frozen.tree
         shared = {name for name, leaf in trees.frozen.items() if old.get(name) is leaf}
         same = all(coordinator.exchange(len(shared) == len(old) == len(trees.frozen) > 0))

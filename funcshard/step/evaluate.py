@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from typing import Any, TypeVar
 
 import optree
@@ -16,19 +16,19 @@ from funcshard.distributed.shard_group import full_copy, is_distributed
 from funcshard.distributed.views import identity_of
 from funcshard.distributed.world import connect
 from funcshard.module.precision import autocast
-from funcshard.runtime.interrupts import guarded, held
+from funcshard.runtime.interrupts import deliver, guarded
 from funcshard.runtime.messages import check_choice, check_flag, digest
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
-from funcshard.step.bind import Weights, unsharded
+from funcshard.state.take_up import needs_take_up
 from funcshard.step.call import calling
 from funcshard.step.inputs import Inputs, LossFn, Opener, check_unchanged
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.microbatches import Loop
-from funcshard.step.patience import for_an_evaluation
 from funcshard.step.totals import Outputs, Totals, sum_over_ranks
-from funcshard.step.writes import agree_on_writes, changed_values, refuse
+from funcshard.step.weights import Role, Weights, bound
+from funcshard.step.writes import changed_values, has_written, keep_writes, refuse, write
 
 T = TypeVar("T")
 
@@ -58,30 +58,35 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
     `weights` is `"params"`, `"ema"`, or the name of one of several averages.
     One rank alone may bind the live weights, below `shard="params"`. Sharded weights need all
     ranks to enter the block, though each may then run whatever it likes, or nothing. Buffer writes
-    are dropped, and the module gets its own tensors and modes back on exit.
+    are dropped, and on exit the module has the weights and modes that it had before.
     """
+    with bound_for_the_user(state, weights) as leaves:
+        storage = leaves.storage
+        with leaves.evaluating(), autocast(storage.config.precision, storage.shard_group.device):
+            yield storage.model.slots.model
+
+
+@contextmanager
+def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iterator[Weights]:
+    """The block is the user's own code, in which a rank needs the others only for sharded weights."""
     storage = storage_of(state)
-    slots, device = storage.model.slots, storage.shard_group.device
     check_weights(storage, weights)
     with guarded(), ExitStack() as stack:
-        if weights != "params" or storage.flat_shards or storage.edited():
-            stack.enter_context(opened(state, f"bind of {weights}"))
+        call = stack.enter_context(ExitStack())
+        if weights != "params" or storage.flat_shards or needs_take_up(storage):
+            call.enter_context(opened(state, f"bind of {weights}"))
         check_unchanged(storage)
-        leaves = stack.enter_context(unsharded(storage, weights))
+        leaves = stack.enter_context(bound(storage, weights, role=role))
         if not storage.flat_shards:
-            stack.close()  # The weights are full now, so this rank needs the others no longer.
-        cast = autocast(storage.config.precision, device)
-        # The block may well compare the bound weights with the module's own parameters.
-        views = storage.model.own_copies.unreadable(storage.group_of, parameters=False)
-        with storage.binding(weights), leaves.watching(), leaves.evaluating(), cast, views:
-            yield slots.model
-        if storage.mode_differs():
-            raise RuntimeError("Call the optimizer's `eval()` or `train()` outside fs.bind.")
-        if values := changed_values(leaves)[0]:
+            call.close()
+        with storage.binding(weights):
+            deliver()
+            yield leaves
+        if values := changed_values(leaves):
             if storage.shard_group.world.size > 1:
-                refuse(list(values), "the other ranks cannot follow a write in fs.bind")
-            with held():
-                storage.write(values, weights)
+                refuse(values, "the other ranks cannot follow a write in fs.bind")
+            with storage.collective_call("a write in fs.bind"):
+                write(storage, values, weights)
 
 
 def eval_step(
@@ -108,7 +113,7 @@ def eval_step(
         if capture and weights != "params" and storages[0].config.offload:
             raise ValueError("capture=True cannot read an average that offload keeps on the host.")
 
-    open_call, name = Opener(loss_fn, check), f"an evaluation of {weights}"
+    open_call, name = Opener(loss_fn, check, trains=False), f"an evaluation of {weights}"
     capturer = Capturer(open_call)
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
@@ -153,26 +158,30 @@ class _Evaluation:
     def run(self, inputs: Inputs) -> Totals:
         self._begin(inputs)
         storage, coordinator, weights = inputs.storage, inputs.storage.coordinator, self._weights
-        outputs, numbers = Outputs(), count(self.first)
+        outputs, channel = Outputs(), storage.shard_group.world.channel
         storage.full_weights.wait()
-
-        def run(part: Any, examples: int) -> None:
-            with call.microbatch(next(numbers), storage.attributes, self._salt):
-                outputs.append(call.run(part, examples, call.weights[0].buffers)[1])
-
-        with calling(self._loss_fn, inputs.arguments, weights) as call:
+        with calling(inputs.arguments, weights) as call:
             if weights != "params":  # A rank may have had no memory for the average's cast.
                 coordinator.exchange()
             # It sums no gradient, so its schedule need not wait for an update.
             known = {**storage.schedules, **storage.learned}
             loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
-            with loop.following(), for_an_evaluation(storage), ExitStack() as stack:
+            collectives = channel and channel.collectives()
+            with loop.following(), ExitStack() as stack:
                 for each in call.weights:
                     stack.enter_context(each.evaluating())
-                loop.run(run, lambda: None)
-            coordinator.exchange()  # A module's `train` may have needed its weights.
-        # What forward writes to the average, or to the frozen leaves with it, is dropped.
-        _keep_writes(storage, call.weights[weights != "params" :])
+                for number, part in enumerate(loop.over(inputs.split.parts, list), self.first):
+                    # It may cover a whole loader, so handlers run meanwhile. Not if the loss has
+                    # collectives: another rank may be in the next one, and would hear nothing.
+                    deliver(between_microbatches=(channel and channel.collectives()) == collectives)
+                    with inputs.guard(), call.microbatch((number, self._salt), None):
+                        outputs.append(call.loss(self._loss_fn, *part)[1])
+            if weights != "params":  # What forward writes beside an average is dropped.
+                call.weights[0].drop_writes()
+            wrote = coordinator.exchange([has_written(each) for each in call.weights])
+            for each, *flags in zip(call.weights, *wrote, strict=True):
+                if any(flags):
+                    keep_writes(each)
         return sum_over_ranks(storage, outputs)
 
     def record(self, inputs: Inputs) -> Replay:
@@ -188,14 +197,6 @@ class _Evaluation:
         graph.run(storage, rekey)
         storage.coordinator.exchange()  # On a CPU, a rank may have failed in it.
         return graph.totals(storage)
-
-
-def _keep_writes(storage: Storage, bound: list[Weights]) -> None:
-    if any(storage.coordinator.exchange(any(each.log.written() for each in bound))):
-        writes = agree_on_writes(bound)
-        with storage.coordinator.lockstep():
-            for each, values in writes.items():
-                each.write(values)
 
 
 def check_weights(storage: Storage, weights: str) -> None:

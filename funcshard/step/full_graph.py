@@ -5,40 +5,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcshard.module.autodiff import leaves_behind
+from funcshard.data.batch import to_device
 from funcshard.module.compiler import Compiler
+from funcshard.module.graph import leaves_behind
+from funcshard.module.kept import release_cached_tensors
 from funcshard.module.precision import autocast
 from funcshard.module.slots import Tree
 from funcshard.runtime import capturing
 from funcshard.runtime.interrupts import interruptible
+from funcshard.step.accumulate import Sink
 from funcshard.step.call import Call
-from funcshard.step.loss import LossOutput, as_output, unpack
+from funcshard.step.grad import Forward
+from funcshard.step.inputs import LossFn
+from funcshard.step.loss import as_output, unpack
 
 
 class FullGraph:
     def __init__(self, compiler: Compiler) -> None:
         self._compiled = compiler.compile(_grad_and_value, fullgraph=True)
 
-    def __call__(
-        self, call: Call, batch: Any, examples: int, buffers: Tree
-    ) -> tuple[LossOutput, Tree]:
-        """The microbatch's numbers, and the scaled gradients of the leaves that it used."""
-        storage, slots = call.storage, call.storage.model.slots
-        batch = call.prepare(batch, buffers)
-        weights = {name: slots.read(name) for name in storage.names}
+    def __call__(self, call: Call, loss_fn: LossFn, batch: Any, examples: int) -> Forward:
+        storage, slots, binding = call.storage, call.storage.model.slots, call.weights[0].binding
         device, scale = storage.shard_group.device, storage.loss_scale
-        with torch.enable_grad():
-            results = interruptible(self._compiled, call, weights, batch, scale)
-        grads, used, scalars, buffers, replaced = results
-        slots.put({name: buffer for name, buffer in buffers.items() if name not in replaced})
-        slots.assign({name: buffers[name] for name in replaced})
+        storage.full_weights.wait()  # It reads all the weights at once.
+        weights = {name: binding.leaves[name] for name in binding.trainable}
+        batch, paused = to_device(batch, device), frozenset(slots.paused)
+        try:
+            with torch.enable_grad():
+                arguments = call, loss_fn, weights, paused, batch, scale
+                grads, used, scalars, buffers, replaced = interruptible(self._compiled, *arguments)
+        finally:
+            slots.assign({name: binding.tensors[name] for name in weights})
+            release_cached_tensors([each.model.slots for each in call.arguments.storages])
+        storage.model.buffers.put(buffers)
+        slots.assign({name: buffers[name].detach() for name in replaced})
         with capturing.reading():
             flags = used.tolist()
         grads = {name: grads[name] for name, flag in zip(grads, flags, strict=True) if flag}
-        return as_output(scalars, examples, device), grads
+
+        def pull_back(cotangent: Tensor, sink: Sink) -> None:
+            while grads:
+                sink(*grads.popitem())
+
+        return scalars["loss"], as_output(scalars, examples, device), pull_back
 
 
-def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor | None) -> tuple:
+def _grad_and_value(
+    call: Call,
+    loss_fn: LossFn,
+    weights: Tree,
+    paused: frozenset[str],
+    batch: Any,
+    scale: Tensor | None,
+) -> tuple:
     """Dynamo traces this. Whatever is bound inside the transform is unbound there too."""
     args, kwargs, storages = call.arguments
     own, precision = storages[0].model.slots, storages[0].config.precision
@@ -52,10 +71,10 @@ def _grad_and_value(call: Call, weights: Tree, batch: Any, scale: Tensor | None)
             slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
         # Dynamo thinks that the tracers themselves need no gradient, and would skip the backward
         # of a custom `autograd.Function` that is given one. It knows better of their views.
-        own.assign({name: tracer.view_as(tracer) for name, tracer in tracers.items()})
+        own.assign({n: t.detach() if n in paused else t.view_as(t) for n, t in tracers.items()})
         copies = own.buffers()
         with autocast(precision, device):
-            scalars = unpack(call.loss_fn(own.model, batch, *args, **kwargs))
+            scalars = unpack(loss_fn(own.model, batch, *args, **kwargs))
         after = own.buffers()
         replaced.extend([name for name in after if after[name] is not copies[name]])
         own.assign(weights)

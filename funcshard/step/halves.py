@@ -1,6 +1,5 @@
 """The two halves of a step, for users who edit gradients or compute their own."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -8,27 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from funcshard.data.batch import Splitter
-from funcshard.distributed.views import Base, base_of
+from funcshard.distributed.views import Base
 from funcshard.module.slots import Tree, alias
-from funcshard.runtime.device import upload
-from funcshard.runtime.messages import digest, listing
+from funcshard.runtime.messages import listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.edits import sharded
+from funcshard.state.param_group import ParamGroup
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
-from funcshard.step.agreement import check_ranks_agree
+from funcshard.step.accumulate import Accumulator
 from funcshard.step.attributes import attributes_of, hand_out
-from funcshard.step.buffers import announce_buffers, next_buffers
-from funcshard.step.gradients import Differentiator, check_can_step
-from funcshard.step.inputs import LossFn, Opener
-from funcshard.step.loss import LossOutput
+from funcshard.step.engine import Engine
+from funcshard.step.inputs import LossFn, Opener, check_can_step
 from funcshard.step.metrics import Metrics, deferred_metrics
-from funcshard.step.optimizers import GroupOptimizer
-from funcshard.step.reduce import Reducer
-from funcshard.step.reduced import differentiate_and_reduce
-from funcshard.step.totals import announce_columns, sum_over_ranks
-from funcshard.step.update import check_clip_norm, clip, update_and_average, wait_for_rates
-from funcshard.step.writes import Writes, refuse
+from funcshard.step.train import gradient
+from funcshard.step.update import Reduced, check_clip_norm
 
 
 def value_and_grad(
@@ -47,34 +40,17 @@ def value_and_grad(
         return partial(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
-    splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
-    open_call = Opener(loss_fn, differentiate.check)
+    splitter, engine = Splitter(microbatches), Engine(loss_fn, autodiff, compile)
+    open_call = Opener(loss_fn, engine.check)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
         with open_call(state, "value_and_grad", partial(splitter, batch), args, kwargs) as inputs:
-            storage = inputs.storage
-            gradients, totals, new, writes, _, engine = differentiate_and_reduce(
-                differentiate, None, inputs
-            )
-            buffers = hand_out(storage, *new)
-            if writes:
-                storage.unapplied = [*storage.unapplied[:1], writes]
-            shards = {}
-            for group in storage.groups:
-                shard = gradients.shards.pop(group).to(group.key.master)
-                shards[group] = shard.mul_(totals.scalars.factor).to(group.master_group.device)
-            metrics = deferred_metrics(totals, wait_for_rates(storage), engine)
-            # A weight on the device may be 0. The keys of `grads` depend on it, so the host waits.
-            if totals.usage_is_final:
-                used = totals.usage.sum(axis=0)
-                unused = {name for name in storage.names if not used[storage.number_of[name]]}
-            else:
-                unused = set(metrics.unused)
-            groups = {name: storage.group_of[name] for name in storage.names if name not in unused}
-            grads = {name: _gradient(storage, name, shards[g]) for name, g in groups.items()}
-        return (metrics, buffers), grads
+            accumulator, reduced = gradient(engine, inputs)
+            metrics = deferred_metrics(reduced.totals, accumulator.rates, reduced.engine)
+            buffers = hand_out(inputs.storage, *reduced.buffers)
+            return (metrics, buffers), gradient_tree(inputs.storage, reduced)
 
     return filtered(function)
 
@@ -95,60 +71,38 @@ def apply_gradients(
     with opened(state, "apply_gradients") as storage:
         check_can_step(storage)
         check_clip_norm(clip_norm)
-        given, shard_group = _checked(storage, grads, buffers), storage.shard_group
-        shards = {n: s for n, g in given.items() if (s := shard_group.shard_of(g)) is not None}
-        output = LossOutput(math.nan, 1 / shard_group.world.size, {}, set(given))
-        reducer = Reducer(storage, 1, loss_scale=None, in_master_dtype=True)
-        with reducer.serving():
-            reducer.begin(output.weight)
-            for name, group in storage.group_of.items():
-                if name in given and name not in shards:
-                    grad = upload(given[name].detach(), shard_group.device)
-                    reducer.add(name, grad.to(group.key.master))
-            reducer.end()
-            rates, unapplied = wait_for_rates(storage), _unapplied(storage)
-            settings = rates.settings(clip_norm)
-            settings |= {f"the gradient of {name}": "sharded" for name in sorted(shards)}
-            attributes = storage.attributes if buffers is None else attributes_of(storage, buffers)
-            buffers = buffers or storage.buffers
-            mine = [
-                sum(base.writes for base in map(base_of, given.values()) if base),
-                announce_columns(storage, [output], has_data=bool(given)),
-                announce_buffers(storage, (buffers, attributes)),
-                digest(settings),
-            ]
-            edits, columns, forms, digests = zip(*storage.coordinator.exchange(mine), strict=True)
-        if len(set(edits)) > 1:
-            raise ValueError(
-                "Some ranks edited the gradients in place, and others did not, or less often. An "
-                "edit changes only its rank's rows, so make the same edits on every rank."
-            )
-        check_ranks_agree(storage.coordinator, settings, digests)
-        gradients = reducer.finish(shards)
-        totals = clip(sum_over_ranks(storage, [output], gradients, columns), clip_norm)
-        new = next_buffers(storage, totals, buffers, forms)
-        update_and_average(storage, GroupOptimizer(), gradients, totals, rates, new, unapplied)
-        return State(storage), deferred_metrics(totals, rates)
+        given = _checked(storage, grads, buffers)
+        accumulator = Accumulator(storage, 1, has_gradients=True)
+        if buffers is not None:
+            accumulator.buffers = buffers or storage.buffers, attributes_of(storage, buffers)
+        accumulator.given(given)
+        metrics = accumulator.step(clip_norm)
+        return State(storage), metrics
 
 
-def _unapplied(storage: Storage) -> Writes:
-    """What the model wrote to its weights in `value_and_grad`, which may change nothing."""
-    first, *later = storage.unapplied or [{}]
-    if later:
-        names = [name for values in first.values() for name in values]
-        storage.unapplied = []
-        refuse(names, "it did so in more than one value_and_grad since the last update")
-    return first
+def gradient_tree(storage: Storage, reduced: Reduced, on_device: bool = False) -> Tree:
+    """The used leaves' gradients, unscaled. They are with the masters, unless `on_device`."""
+    totals, shards = reduced.totals, {}
+    for group in storage.groups:
+        shard = reduced.gradients.shards.pop(group).to(group.key.master).mul_(totals.scalars.factor)
+        shards[group] = shard if on_device else shard.to(group.master_group.device)
+    # A weight on the device may be 0. The keys depend on it, so then the host waits.
+    used = totals.usage.sum(axis=0) if totals.usage_is_final else totals.download.result().used
+    groups = {name: storage.group_of[name] for name in storage.names}
+    return {
+        name: _gradient(storage, group, name, shards[group])
+        for name, group in groups.items()
+        if used[storage.number_of[name]]
+    }
 
 
-def _gradient(storage: Storage, name: str, flat: Tensor) -> Tensor:
-    group = storage.group_of[name]
+def _gradient(storage: Storage, group: ParamGroup, name: str, flat: Tensor) -> Tensor:
     shard, shape = alias(group.shard(name, flat)), group.layout.leaves[name].shape
-    if group.master_group.mesh is None:
+    ranks = group.master_group if flat.device == group.master.device else storage.shard_group
+    if ranks.mesh is None:
         return shard
-    label, timeout = f"gradient of {name}", storage.config.timeout
-    origin = storage.coordinator.serial
-    return sharded(Base(group.master_group, shard, shape, bool(shape), label, origin, timeout))
+    label, origin = f"gradient of {name}", storage.coordinator.serial
+    return sharded(Base(ranks, shard, shape, bool(shape), label, origin, storage.config.timeout))
 
 
 def _checked(storage: Storage, grads: Mapping[str, Tensor | None], buffers: Tree | None) -> Tree:

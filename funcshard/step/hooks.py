@@ -4,32 +4,53 @@ A hook may clamp or normalise, so it cannot run on each microbatch's part or on 
 Every rank gathers the reduced gradients of a group that has hooks, runs them, and keeps its rows.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import compress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from funcshard import ops
-from funcshard.module.lazy import Lazy
 from funcshard.module.slots import Hooks
-from funcshard.module.watched import bound_class, unwatched
+from funcshard.module.tracked import unwatched
+from funcshard.runtime.messages import digest, listing
 from funcshard.runtime.randomness import seeded
 from funcshard.state.storage import Storage
-from funcshard.step.bind import Weights, full_leaves, unsharded
 from funcshard.step.loss import LossOutput
 from funcshard.step.reduce import Gradients, is_counted
 from funcshard.step.totals import Totals, sum_over_ranks
+from funcshard.step.weights import bound, full_leaves
+from funcshard.step.writes import has_written, keep_writes
 
 
-def hooks_to_run(storage: Storage) -> dict[str, Hooks]:
-    slots = storage.model.slots
-    hooks = slots.hooks(slots.parameters())
+def of_trainable(storage: Storage) -> dict[str, Hooks]:
+    hooks = storage.model.slots.hooks()
     return {name: each for name, each in hooks.items() if name in storage.group_of}
 
 
-def run_hooks(
+def announce(storage: Storage) -> str:
+    counts = _counts(of_trainable(storage))
+    return digest(counts) if counts else ""
+
+
+def agreed(storage: Storage, announced: Sequence[str]) -> dict[str, Hooks]:
+    hooks = of_trainable(storage) if any(announced) else {}
+    if len(set(announced)) > 1:
+        counts = storage.coordinator.exchange(_counts(hooks))
+        names = dict.fromkeys(name for each in counts for name in each)
+        odd = [n for n in names if any(each.get(n) != counts[0].get(n) for each in counts)]
+        raise ValueError(
+            f"The ranks have different gradient hooks on {listing(odd)}. Each rank runs them on "
+            "the whole gradient, so register them on every rank, even one that only logs."
+        )
+    return hooks
+
+
+def _counts(hooks: dict[str, Hooks]) -> dict[str, list[int]]:
+    return {name: list(map(len, hooks[name])) for name in sorted(hooks)}
+
+
+def run(
     storage: Storage,
     hooks: dict[str, Hooks],
     outputs: Sequence[LossOutput],
@@ -37,20 +58,22 @@ def run_hooks(
     totals: Totals,
 ) -> tuple[Gradients, Totals]:
     """The gradients after their hooks, and the totals with the new norm."""
-    factor = totals.scalars.factor
+    factor, shards = totals.scalars.factor, gradients.shards
     reached = set(compress(storage.number_of, totals.usage.sum(axis=0)))
-    own, shards = storage.model.slots.parameters(), gradients.shards
     same_draws = seeded(storage.shard_group.device, storage.seed, storage.step)
-    with unsharded(storage) as weights, weights.reading(), same_draws, torch.no_grad():
-        for group in storage.groups:
-            shards[group] = shard = shards[group].to(group.key.master).mul_(factor)
-            names = [n for n in group.rules if n in hooks and n in reached]
-            full = full_leaves(storage, group, shard) if names else {}
-            for name in names:
-                with _standing_in(weights, name, own[name], shard.dtype) as param:
-                    grad = _hooked(name, hooks[name], param, full[name].clone())
-                leaf = group.layout.leaves[name]
-                group.layout.shard(leaf, shard).copy_(grad[group.layout.rows(leaf)])
+    with bound(storage, meet=False) as weights:
+        with weights.microbatch(), same_draws, torch.no_grad():
+            for group in storage.groups:
+                shards[group] = shard = shards[group].to(group.key.master).mul_(factor)
+                names = [n for n in group.rules if n in hooks and n in reached]
+                full = full_leaves(storage, group, shard) if names else {}
+                for name in names:
+                    own = storage.model.slots.own[name]
+                    grad = _hooked(name, hooks[name], own, full[name].clone())
+                    leaf = group.layout.leaves[name]
+                    group.layout.shard(leaf, shard).copy_(grad[group.layout.rows(leaf)])
+        if any(storage.coordinator.exchange(has_written(weights))):
+            keep_writes(weights)
 
     replicas = storage.shard_group.replicas
     counted = shards if replicas is None or replicas.index == 0 else {}
@@ -66,10 +89,15 @@ def _hooked(name: str, hooks: Hooks, param: Tensor, grad: Tensor) -> Tensor:
     before, after = hooks
     for hook in list(before.values()):
         grad = _checked(name, grad, grad if (result := hook(grad)) is None else result)
-    for hook in list(after.values()):
-        param.grad = grad
-        hook(param)
-        grad = _checked(name, grad, param.grad)
+    earlier = param.grad
+    try:
+        for hook in list(after.values()):
+            with unwatched():
+                param.grad = grad.to(param.dtype)
+            hook(param)
+            grad = _checked(name, grad, param.grad)
+    finally:
+        param.grad = earlier
     return grad
 
 
@@ -81,23 +109,3 @@ def _checked(name: str, old: Tensor, new: Tensor | None) -> Tensor:
             f"{found}. To step or drop gradients yourself, use fs.value_and_grad."
         )
     return new
-
-
-@contextmanager
-def _standing_in(weights: Weights, name: str, own: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """The module's own parameter with the state's values, since hooks often close over it."""
-    slots, leaf = weights.storage.model.slots, weights.trainable[name]
-    values = (leaf.fetch() if isinstance(leaf, Lazy) else leaf).to(dtype)
-    param = nn.Parameter(values) if own.is_meta else own
-    with unwatched():
-        before = param.data, param.grad, type(param)
-        param.grad, param.data = None, values
-    param.__class__ = bound_class(slots.classes[name], type(param))
-    slots.assign({name: param})
-    try:
-        yield param
-    finally:
-        param.__class__ = before[2]
-        param.grad = None
-        param.data, param.grad = before[:2]
-        slots.assign({name: weights.log.bound[name]})

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from funcshard.data.batch import Split, to_device
 from funcshard.distributed.world import rank
+from funcshard.module import bind
 from funcshard.module.changes import ADVICE
-from funcshard.module.watched import watchers
 from funcshard.runtime import stages
 from funcshard.runtime.messages import digest
-from funcshard.state.state import State, opened, storage_of
+from funcshard.state.state import State, opened, storage_of, thaw, thawed_leaves
 from funcshard.state.storage import Storage
+from funcshard.state.take_up import edits_of, take_up
 
 logger = logging.getLogger("funcshard")
 
@@ -54,8 +55,10 @@ class Inputs(NamedTuple):
 class Opener:
     """Opens the calls of one loss function. `check` may refuse their states."""
 
-    def __init__(self, loss_fn: LossFn, check: Callable[[list[Storage]], object]) -> None:
-        self._check = check
+    def __init__(
+        self, loss_fn: LossFn, check: Callable[[list[Storage]], object], *, trains: bool = True
+    ) -> None:
+        self._check, self._trains = check, trains
         # A resumed run finds its schedule again by this name. A clash costs only time.
         function = getattr(loss_fn, "func", loss_fn)
         self._name = getattr(function, "__name__", type(function).__name__)[:40]
@@ -75,22 +78,29 @@ class Opener:
 
         def opening(storage: Storage) -> list[Any]:
             arguments = _resolve_arguments(storage, args, kwargs)
-            self._check(arguments.storages)
+            if not (thawed := thawed_leaves(storage) if self._trains else []):
+                self._check(arguments.storages)
             split = split_batch()
             prepared[:] = [(arguments, split)]
             parts = split.parts if isinstance(split.parts, list) else [(None, 1)]
             examples = int(parts[0][1]) if parts else 0
-            edits = [each.edits() for each in arguments.storages]
+            edits = [edits_of(each) for each in arguments.storages]
             schedules = digest((storage.schedules, storage.learned))
-            return [edits, self._name, schedules, examples, offer(arguments, split)]
+            offered = None if thawed else offer(arguments, split)
+            return [edits, self._name, schedules, examples, offered, thawed]
 
         with opened(state, call, opening) as storage:
             [(arguments, split)] = prepared
-            edits, names, digests, sizes, offers = zip(*storage.coordinator.openings, strict=True)
+            openings = storage.coordinator.openings
+            edits, names, digests, sizes, offers, thawed = zip(*openings, strict=True)
             if len(set(map(len, edits))) > 1:
                 raise ValueError("Every rank must pass the same States as extra arguments.")
             for each, *flags in zip(arguments.storages, *edits, strict=True):
-                each.take_up(flags)
+                take_up(each, flags)
+            if any(thawed):
+                arguments.storages[0] = storage = thaw(state, thawed)
+                self._check(arguments.storages)
+                offers = tuple(storage.coordinator.exchange(offer(arguments, split)))
             name = names[0] if len(set(digests)) == 1 else None
             yield Inputs(storage, arguments, split, name, max(*sizes, 1), any(sizes), offers)
 
@@ -123,9 +133,23 @@ def _resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments
     return Arguments(*resolved, [storage, *others])
 
 
+def check_can_step(storage: Storage) -> None:
+    if not storage.names:
+        raise ValueError(
+            "This state has nothing trainable, so it cannot be stepped. Choose leaves with "
+            "fs.init(..., trainable=...) or fs.set_trainable."
+        )
+    if storage.bound_weights:
+        raise RuntimeError(
+            "This state is inside fs.bind, which holds its module in eval mode. "
+            "Step it after the `with` block."
+        )
+
+
 def check_unchanged(storage: Storage) -> None:
     """While some call has weights bound, the module cannot be compared with what it was."""
-    if not watchers and (changes := storage.model.changes.check()) and rank() == 0:
+    is_bound = bind.is_bound(storage.model.slots)
+    if not is_bound and (changes := storage.model.changes.check()) and rank() == 0:
         logger.warning("Since fs.init, %s. %s", "; ".join(changes), ADVICE)
 
 

@@ -2,27 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from funcshard.capture.operators import COPIES, aten, pass_on, storages_in, tensors_in, values_read
+from funcshard.distributed.job.channel import Channel
 from funcshard.runtime import device as devices
 
 
 class Observer(TorchDispatchMode):
     """On a CPU, every tensor is taken to be on the GPU that the step would have."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, channel: Channel | None) -> None:
         super().__init__()
-        self.host_reads = self.peak = 0
+        self.collectives = self.host_reads = self.peak = 0
         """The peak is that of the bytes that were allocated while it watched."""
-        self._device, self._live = device, 0
+        self._device, self._channel, self._live = device, channel, 0
         self._last_read: Callable[[], Tensor | None] = lambda: None
 
     @classmethod
@@ -31,20 +31,21 @@ class Observer(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            download = devices.download
-            stack.enter_context(mock.patch.object(devices, "download", self._late(download)))
-            # On a CPU these call no operator.
-            for name in ("cpu", "tolist", "numpy") if self._device.type == "cpu" else ():
-                stack.enter_context(mock.patch.object(Tensor, name, self._counted(name)))
-            with self:
+        devices.on_download.append(self._late)
+        try:
+            with _Reads(self) if self._device.type == "cpu" else nullcontext(), self:
                 yield
+        finally:
+            devices.on_download.remove(self._late)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         if (handled := pass_on(op, types, args, kwargs := kwargs or {})) is not None:
             return handled[0]
+        is_round = self._channel is not None and self._channel.waits_for == "round"
+        communicates = op.namespace in ("c10d", "_c10d_functional") and "wait" not in op.name()
+        self.collectives += communicates and not is_round
         result = op(*args, **kwargs)
         inputs, outputs = self._on_device((args, kwargs)), self._on_device(result)
         if inputs and _waits(op, args, kwargs, result):
@@ -65,23 +66,29 @@ class Observer(TorchDispatchMode):
         self.host_reads += self._last_read() is not tensor
         self._last_read = lambda: None
 
-    def _counted(self, name: str) -> Callable[..., Any]:
-        method = getattr(Tensor, name)
+    def note_call(self, function: Any, args: tuple) -> None:
+        if function in (Tensor.cpu, Tensor.tolist, Tensor.numpy):
+            self._note_read(args[0])
+        if function is Tensor.cpu:  # What is then done with the copy is no further wait.
+            self._last_read = weakref.ref(args[0])
 
-        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._note_read(tensor)
-            if name == "cpu":  # What is then done with the copy is no further wait.
-                self._last_read = weakref.ref(tensor)
-            return method(tensor, *args, **kwargs)
+    def _late(self, event: devices.Event) -> Any:
+        return _Unfinished(event, self)
 
-        return read
 
-    def _late(self, download: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-        def start(tensor: Tensor) -> tuple[np.ndarray, "_Unfinished"]:
-            array, event = download(tensor)
-            return array, _Unfinished(event, self)
+class _Reads(TorchFunctionMode):
+    """On a CPU, a tensor can be read with no operator."""
 
-        return start
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            self._observer.note_call(function, args)
+        return function(*args, **kwargs or {})
 
 
 class _Unfinished:

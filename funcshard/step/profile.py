@@ -1,7 +1,6 @@
 """`fs.profile`: what one warm step costs this rank."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ from funcshard.display.tables import format_bytes, format_ranks
 from funcshard.runtime import device as devices
 from funcshard.runtime import stages
 from funcshard.runtime.tracebacks import filtered
+from funcshard.state import live
 from funcshard.state.plan import bytes_between_steps
 from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage
-from funcshard.step.collectives import watching_collectives
 
 _BLUE = "#3b8edb"
 
@@ -105,27 +104,25 @@ def profile(
 
     def run() -> None:
         nonlocal clone
-        result = step(clone, batch, *args, **kwargs)
+        with live.unfollowed(storage):
+            result = step(clone, batch, *args, **kwargs)
         returned = result[0] if isinstance(result, tuple) and result else result
         clone = returned if isinstance(returned, State) else clone.latest()
 
     run()
     with _timed(device) as (seconds, host_seconds), devices.peak_memory(device) as allocated:
         run()
-    observer, calls = Observer(device), Counter[str]()
+    observer = Observer(device, world.channel)
     rounds, traffic = world.rounds, world.traffic.copy()
 
-    def count() -> None:
-        calls[world.channel.waits_for or "" if world.channel else ""] += 1
-
-    with observer.watching(), watching_collectives(count):
+    with observer.watching():
         run()
     traffic = world.traffic - traffic
     return Profile(
         world_size=world.size,
         rehearsed=world.is_rehearsal,
         rounds=world.rounds - rounds,
-        collectives=calls.total() - calls["round"],
+        collectives=observer.collectives,
         barriers=traffic["barriers"],
         host_reads=observer.host_reads,
         bytes_sent=traffic["sent"],

@@ -59,14 +59,9 @@ class Reducer:
         self.size = len(storage.buckets) if self._ranks > 1 else 0
         self._streams = storage.shard_group.streams
         self._limit = 2 * storage.config.bucket_size // self._ranks
-        shard_size = sum(group.layout.shard_size for group in storage.groups)
-        self.overlaps = shard_size > 2 * self._limit and not in_master_dtype
-        """If not, the gradient takes no more memory than the buckets in transit would. It then
-        waits until backward ends, and goes in one round."""
+        self._overlaps = storage.overlaps and not in_master_dtype
 
         self._weights: list[Scalar] = []
-        self._dispatched = False
-        """Whether a gradient of this microbatch has stopped waiting."""
         self._waiting: dict[int, Tree] = {}
         self._widths: dict[int, int] = {}
         """How many elements of each rank's row are waiting, by bucket."""
@@ -90,7 +85,6 @@ class Reducer:
 
     def begin(self, weight: Scalar) -> None:
         self._weights.append(weight)
-        self._dispatched = False
 
     def add(self, name: str, grad: Tensor) -> None:
         if grad.requires_grad or not (grad.layout is torch.strided and grad.is_contiguous()):
@@ -107,9 +101,9 @@ class Reducer:
             if len(waiting) == len(pieces):
                 due.append(index)
         # A bucket with an unused leaf never fills up. It goes when it holds too much memory.
-        if self.overlaps and not due and sum(self._widths.values()) > self._limit:
+        if self._overlaps and not due and sum(self._widths.values()) > self._limit:
             due.append(max(self._widths, key=self._widths.__getitem__))
-        if self.overlaps and due:
+        if self._overlaps and due:
             self._dispatch(due)
 
     def flush(self) -> None:
@@ -118,12 +112,9 @@ class Reducer:
         if self._shortage:
             raise self._shortage
 
-    def retract(self) -> bool:
-        """Forget the microbatch that was begun last, unless it is too late for that."""
-        if not self._dispatched:
-            self._weights.pop()
-            self._waiting, self._widths = {}, {}
-        return not self._dispatched
+    def expect_last(self) -> None:
+        """The next microbatch is this rank's last."""
+        self._microbatches = len(self._weights) + 1
 
     def end(self) -> None:
         """This rank has no more microbatches. From here on, it needs no more memory."""
@@ -165,7 +156,6 @@ class Reducer:
 
     def _dispatch(self, indices: list[int]) -> None:
         """Deal with buckets that have all the gradients that they will get for now."""
-        self._dispatched = True
         if self._ranks > 1 and not self._is_deferred():
             self._storage.coordinator.request([("reduce", index) for index in indices])
             return
@@ -245,7 +235,6 @@ class Reducer:
 
     def _contribution(self, index: int) -> _Contribution:
         (group, bucket), grads = self._storage.buckets[index], self._take(index)
-        self._dispatched = True
         if index not in self._local_sums:
             header = HEADER // self._dtype(group).itemsize
             return copy_in(group.layout, bucket, grads, header), self._weights[-1]

@@ -1,7 +1,7 @@
 """`fs.train_step`."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
 from funcshard.capture.capturer import Capturer, Program
@@ -9,13 +9,53 @@ from funcshard.capture.replay import TrainReplay
 from funcshard.data.batch import Splitter
 from funcshard.runtime.messages import check_flag
 from funcshard.runtime.tracebacks import filtered
-from funcshard.state.state import State, opened
-from funcshard.step.gradients import Differentiator
+from funcshard.state.state import State
+from funcshard.step.accumulate import Accumulator
+from funcshard.step.engine import Engine
 from funcshard.step.inputs import Inputs, LossFn, Opener
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
-from funcshard.step.reduced import differentiate_and_reduce
-from funcshard.step.update import check_clip_norm, update_and_average, wait_for_rates
+from funcshard.step.refusal import Refusal
+from funcshard.step.totals import check_reaches_leaves
+from funcshard.step.update import Reduced, check_clip_norm, clip
+
+
+def _step(
+    engine: Engine, optimizer: GroupOptimizer, clip_norm: float | None, inputs: Inputs
+) -> tuple[State, Metrics]:
+    """One step. The host only queues it, and the device decides whether it is skipped."""
+    accumulator, reduced = gradient(engine, inputs, clip_norm)
+    reduced = clip(reduced, clip_norm)
+    metrics = accumulator.update(reduced, optimizer)  # The rule and the EMA, in one pass.
+    return State(inputs.storage), metrics
+
+
+def gradient(
+    engine: Engine, inputs: Inputs, clip_norm: Any = ..., refusal: str | None = None
+) -> tuple[Accumulator, Reduced]:
+    """The gradient of the trainable tree on the whole batch, in shards. It changes no state."""
+    accumulator = Accumulator(inputs.storage, inputs.split.size, clip_norm)
+    accumulator.engine, vjp, compiler = engine.choose(
+        inputs, refusal
+    )  # `torch.func.vjp`, where it can be.
+    if (accumulator.engine, engine.autodiff) == ("func", "auto"):
+        accumulator.refusal = Refusal()
+
+    with accumulator.bound(inputs, compiler) as call:
+        for batch, examples in accumulator.split(inputs.split.parts):
+            with accumulator.microbatch():
+                loss, output, pull_back = vjp(call, engine.loss_fn, batch, examples)
+                engine.check_first_loss(inputs.storage, loss)
+                accumulator.backward(loss, output, pull_back)  # Reduces each bucket as it fills.
+
+    if accumulator.refusal and (reason := accumulator.refusal.reason):
+        del accumulator
+        return gradient(engine, inputs, clip_norm, reason)
+    if refusal:  # Autograd has accepted the step, so the error was not the user's own.
+        engine.give_up_func(refusal)
+    reduced = accumulator.reduce()
+    check_reaches_leaves(inputs.storage, reduced.totals)
+    return accumulator, reduced
 
 
 class TrainStep(Protocol):
@@ -58,7 +98,7 @@ def train_step(
         clip_norm: The largest global gradient norm.
         donate: Reuse the memory of `state`, which is then stale. Otherwise step a clone.
         autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
-            first, and if that refuses, repeats the microbatch with the second and stays with it.
+            first, and if that refuses, repeats the step with the second and stays with it.
         compile: Compile forward and backward as one `torch.func` graph, or, on the autograd
             engine, block by block. An element-wise rule becomes one loop.
         capture: Replay the step as CUDA graphs. As under `jax.jit`, the Python of `loss_fn` then
@@ -83,22 +123,12 @@ def train_step(
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
         return partial(train_step, clip_norm=clip_norm, donate=donate, capture=capture, **options)
-    splitter, differentiate = Splitter(microbatches), Differentiator(loss_fn, autodiff, compile)
-    open_call, optimizer = Opener(loss_fn, differentiate.check), GroupOptimizer(compile)
-    reduce = partial(differentiate_and_reduce, differentiate, clip_norm)
+    splitter, engine = Splitter(microbatches), Engine(loss_fn, autodiff, compile)
+    open_call, optimizer = Opener(loss_fn, engine.check), GroupOptimizer(compile)
+    run = partial(_step, engine, optimizer, clip_norm)
 
-    def run(inputs: Inputs) -> tuple[State, Metrics]:
-        # Schedules count updates, so the host has to learn whether the step before was skipped.
-        # It waits for that only once backward is queued.
-        storage, rates = inputs.storage, cache(partial(wait_for_rates, inputs.storage))
-        reduced = reduce(inputs, lambda: rates().settings(clip_norm))
-        gradients, totals, buffers, writes, schedule, engine = reduced
-
-        # The commit point. From here on, the state that was passed in is stale.
-        update_and_average(
-            storage, optimizer, gradients, totals, rates(), buffers, writes, schedule
-        )
-        return State(storage), deferred_metrics(totals, rates(), engine)
+    def reduce(inputs: Inputs) -> Reduced:
+        return clip(gradient(engine, inputs)[1], clip_norm)
 
     def replay(inputs: Inputs, graphs: TrainReplay) -> tuple[State, Metrics]:
         totals, rates = graphs.step(inputs.storage, clip_norm)
@@ -110,8 +140,7 @@ def train_step(
     @wraps(loss_fn, updated=())
     def step(state: State, batch: Any, *args: Any, **kwargs: Any) -> tuple[State, Metrics]:
         if not donate:
-            with opened(state, "a training step"):
-                state = state.clone()
+            state = state.clone()
         if capture:
             return captured(state, "a captured step", partial(splitter, batch), args, kwargs)
         with open_call(state, "a training step", partial(splitter, batch), args, kwargs) as inputs:

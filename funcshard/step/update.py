@@ -22,20 +22,30 @@ from funcshard.runtime import stages
 from funcshard.runtime.interrupts import guard_new_handlers, held
 from funcshard.runtime.messages import listing
 from funcshard.runtime.randomness import seeded
+from funcshard.state import live
 from funcshard.state.param_group import ParamGroup
-from funcshard.state.progress import Progress
-from funcshard.state.storage import Outcome, Pending, Storage
+from funcshard.state.progress import Outcome, Pending, Progress
+from funcshard.state.storage import Storage
 from funcshard.step import group_state
-from funcshard.step.buffers import Buffers
 from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
 from funcshard.step.totals import Download, Totals
-from funcshard.step.writes import Writes
+from funcshard.step.weights import Buffers
 
 logger = logging.getLogger("funcshard")
 
 MAX_FAILURES = 20
 """The non-finite step that would make this many in a row raises."""
+
+
+class Reduced(NamedTuple):
+    """A step up to its commit point."""
+
+    gradients: Gradients
+    totals: Totals
+    buffers: Buffers
+    schedule: str
+    engine: str | None
 
 
 class Rates(NamedTuple):
@@ -85,12 +95,13 @@ def check_clip_norm(clip_norm: float | None) -> None:
         raise ValueError(f"clip_norm must be a positive number, or None, not {clip_norm!r}.")
 
 
-def clip(totals: Totals, clip_norm: float | None) -> Totals:
+def clip(reduced: Reduced, clip_norm: float | None) -> Reduced:
     """As `clip_grad_norm_`. Only the factor changes, which the update applies as it reads."""
     if clip_norm is None:
-        return totals
+        return reduced
+    totals = reduced.totals
     factor = totals.scalars.factor * (clip_norm / (totals.grad_norm + 1e-6)).clamp(max=1)
-    return replace(totals, scalars=totals.scalars._replace(factor=factor))
+    return reduced._replace(totals=replace(totals, scalars=totals.scalars._replace(factor=factor)))
 
 
 Apply = Callable[[Tensor], list[Exception]]
@@ -98,23 +109,15 @@ Apply = Callable[[Tensor], list[Exception]]
 
 
 def update_and_average(
-    storage: Storage,
-    optimizer: GroupOptimizer,
-    gradients: Gradients,
-    totals: Totals,
-    rates: Rates,
-    buffers: Buffers,
-    writes: Writes,
-    schedule: str = "",
+    storage: Storage, optimizer: GroupOptimizer, reduced: Reduced, rates: Rates
 ) -> None:
     """Commit the step, and queue its update, which the device may skip. Frees the gradients.
 
-    All ranks call this in lockstep. The new weights are gathered in the order of the `schedule`.
+    All ranks call this in lockstep. The new weights are gathered in the order of the schedule.
     """
+    gradients, totals, buffers, schedule, _ = reduced
 
     def apply(table: Tensor) -> list[Exception]:
-        for written, values in writes.items():
-            written.write(values)
         settings = ops.Settings.of(table, storage.groups[0].master.device)
         return update_groups(storage, optimizer, gradients.shards, totals, settings, schedule)
 
@@ -139,9 +142,9 @@ def commit(
     if progress.group_state and (source := storage.config.torch_optimizer):
         numbers, kept = group_state.advance(storage, source, gradients, totals)
         rates, applied = rates._replace(numbers=numbers), replace(applied, group_state=kept)
-        source.show(kept)
     pending = _pending(storage, progress, applied, totals)
     table = table_of(storage, totals.usage, rates)
+    storage.say_if_continued()
     guard_new_handlers()
     with held():
         # If one rank has failed since the last round, the counts show that it missed the update.
@@ -150,6 +153,9 @@ def commit(
         storage.advance(progress, tensors, pending)
         with torch.no_grad():
             errors = apply(table)
+        live.show(storage)
+        if storage.config.torch_optimizer and storage.model.follows:
+            storage.config.torch_optimizer.show(applied.group_state)
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
         storage.resolve()
     if errors and totals.download.result().applied:

@@ -1,79 +1,84 @@
-"""Whether a state can keep what a call wrote to its weights. If it cannot, the call is refused.
+"""Giving a state what a call wrote to its weights, as DDP would keep it, or refusing the call.
 
 A model that writes to no weight never gets here. One that does makes the host wait for the
-device, unless it writes to one process's own masters in a single microbatch.
+device, unless it writes to one process's own masters.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from funcshard.capture import guard
 from funcshard.module.slots import Tree
-from funcshard.module.writes import Write
-from funcshard.runtime.capturing import is_recording
+from funcshard.runtime import capturing
+from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import listing
+from funcshard.state import live
 from funcshard.state.storage import Storage
-from funcshard.step.bind import Weights
+from funcshard.step.weights import Weights
 
-Writes = dict[Storage, Tree]
-"""New values for full leaves, which are the same on all ranks."""
-
+_ROUNDED = "forward has only a 16-bit copy of it, unless fs.Precision's keep_fp32 names it"
 _CHUNK = 1 << 21
 """How many words a checksum takes at a time, since it widens each to 8 bytes."""
 
 
-def agree_on_writes(bound: Sequence[Weights]) -> Writes:
-    """All ranks call this together, once any of them has written to a weight."""
-    writes = {}
-    for weights in bound:
-        storage = weights.storage
-        if is_recording() and (written := weights.log.written()):
-            guard.refuse(f"writes to the weights {listing(written, 3)}. Edit them between steps")
-        values, checksums = changed_values(weights)
-        everyone = storage.coordinator.exchange(checksums)
-        names = dict.fromkeys(name for theirs in everyone for name in theirs)
-        if odd := [name for name in names if len({theirs.get(name) for theirs in everyone}) > 1]:
+def has_written(weights: Weights) -> bool:
+    return bool(weights.binding.written or weights.binding.problems)
+
+
+def keep_writes(weights: Weights) -> None:
+    """All ranks call this together while the weights are bound, once any `has_written`."""
+    storage, binding = weights.storage, weights.binding
+    coordinator = storage.coordinator
+    if capturing.is_recording() and binding.written:
+        names = listing(sorted(binding.written), 3)
+        capturing.refuse(f"writes to the weights {names}. Edit them between steps")
+    everyone = coordinator.exchange(list(changed_values(weights)))
+    values = {name: binding.value(name) for names in everyone for name in names}
+    if values and storage.shard_group.world.size > 1:
+        checksums = coordinator.exchange(torch.stack([*map(_checksum, values.values())]).tolist())
+        if odd := [n for n, *each in zip(values, *checksums, strict=True) if len(set(each)) > 1]:
             refuse(odd, "the ranks wrote different values, or not all of them wrote")
-        if values:
-            writes[storage] = values
-    return writes
+    if values:
+        with coordinator.lockstep():
+            write(storage, values)
 
 
-def changed_values(weights: Weights) -> tuple[Tree, dict[str, int]]:
-    """What this rank wrote, and the checksums of that if there are other ranks to compare with."""
-    storage, log = weights.storage, weights.log
-    for name, problem in log.problems.items():
+def write(storage: Storage, values: Tree, weights: str = "params") -> None:
+    frozen = storage.frozen
+    with held():
+        storage.write(values, weights)
+        if storage.frozen is not frozen:
+            live.show_again(storage)
+
+
+def changed_values(weights: Weights) -> Tree:
+    """What this rank wrote, without what is as it was."""
+    storage, binding = weights.storage, weights.binding
+    for name, problem in binding.problems.items():
         refuse([name], problem)
-    writes = log.writes
-    if not writes:
-        return {}, {}
-    if storage.shard_group.world.size == 1 and all(
-        write.repeated is None and name in storage.group_of and not _is_rounded(storage, name)
-        for name, write in writes.items()
-    ):
-        return {name: write.after for name, write in writes.items()}, {}
-
-    facts = dict(zip(writes, torch.stack(list(map(_facts, writes.values()))).tolist(), strict=True))
-    changed = [name for name, (differs, _, _) in facts.items() if differs]
-    if names := [name for name in changed if name in storage.flat_shards]:
-        refuse(names, "at shard='params' no rank holds all of a weight")
-    if names := [name for name in changed if _is_rounded(storage, name)]:
-        refuse(
-            names, "forward has only a 16-bit copy of it, unless fs.Precision's keep_fp32 names it"
-        )
-    if names := [name for name in changed if facts[name][1]]:
-        refuse(names, "each microbatch changed it again, which one pass over the batch would not")
-    return {name: writes[name].after for name in changed}, {n: facts[n][2] for n in changed}
+    values = {name: binding.value(name) for name in sorted(binding.written)}
+    alone = storage.shard_group.world.size == 1
+    doubtful = {
+        name: differs
+        for name, value in values.items()
+        if not (alone and name in storage.group_of and not _is_rounded(storage, name))
+        and (differs := _differs(weights, name, value)) is not None
+    }
+    flags = torch.stack(list(doubtful.values())).tolist() if doubtful else []
+    for name, flag in zip(doubtful, flags, strict=True):
+        if not flag:
+            del values[name]
+    if rounded := [name for name in values if _is_rounded(storage, name)]:
+        refuse(rounded, _ROUNDED)
+    return values
 
 
-def refuse(names: list[str], reason: str) -> NoReturn:
+def refuse(names: Collection[str], reason: str) -> NoReturn:
     raise ValueError(
         f"The model wrote to {listing(names)}, and the state cannot keep that: {reason}. Make what "
-        "`forward` updates a buffer, or edit weights between steps, as in "
-        "`state.trainable[name].clamp_(0, 1)`."
+        "`forward` updates a buffer, or write to weights between steps."
     )
 
 
@@ -82,12 +87,22 @@ def _is_rounded(storage: Storage, name: str) -> bool:
     return group is not None and group.key.compute != group.key.master
 
 
-def _facts(write: Write) -> Tensor:
-    """Whether the leaf changed, whether it did so again and again, and its checksum."""
-    before, after, repeated = write
-    differs = ((after != before) & ((after == after) | (before == before))).any()
-    again = differs & (repeated if repeated is not None else False)
-    return torch.stack([differs, again, _checksum(after)])
+def _differs(weights: Weights, name: str, after: Tensor) -> Tensor | None:
+    """`None` if the old values are gone."""
+    storage, binding = weights.storage, weights.binding
+    if (before := binding.before(name)) is None:
+        if not _is_rounded(storage, name):
+            return None
+        group = storage.group_of[name]
+        before = group.shard(name, group.master).to(after)
+        after = after[group.layout.rows(group.layout.leaves[name])]
+    elif not binding.trainable and binding.count(name) > 1 and before.is_floating_point():
+        # An adapter that is merged for an evaluation and unmerged again leaves only rounding.
+        rounding = 4 * torch.finfo(before.dtype).eps * before.abs().max()
+        return ((after - before).abs() > rounding).any()
+    if before.itemsize == 1:  # fp8 has no comparison.
+        before, after = before.view(torch.uint8), after.view(torch.uint8)
+    return ((after != before) & ((after == after) | (before == before))).any()
 
 
 def _checksum(leaf: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from funcshard.capture import cuda
 from funcshard.capture.guard import Guard
 from funcshard.distributed.job import groups
 from funcshard.state.state import storage_of
+from tests.distributed.test_faults import reports
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import assert_identical, snapshot
@@ -35,7 +36,7 @@ MISTAKES = {
     "unique": (lambda x: x.unique(), "shape depends on values"),
     "classes": (lambda x: F.one_hot(x.abs().long()), "reads a tensor's value"),
     "split": (lambda x: x.tensor_split(x[0, :1].long()), "shape depends on values"),
-    "seed": (lambda x: torch.manual_seed(0), "calls torch.manual_seed"),
+    "seed": (lambda x: (torch.manual_seed(0), torch.rand_like(x)), "calls torch.manual_seed"),
     "normal": (lambda x: torch.distributions.Normal(x, 1, True), "validate_args=False"),
     "generator": (lambda x: torch.rand(2, generator=torch.Generator()), "generator of its own"),
 }
@@ -401,7 +402,7 @@ def test_options_that_cannot_be_captured_are_refused():
 
 def test_graphs_go_with_their_state_or_step():
     def graph_of(state):
-        [entries] = storage_of(state).static_memory().graphs.values()
+        [entries] = storage_of(state).static.graphs.values()
         return weakref.ref(next(iter(next(iter(entries.values())).replays.values())).graph)
 
     step = fs.train_step(noisy_loss, capture=True)
@@ -416,14 +417,18 @@ def test_graphs_go_with_their_state_or_step():
     assert graph() is None
 
 
-@pytest.mark.ranks(2)
-def test_graphs_are_freed_before_a_process_group_is():
+def destroy_the_group():
     fs.init(mlp())
-    methods, freed = {n: vars(dist.ProcessGroup)[n] for n in ("shutdown", "abort")}, []
-    with mock.patch.multiple(dist.ProcessGroup, **methods):
-        groups.before_closing(lambda: freed.append(True))
-        dist.destroy_process_group(dist.new_group())
-    assert freed
+    order = []
+    groups.before_closing.append(lambda: order.append(dist.is_initialized()))
+    dist.destroy_process_group(dist.new_group())
+    order.append("a subgroup is gone")
+    dist.destroy_process_group()
+    return order
+
+
+def test_graphs_are_freed_before_the_process_groups_are():
+    assert reports(destroy_the_group, victim=None, ranks=2) == [["a subgroup is gone", True]] * 2
 
 
 def test_transformers_with_a_padding_mask_and_checkpointing():

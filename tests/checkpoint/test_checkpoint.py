@@ -216,9 +216,11 @@ def test_a_base_that_like_has_already_is_shared_and_one_that_differs_is_not_writ
     same, other = mlp(), mlp(1)
     loaded = fs.load(tmp_path, like=fs.init(same, trainable="4.*"))
     assert loaded.frozen["0.weight"].data_ptr() == same[0].weight.data_ptr()
+    base = other[0].weight.detach()
     loaded = fs.load(tmp_path, like=fs.init(other, trainable="4.*"), donate=True)
     assert_identical(loaded.frozen | loaded.trainable, mlp().state_dict())
-    assert_identical(other.state_dict(), mlp(1).state_dict())
+    assert_identical(other.state_dict(), mlp().state_dict())
+    assert_identical(base, mlp(1)[0].weight)
 
 
 @pytest.mark.parametrize("shard", ["grads", "params"])

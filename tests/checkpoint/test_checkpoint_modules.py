@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import funcshard as fs
 from funcshard.checkpoint.shards import write_shard
+from funcshard.state import live
 from funcshard.state.state import storage_of
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.saving import Mixed, contents, train
@@ -193,7 +194,8 @@ def test_damaged_extra_state_in_a_header_is_named(text, tmp_path):
 
 def with_buffers(state, **buffers):
     """As if a step's forward had filled or registered them."""
-    storage_of(state).buffers.update(buffers)
+    storage = storage_of(state)
+    live.set_buffers(storage, storage.buffers | buffers, storage.attributes)
     return state
 
 

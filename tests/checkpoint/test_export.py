@@ -54,12 +54,13 @@ def logits(model):
 def trained(model, outputs, **options):
     """The state and plain PyTorch's model, after two steps on all ranks' same batch."""
     rule, make_optimizer = adamw_pair()
+    untrained = outputs(model).detach()
     plain, state = Plain(model, make_optimizer), fs.init(model, rule, **options)
     step = fs.train_step(lambda model, _: outputs(model).square().mean(), autodiff="autograd")
     for _ in range(2):
         state, _ = step(state, torch.ones(1))
         plain.step(outputs(plain.model).square().mean())
-    assert not torch.allclose(outputs(model), outputs(plain.model), atol=1e-3)
+    assert not torch.allclose(untrained, outputs(plain.model), atol=1e-3)
     return state, plain.model
 
 
@@ -270,27 +271,30 @@ def test_to_module_gives_the_outputs_of_bind_and_keeps_ties(weights, device):
     torch.manual_seed(0)
     model, x = Mixed(), regression()["x"]
     state = train(fs.init(model, ema=fs.EMA(0.5), shard="params"), 2)
-    own = model.to(device).head.weight
+    own = model.head.weight
+    model.to(device)
     with fs.bind(state, weights=weights):
         expected = model(x)
     assert fs.to_module(state, weights=weights) is model
-    assert model.twin.weight is model.inner.weight and (model.head.weight is own) == (
-        device == "cpu"
-    )
+    assert model.twin.weight is model.inner.weight and model.head.weight is own
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
     assert model.head.weight.requires_grad and not model.base.weight.requires_grad
     assert (model.calls, model.history.tolist()) == (2, [1, 2])
-    train(state, 1)  # The module holds copies.
+    state.trainable["head.weight"].zero_()  # The module holds copies.
     assert_identical(model.eval()(x), expected)
 
 
-def test_to_module_spares_borrowed_and_more_precise_frozen_weights():
+def test_to_module_spares_the_frozen_weights_of_another_state():
     model = mlp()
     teacher = fs.init(model, trainable=[])
     student = fs.init(model, trainable="4.*", precision=fs.Precision(torch.half, frozen=torch.half))
 
     student.trainable["4.bias"].fill_(7)
     fs.to_module(student)
-    assert_identical(model.state_dict(), mlp().state_dict() | student.trainable)
+    assert_identical(
+        dict(model.state_dict()),
+        {n: t.float() for n, t in (student.frozen | student.trainable).items()},
+    )
     assert_identical(teacher.frozen, mlp().state_dict())
 
 

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import funcshard as fs
+from funcshard.distributed.job import watchdog
+from tests.distributed.test_faults import reports
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 
@@ -126,10 +128,10 @@ SUMS = {
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("collective", SUMS)
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_one_rank_is_refused_around_the_users_own_collective(collective, when):
+def test_ranks_are_refused_around_the_users_own_collective(collective, when):
     def loss(model, batch, late):
         out = model(batch["x"])
-        if late and fs.rank() == 0 and when == "before":
+        if late and when == "before":
             out.detach().numpy()
         scale = SUMS[collective](out.detach().abs().sum()) if late else 1
         if late and fs.rank() == 0 and when == "after":
@@ -138,10 +140,12 @@ def test_one_rank_is_refused_around_the_users_own_collective(collective, when):
 
     rule, optimizer = sgd_pair()
     plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule, bucket_size=48, timeout=30)
-    step, methods = fs.train_step(loss), dict(vars(dist.ProcessGroup))
+    step, methods = fs.train_step(loss, microbatches=2), dict(vars(dist.ProcessGroup))
     halves = [regression(seed=0), regression(seed=1)]
     for late in (False, True, True):
-        state, metrics = step(state, fs.Microbatches(map(fs.shard_batch, halves)), late)
+        state, metrics = step(
+            state, {k: torch.cat([fs.shard_batch(b)[k] for b in halves]) for k in "xy"}, late
+        )
         scales = [plain.model(b["x"]).detach().abs().sum() if late else 1 for b in halves]
         plain.step(sum(mse(plain.model, b) / s for b, s in zip(halves, scales, strict=True)) / 2)
         assert metrics.engine == ("autograd" if late else "func")
@@ -150,18 +154,18 @@ def test_one_rank_is_refused_around_the_users_own_collective(collective, when):
     torch.func.grad(lambda x: (x * SUMS[collective](x.detach())).sum())(torch.ones(2))
 
 
-def refused_in_backward(model, batch, factor=1.0):
+def refused_in_backward(model, batch, meet=False):
     """The last layers have their gradients by the time that the hook runs."""
 
     def hook(grad):
         if fs.rank() == 0 and torch.func.debug_unwrap(hidden) is not hidden:
             raise RuntimeError("not under torch.func")
-        if fs.world_size() > 1:
+        if meet:
             dist.barrier()
 
     hidden = model[0](batch["x"])
     hidden.register_hook(hook)
-    return (model[1:](hidden) - batch["y"]).square().mean() * factor
+    return (model[1:](hidden) - batch["y"]).square().mean()
 
 
 @pytest.mark.ranks(1, 2)
@@ -178,8 +182,12 @@ def test_a_refusal_half_way_through_backward_counts_each_gradient_once(shard, bu
     assert (metrics.engine, metrics.unused) == ("autograd", ())
 
 
-def test_such_a_refusal_names_the_option_if_the_loss_cannot_be_repeated():
-    factors = iter([1.0, 2.0])
-    step = fs.train_step(lambda model, batch: refused_in_backward(model, batch, next(factors)))
-    with pytest.raises(RuntimeError, match='autodiff="autograd"'):
-        step(fs.init(mlp(), bucket_size=16), regression())
+def refused_beside_a_collective():
+    watchdog._PATIENCE = 0.5
+    state = fs.init(mlp(), bucket_size=16, timeout=30)
+    fs.train_step(refused_in_backward)(state, regression(), meet=True)
+
+
+def test_a_refusal_beside_the_users_own_collective_names_the_option():
+    for report in reports(refused_beside_a_collective, victim=None, ranks=2):
+        assert 'autodiff="autograd"' in str(report)

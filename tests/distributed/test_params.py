@@ -184,18 +184,18 @@ def test_set_trainable_and_the_ema_work_on_sharded_weights(options):
 
 
 @pytest.mark.ranks(2)
-def test_weights_are_read_only_and_end_with_their_block(options):
+def test_weights_take_no_uneven_write_and_end_with_their_block(options):
     def loss(model, batch):
         if fs.rank():
             model[0].weight.data.mul_(2)
         return mse(model, batch)
 
     state = fs.init(mlp(), **options)
-    with pytest.raises(ValueError, match=r"writes to 0\.weight in place"):
+    with pytest.raises(ValueError, match=r"wrote to 0\.weight.*not all of them"):
         fs.train_step(loss)(state, regression())
     clipped = fs.init(nn.Embedding(4, 4, max_norm=0.1), **options)
-    with pytest.raises(ValueError, match="writes to weight in place"):
-        fs.train_step(lambda model, ids: model(ids).sum())(clipped, torch.arange(4))
+    with pytest.raises(ValueError, match=r"wrote to weight.*different values"):
+        fs.train_step(lambda m, ids: m(ids).sum())(clipped, fs.shard_batch(torch.arange(4)))
     with fs.bind(state) as model:
         lazy, kept = model[0].weight, model[0].weight.clone()
     assert_identical(kept, mlp()[0].weight)

@@ -21,7 +21,7 @@ from funcshard.distributed import schedule
 from funcshard.distributed.schedule import Schedule
 from funcshard.distributed.world import connect
 from funcshard.state.state import storage_of
-from funcshard.step import bind
+from funcshard.step import weights as bound_weights
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
@@ -175,7 +175,7 @@ def test_so_is_one_that_has_no_memory_for_the_average_in_a_warm_evaluation():
         fs.eval_step(routed_loss, weights="ema"),
     )
     expected = evaluate(state, BATCH, range(6)).loss
-    full = mock.patch.object(bind, "FlatShard", side_effect=torch.OutOfMemoryError)
+    full = mock.patch.object(bound_weights, "FlatShard", side_effect=torch.OutOfMemoryError)
     with (
         full if fs.rank() else nullcontext(),
         pytest.raises(torch.OutOfMemoryError, match="rank 1"),

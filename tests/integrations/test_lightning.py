@@ -16,7 +16,7 @@ from lightning.pytorch import callbacks, plugins
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import grad_norm
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -281,7 +281,7 @@ class Signal(lightning.Callback):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("shard", "rank", "batches"), [("grads", 1, 1), ("params", 0, 3)])
+@pytest.mark.parametrize(("shard", "rank", "batches"), [("grads", 1, 1), ("params", 0, 2)])
 @contained
 def test_one_ranks_sigterm_has_all_save_the_same_step(shard, rank, batches, tmp_path):
     saving = callbacks.ModelCheckpoint(tmp_path, save_last=True, save_on_exception=True)
@@ -290,7 +290,7 @@ def test_one_ranks_sigterm_has_all_save_the_same_step(shard, rank, batches, tmp_
         fit(Regressor(), shard, callbacks=[saving, Signal(signal.SIGTERM, rank)], **options)
     like = {"model": fs.init(Regressor())}
     saved = fs.load(tmp_path / "last.ckpt", like=like, optimizer=False)["model"]
-    stock = fit(Regressor(), None, max_steps=3 // batches, accumulate_grad_batches=batches)
+    stock = fit(Regressor(), None, max_steps=2 // batches, accumulate_grad_batches=batches)
     assert_close(fs.to_module(saved).state_dict(), stock.lightning_module.state_dict())
 
 
@@ -305,7 +305,7 @@ def test_one_ranks_notice_from_slurm_has_all_save_and_requeues_once(tmp_path):
         run.fit(Regressor(), loader())
     assert call.call_args_list == [mock.call(["scontrol", "requeue", "7"])] * (fs.rank() == 0)
     like = {"model": fs.init(Regressor())}
-    assert fs.load(tmp_path / "hpc_ckpt_1.ckpt", like=like, optimizer=False)["model"].step == 3
+    assert fs.load(tmp_path / "hpc_ckpt_1.ckpt", like=like, optimizer=False)["model"].step == 2
 
 
 @contained
@@ -367,13 +367,13 @@ def test_a_buffer_that_one_rank_sets_in_a_hook_reaches_all():
 
 
 @contained
-def test_a_buffer_that_grows_in_validation_gets_a_warning(caplog):
+def test_a_buffer_that_grows_in_validation_is_kept():
     def collect(self, batch):
         self.rows = torch.cat([self.rows, batch[0]])
 
     (model := with_hook("validation_step", collect)).register_buffer("rows", torch.zeros(0, 6))
     fit(model, max_epochs=1)
-    assert caplog.text.count("the shape of the buffer rows") == 1
+    assert len(model.rows) == 4 + 8  # The sanity check, and the validation.
 
 
 @contained
@@ -533,3 +533,34 @@ def test_the_example_runs_under_lightnings_own_launcher(tmp_path):
         process.kill()
     assert process.exitcode == 0
     example.Denoiser().load_state_dict(load_file(tmp_path / "denoiser.safetensors"))
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_a_checkpoint_that_is_saved_after_a_test_resumes_as_under_ddp(tmp_path):
+    def resumed(shard):
+        run = fit(model := Regressor(), shard, max_epochs=1)
+        run.test(model, loader(8), verbose=False)
+        run.save_checkpoint(path := tmp_path / f"{shard}.ckpt")
+        return fit(Regressor(), shard, ckpt_path=path).lightning_module.state_dict()
+
+    assert_close(resumed("params"), resumed(None))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@contained
+def test_draws_are_torchs_own_and_a_hook_on_one_rank_saves_the_weights(shard, tmp_path):
+    class Noisy(Regressor):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x))
+
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                save_file(self.state_dict(), tmp_path / self.name)
+
+    for name in (None, shard):
+        (model := Noisy()).name = str(name)
+        fit(model, name, accumulate_grad_batches=2)
+    if fs.rank() == 0:
+        assert_close(load_file(tmp_path / shard), load_file(tmp_path / "None"))

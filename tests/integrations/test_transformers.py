@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -157,7 +158,8 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one(tmp_path):
             killed = make("parts", callbacks=[Kill()], **options)
             with pytest.raises(InterruptedError):
                 killed.train()
-            assert killed.model.lm_head.weight.is_meta == (fs.world_size() > 1)
+            live = fs.gather(killed.sharded_state.trainable)["model.embed_tokens.weight"]
+            torch.testing.assert_close(killed.model.lm_head.weight.detach(), live)
             (tmp_path / f"parts{step}/checkpoint-5").mkdir(exist_ok=True)  # A save was cut short.
             resumed = make("parts", **options)
             resumed.train(resume_from_checkpoint=True)
@@ -209,7 +211,7 @@ def test_a_model_on_meta_trains_and_stays_in_the_state(tmp_path):
         expected = build(Trainer, tmp_path).evaluate()["eval_loss"]
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
         assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
-        assert model.lm_head.weight.is_meta
+        torch.testing.assert_close(model.lm_head.weight.detach(), stock.model.lm_head.weight)
         trainer.save_model(tmp_path / "end")
         barrier()
         weight = load_file(tmp_path / "end/model.safetensors")["model.embed_tokens.weight"]
@@ -332,24 +334,72 @@ def test_a_subclass_saves_in_its_own_way_and_another_trainer_goes_on_with_the_op
         assert_same(*seconds)
 
 
-def test_what_a_callback_or_metric_cannot_do_is_explained(tmp_path):
-    def train(action=None, **settings):
-        class Acting(TrainerCallback):
-            def on_step_end(self, *args, model, **kwargs):
-                action and action(model, held)
+@pytest.mark.ranks(1, 2)
+def test_callbacks_and_subclasses_use_the_model_as_under_the_stock_trainer(tmp_path):
+    class Acting(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            adapters = [p for name, p in model.named_parameters() if "lora" in name]
+            adapters[0].requires_grad_(fs.world_size() > 1 or state.global_step != 2)
+            adapters[1].data.clamp_(-0.1, 0.1)
+            if state.is_world_process_zero:
+                model.save_pretrained(Path(args.output_dir, f"at-{state.global_step}"))
+            barrier()
 
-        model = llama()
-        held, options = model.lm_head.weight, {"callbacks": [Acting()]}
-        options["compute_metrics"] = lambda _: {"sum": model.lm_head.weight.sum().item()}
-        build(sharded(Trainer), tmp_path, model, options, **settings).train()
+    class Sampling(Trainer):
+        def evaluate(self, *args, **kwargs):
+            with torch.no_grad():
+                logits = self.model(torch.arange(2, 8)[None]).logits
+            self.log(metrics := {"eval_peak": logits.max().item()})
+            return metrics
+
+    def train(kind, name):
+        settings = {"eval_strategy": "steps", "eval_steps": 2}
+        model = llama(lora=True, attention_dropout=0.3)  # The draws are torch's own too.
+        trainer = build(kind, tmp_path / name, model, {"callbacks": [Acting()]}, **settings)
+        trainer.train()
+        return trainer, load_file(tmp_path / name / "at-3/adapter_model.safetensors")
 
     with sandbox():
-        with pytest.raises(ValueError, match="changed requires_grad"):
-            train(lambda _, held: held.requires_grad_(False))
-        with pytest.raises(ValueError, match="registered a gradient hook"):
-            train(lambda model, _: model.lm_head.weight.register_hook(torch.zeros_like))
-        with pytest.raises(RuntimeError, match=r"fs\.bind\(trainer\.sharded_state\)"):
-            train(eval_strategy="steps", eval_steps=1)
+        stock, expected = train(Sampling, "stock")
+        for shard in levels():
+            trainer, saved = train(sharded(Sampling, shard=shard), shard)
+            assert_same(trainer, stock)
+            torch.testing.assert_close(saved, expected)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_callbacks_own_average_moves_in_bf16(tmp_path):
+    class Average(TrainerCallback):
+        def on_train_begin(self, *args, model, **kwargs):
+            self.shadow = model.lm_head.weight.detach().clone()
+
+        def on_step_end(self, *args, model, **kwargs):
+            self.shadow.lerp_(model.lm_head.weight.detach(), 0.001)
+
+    def movement(kind):
+        options = {"callbacks": [average := Average()]}
+        build(kind, tmp_path, options=options, bf16=True).train()
+        return average.shadow - llama().lm_head.weight.detach()
+
+    with sandbox():
+        expected = movement(Trainer)
+        for shard in levels():
+            found = movement(sharded(Trainer, shard=shard))
+            assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.ranks(1, 2)
+def test_schedule_free_gives_its_average_after_training(tmp_path):
+    def train(kind):
+        settings = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+        (trainer := build(kind, tmp_path, **settings)).train()
+        last = trainer.model.lm_head.weight.detach().clone()
+        trainer.optimizer.eval()
+        assert not torch.allclose(trainer.model.lm_head.weight, last, atol=1e-4)
+        return trainer
+
+    with sandbox():
+        assert_same(train(sharded(Trainer, shard=levels()[-1])), train(Trainer))
 
 
 def test_the_stock_loop_tests_no_loss_on_the_host(tmp_path):
@@ -429,10 +479,6 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
         def on_pre_optimizer_step(self, *args, **kwargs):
             pass
 
-    class Freezer(TrainerCallback):
-        def on_train_begin(self, *args, model, **kwargs):
-            model.lm_head.requires_grad_(False)
-
     with pytest.raises(ValueError, match=r"Stepper\.training_step"):
         sharded(Stepper)
     with pytest.raises(TypeError, match="no option 'level'"):
@@ -448,8 +494,6 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
             build(sharded(Trainer, precision="bf16"), tmp_path)
         with pytest.raises(ValueError, match=r"Reader\.on_pre_optimizer_step"):
             build(sharded(Trainer), tmp_path, options={"callbacks": [Reader()]})
-        with pytest.raises(ValueError, match="changed requires_grad"):
-            build(sharded(Trainer), tmp_path, options={"callbacks": [Freezer()]}).train()
         with pytest.raises(ValueError, match="save_only_model"):
             best = {"load_best_model_at_end": True, "save_only_model": True}
             build(sharded(Trainer, ema=fs.EMA(0.9)), tmp_path, **best)

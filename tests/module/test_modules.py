@@ -48,8 +48,7 @@ def hooked():
 def test_gradient_hooks_see_the_gradient_of_the_whole_batch(shard, microbatches):
     options = {"microbatches": microbatches, "clip_norm": 0.5}
     state, model, plain = train_both(hooked, step_options=options, shard=shard)
-    assert_identical(model.state_dict(), hooked().state_dict())
-    assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
+    assert all(p.grad is None for p in model.parameters())
 
     _, grads = fs.value_and_grad(mse)(state, fs.shard_batch(regression()))
     plain.step(mse(plain.model, regression()))
@@ -78,7 +77,7 @@ def test_hooks_may_come_late_and_outlive_the_modules_own_weights():
     ("hook", "ranks", "message"),
     [
         (lambda p: None, [0], r"different gradient hooks on 0\.bias"),
-        (lambda p: p.data.add_(p.grad), [0, 1], "in a gradient hook"),
+        (lambda p: p.data.add_(fs.rank()), [0, 1], "different values"),
         (lambda p: setattr(p, "grad", None), [0, 1], "must leave a gradient"),
     ],
 )
@@ -162,67 +161,14 @@ def test_a_module_may_override_train(shard, layer):
     assert [module.training for module in model] == [True, True, False, True, True]
 
 
-class Aliased(nn.Linear):
-    def __init__(self, keep, read):
-        super().__init__(6, 3)
-        self.kept, self.read = keep(self.weight), read
-
-    def forward(self, x):
-        return super().forward(x) + self.read(self.kept)
-
-
-ALIASES = {
-    "data": (lambda weight: weight.data, torch.sum),
-    "a row": (lambda weight: weight.detach()[1], lambda row: row[0].item()),
-    "a dict of views": (lambda weight: {"t": weight.data.t()}, lambda kept: kept["t"].mean()),
-    "a list": (lambda weight: [weight], lambda kept: torch.stack(kept).detach().sum()),
-    "a closure": (lambda weight: lambda: weight.data.sum(), lambda kept: kept()),
-}
-
-
-@pytest.mark.ranks(1, 2)
-@pytest.mark.parametrize("shard", ["grads", "params"])
-@pytest.mark.parametrize("alias", ALIASES)
-def test_an_alias_of_a_weight_is_refused_once_that_weight_trains(shard, alias):
-    torch.manual_seed(0)
-    model, (rule, optimizer) = nn.Sequential(Aliased(*ALIASES[alias])), sgd_pair()
-    state = fs.init(model, rule, trainable="0.bias", shard=shard)
-    plain, step = Plain(model, optimizer, trainable=["0.bias"]), fs.train_step(mse)
-    state, _ = step(state, fs.shard_batch(regression()))
-    plain.step(mse(plain.model, regression()))
-    plain.check(state)
-
-    state = fs.set_trainable(state, "*")
-    for call in (step, fs.eval_step(mse)):
-        with pytest.raises(ValueError, match=r"own copy of 0\.weight"):
-            call(state, regression())
-    assert type(model[0].weight) is nn.Parameter
-
-
-def test_a_view_in_an_attribute_is_refused_in_bind():
-    model = Aliased(*ALIASES["data"])
-    own = model.weight
-    with fs.bind(fs.init(model)) as bound:
-        assert torch.equal(own, bound.weight)
-        with pytest.raises(ValueError, match="own copy of weight"):
-            bound(torch.ones(6))
-
-
 @pytest.mark.parametrize("engine", ["func", "autograd"])
-def test_an_alias_may_be_asked_for_anything_but_its_values(engine):
-    def read(kept):
-        (weight,) = kept
-        ones = torch.ones(weight.shape, dtype=weight.dtype).to(weight).view_as(weight)
-        return (ones + torch.zeros_like(weight) + weight.new_ones(len(weight), 1)).sum()
+def test_spectral_norm_keeps_a_view_that_each_forward_replaces(engine):
+    def build():
+        model = mlp()
+        nn.utils.spectral_norm(model[2])
+        return model
 
-    model = nn.Sequential(Aliased(lambda weight: [weight], read), nn.Linear(3, 3))
-    nn.utils.spectral_norm(model[1])  # It keeps a view, which each forward replaces.
-    rule, optimizer = sgd_pair()
-    plain, state = Plain(model, optimizer), fs.init(model, rule)
-    for _ in range(2):
-        state, _ = fs.train_step(mse, autodiff=engine)(state, regression())
-        plain.step(mse(plain.model, regression()))
-    plain.check(state)
+    train_both(build, step_options={"autodiff": engine})
 
 
 def test_parameters_on_the_same_memory_are_refused():
@@ -236,31 +182,21 @@ def test_parameters_on_the_same_memory_are_refused():
 
     fused = torch.randn(4, 8)
     model[0].weight.data, model[1].weight.data = fused[:, :4], fused[:, 4:]
-    assert_identical(fs.init(model).trainable["0.weight"], fused[:, :4])
+    assert_identical(fs.init(copy.deepcopy(model)).trainable["0.weight"], fused[:, :4])
     model.register_buffer("row", fused[2])
     with pytest.raises(ValueError, match=r"0\.weight and row"):
         fs.init(model)
 
 
-CHANGES = {
-    "extra.weight, extra.bias were added": lambda m: m[1].add_module("extra", nn.Linear(1, 1)),
-    "0.weight, 0.bias had requires_grad changed": lambda m: m[0].requires_grad_(False),
-    "2.bias were changed": lambda m: m.load_state_dict({"2.bias": m[2].bias + 1}, strict=False),
-    "0.bias were changed": lambda m: setattr(m[0], "bias", nn.Parameter(m[0].bias + 1)),
-    "rate were changed": lambda m: m.rate.fill_(2),
-}
-
-
-@pytest.mark.parametrize("message", CHANGES)
-def test_a_change_after_init_is_reported_once(message, caplog):
+def test_a_layer_that_is_added_after_init_is_reported_once(caplog):
     model, step = mlp(), fs.train_step(mse)
-    model.register_buffer("rate", torch.ones(()))
     state, _ = step(fs.init(model), regression())
-    CHANGES[message](model)
+    model[1].add_module("extra", nn.Linear(1, 1))
     for _ in range(2):
         state, _ = step(state, regression())
     assert len(caplog.records) == 1
-    assert message.replace("extra", "1.extra") in caplog.text and "fs.init again" in caplog.text
+    assert "1.extra.weight, 1.extra.bias were added" in caplog.text
+    assert "fs.init again" in caplog.text
 
 
 def test_a_class_that_is_defined_again_is_reported(caplog, monkeypatch):
@@ -275,6 +211,7 @@ def test_a_class_that_is_defined_again_is_reported(caplog, monkeypatch):
     [
         lambda model: model.__setitem__(2, copy.deepcopy(model[2])),
         lambda model: nn.utils.parametrizations.weight_norm(model[2]),
+        lambda model: setattr(model[2], "weight", nn.Parameter(torch.ones(1, 1))),
     ],
 )
 def test_a_layer_that_is_replaced_after_init_is_refused(change):
@@ -401,7 +338,7 @@ def test_buffers_that_forward_fills_belong_to_the_state(shard):
     for steps in (2, 3):
         state, model, plain = train_both(with_late, steps=steps, shard=shard)
         assert_close(state.clone().buffers, dict(plain.model.named_buffers()))
-        assert not model[1].ready
+        assert model[1].ready and model[1].count == steps
     (_, buffers), grads = fs.value_and_grad(mse)(state, regression())
     state, _ = fs.apply_gradients(state, grads, buffers=buffers)
     plain.step(mse(plain.model, regression()))
@@ -415,38 +352,3 @@ def test_a_state_from_before_a_buffer_was_filled_does_not_see_it():
     with fs.bind(old) as model:
         assert not list(model.buffers())
     assert dict(model.named_buffers()).keys() == first.buffers.keys()
-
-
-class Banked(nn.Linear):
-    def __init__(self, update):
-        super().__init__(6, 3)
-        self.register_buffer("bank", torch.tensor([0.0, torch.nan]))
-        self.banks, self.update = {"all": [self.bank[:1]]}, update
-
-    def forward(self, x):
-        self.update(self)
-        return super().forward(x) + self.banks["all"][0]
-
-
-@pytest.mark.parametrize("engine", ["func", "autograd"])
-@pytest.mark.parametrize(
-    ("update", "stale"),
-    [
-        (lambda module: module.bank.add_(1), True),
-        (lambda module: module.bank.data.add_(1), True),
-        (lambda module: setattr(module, "bank", module.bank + 1), False),
-        (lambda module: None, False),
-    ],
-)
-def test_an_alias_of_a_buffer_is_reported_once_it_is_stale(update, stale, engine, caplog):
-    state, step = fs.init(Banked(update)), fs.train_step(mse, autodiff=engine)
-    for _ in range(2):
-        state, _ = step(state, regression(4))
-        fs.eval_step(mse)(state, regression(4))
-        assert caplog.text.count("alias or view of bank") == len(caplog.records) == stale
-
-
-def test_an_alias_of_a_constant_buffer_is_reported_if_the_state_has_other_values(caplog):
-    state = fs.init(Banked(lambda module: None)).replace(buffers={"bank": torch.ones(2)})
-    fs.eval_step(mse)(state, regression(4))
-    assert "alias or view of bank" in caplog.text

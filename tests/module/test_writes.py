@@ -1,4 +1,4 @@
-"""A write to a weight is applied as plain PyTorch applies it, or refused with nothing changed."""
+"""A write to a weight in forward lands, as under DDP. Ranks that then differ raise."""
 
 import copy
 import io
@@ -15,6 +15,7 @@ import funcshard as fs
 from funcshard.step import writes
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
+from tests.support.signals import on_all_ranks
 
 
 def set_row(weight):
@@ -29,10 +30,6 @@ def set_data(weight):
     weight.data = weight.data * 0.5
 
 
-def through_numpy(weight):
-    weight.detach().numpy()[1, 2] = 3
-
-
 WRITES = {
     "row": set_row,
     "element": add_to_element,
@@ -44,7 +41,6 @@ WRITES = {
     "init": nn.init.eye_,
     "inplace=True": lambda weight: F.relu(weight, inplace=True),
     "operator": lambda weight: torch.ops.aten.mul_.Scalar(weight.data, 0.5),
-    "numpy": through_numpy,
     "batch norm": lambda weight: F.batch_norm(torch.eye(6), *weight.data[:2], training=True),
     "instance norm": lambda weight: F.instance_norm(torch.eye(6)[None], *weight.data[:2]),
 }
@@ -60,10 +56,6 @@ def writing(write):
     return loss_fn
 
 
-def is_sharded(shard):
-    return shard == "params" and fs.world_size() > 1
-
-
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("shard", LEVELS)
 @pytest.mark.parametrize("pair", [sgd_pair, adamw_pair])
@@ -75,52 +67,56 @@ def test_a_write_on_a_later_step(shard, pair, trainable):
         state = fs.init(model, rule, shard=shard, trainable=trainable, ema=fs.EMA(0.5))
         step, clone = fs.train_step(loss_fn), state.clone()
         for now in (False, True, False):
-            if now and is_sharded(shard):
-                with pytest.raises(ValueError, match=r"to 0\.weight|read-only"):
-                    step(state, fs.shard_batch(batch), now)
-                continue
             state, _ = step(state, fs.shard_batch(batch), now)
             plain.step(loss_fn(plain.model, batch, now))
         plain.check(state)
-        assert_identical(model.state_dict(), mlp().state_dict())
-        assert_identical(fs.gather(clone.frozen | clone.trainable), dict(model.named_parameters()))
+        assert_close(dict(model.state_dict()), dict(plain.model.state_dict()))
+        assert_identical(
+            fs.gather(clone.trainable), {n: mlp().get_parameter(n) for n in state.trainable}
+        )
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("write", "options", "microbatches", "reason"),
+    ("write", "options", "reason"),
     [
-        (lambda w: w.data[fs.rank()].fill_(1), {}, 1, "different values"),
-        (lambda w: fs.rank() and w.data.zero_(), {"trainable": "2.*"}, 1, "not all of them"),
-        (set_row, {"precision": "bf16"}, 1, "16-bit"),
-        (add_to_element, {}, 2, "changed it again"),
-        (lambda w: setattr(w, "data", w.data[:, :] * 2), {"precision": "fp16"}, 1, "16-bit"),
+        (lambda w: w.data[fs.rank()].fill_(1), {}, "different values"),
+        (lambda w: w.data[fs.rank()].fill_(1), {"shard": "params"}, "different values"),
+        (lambda w: fs.rank() and w.data.zero_(), {"trainable": "2.*"}, "not all of them"),
+        (lambda w: fs.rank() and w.detach().zero_(), {"trainable": "2.*"}, "not all of them"),
+        (set_row, {"precision": "bf16"}, "16-bit"),
+        (lambda w: setattr(w, "data", w.data[:, :] * 2), {"precision": "fp16"}, "16-bit"),
     ],
 )
-def test_a_write_that_cannot_be_kept_changes_nothing(write, options, microbatches, reason):
+def test_a_write_that_cannot_be_kept_raises_and_leaves_the_ranks_alike(write, options, reason):
     state = fs.init(mlp(), **options)
-    before = snapshot(state)
     with pytest.raises(ValueError, match=rf"wrote to 0\.weight.*{reason}"):
-        fs.train_step(writing(write), microbatches=microbatches)(state, regression())
-    assert_identical(snapshot(state), before)
-    step = fs.train_step(mse)
-    fresh = fs.init(mlp(), **options)
-    assert_identical(snapshot(step(state, regression())[0]), snapshot(step(fresh, regression())[0]))
+        fs.train_step(writing(write))(state, regression())
+    step, copy_of_it = fs.train_step(mse), state.clone()
+    assert state.step == 0
+    assert_identical(*(snapshot(step(each, regression())[0]) for each in (state, copy_of_it)))
+    with fs.bind(state.latest()) as model:
+        assert_identical(*on_all_ranks(model[0].weight.clone()))
 
 
 @pytest.mark.ranks(1, 2)
-def test_an_error_after_a_write_undoes_it():
-    def loss_fn(model, batch):
-        model[0].weight.data.zero_()
-        model[2].bias.data.zero_()
-        raise KeyError("typo")
-
-    state = fs.init(mlp(), trainable="0.*")
+def test_a_clone_keeps_the_frozen_weights_that_forward_writes_to():
+    state = fs.init(mlp(), trainable="2.*")
     before = snapshot(state)
-    for call in (fs.train_step, fs.value_and_grad, fs.eval_step):
-        with pytest.raises(KeyError):
-            call(loss_fn)(state, regression())
+    new, _ = fs.train_step(writing(set_row), donate=False)(state, regression())
     assert_identical(snapshot(state), before)
+    assert new.frozen["0.weight"][0].tolist() == [0.25] * 6
+
+
+def test_a_write_that_torch_func_lets_pass_before_it_refuses_names_the_option():
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            torch.mul(model[0].weight, 0.5, out=model[0].weight)
+        model(batch["x"]).detach().numpy()
+        return mse(model, batch)
+
+    with pytest.raises(RuntimeError, match=r'written to 0\.weight.*autodiff="autograd"'):
+        fs.train_step(loss_fn)(fs.init(mlp()), regression())
 
 
 @pytest.mark.ranks(1, 2)
@@ -195,18 +191,15 @@ def test_a_teacher_in_another_state_follows_its_student(tmp_path):
 
 
 @pytest.mark.ranks(1, 2)
-def test_a_write_in_value_and_grad_waits_for_apply_gradients():
+def test_a_write_in_value_and_grad_lands():
     loss_fn, (rule, optimizer) = writing(add_to_element), sgd_pair()
     plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule)
-    _, grads = fs.value_and_grad(loss_fn)(state, fs.shard_batch(regression()))
-    plain.check(state)
-    state, _ = fs.apply_gradients(state, grads)
-    plain.step(loss_fn(plain.model, regression()))
-    plain.check(state)
     for _ in range(2):
-        _, grads = fs.value_and_grad(loss_fn)(state, regression())
-    with pytest.raises(ValueError, match="more than one value_and_grad"):
-        fs.apply_gradients(state, grads)
+        _, grads = fs.value_and_grad(loss_fn)(state, fs.shard_batch(regression()))
+        loss = loss_fn(plain.model, regression())
+    state, _ = fs.apply_gradients(state, grads)
+    plain.step(loss)
+    plain.check(state)
 
 
 @pytest.mark.ranks(1, 2)
@@ -225,12 +218,8 @@ def test_a_write_in_an_evaluation_or_in_bind(shard, trainable, weights):
         loss_fn, reference, state = writing(write), mlp(), fresh()
         expected, before = loss_fn(reference, regression()).item(), snapshot(state)
         evaluate = fs.eval_step(loss_fn, weights=weights)
-        if is_sharded(shard) and weights == "params":
-            with pytest.raises(ValueError, match=r"wrote to 0\.weight"):
-                evaluate(state, regression())
-        else:
-            assert evaluate(state, regression()).loss == pytest.approx(expected)
-        if is_sharded(shard) or weights == "ema":
+        assert evaluate(state, regression()).loss == pytest.approx(expected)
+        if weights == "ema":
             assert_identical(snapshot(state), before)
         else:
             assert_identical(written(state), reference[0].weight)
@@ -270,24 +259,16 @@ def test_rwkv_rescales_its_weights_for_evaluation_alone(shard, trainable):
     assert_identical(snapshot(state), before)
 
 
-def test_a_weight_that_was_kept_from_bind_cannot_change_the_state():
-    state = fs.init(mlp())
-    with fs.bind(state) as model:
-        kept = model.state_dict()
-    with pytest.raises(ValueError, match=r"\.clone\(\)"):
-        kept["0.weight"][0].zero_()
-    assert_identical(state.trainable, dict(mlp().named_parameters()))
-
-
-def test_a_write_by_torchscript_is_noticed():
+def test_a_write_by_torchscript_lands():
     class Halving(nn.Linear):
         def forward(self, x):
             self.bias.detach().mul_(0.5)
             return F.linear(x, self.weight, self.bias)
 
     state = fs.init(torch.jit.script(Halving(2, 2)), trainable="weight")
-    with pytest.raises(ValueError, match=r"wrote to bias.*outside Python"):
-        fs.train_step(lambda model, x: model(x).sum())(state, torch.ones(1, 2))
+    expected = state.frozen["bias"] / 2
+    state, _ = fs.train_step(lambda model, x: model(x).sum())(state, torch.ones(1, 2))
+    assert_identical(state.frozen["bias"], expected)
 
 
 def test_bound_weights_pass_for_plain_ones():
@@ -299,7 +280,7 @@ def test_bound_weights_pass_for_plain_ones():
         weight = model[0].weight
         assert type(model(regression()["x"].as_subclass(Image))) is Image
         assert type(weight * 2) is type(copy.deepcopy(weight.data)) is torch.Tensor
-        assert repr(weight) == repr(reference[0].weight.data)
+        assert repr(weight) == repr(reference[0].weight.requires_grad_(False))
         assert_identical(weight.detach(), reference[0].weight)
         assert_identical(nn.Parameter(weight), reference[0].weight)
         type(weight)(weight.clone()).data.zero_()
@@ -320,7 +301,7 @@ def test_torchs_encoder_keeps_its_fused_path():
         assert_identical(found, model.eval()(x, src_key_padding_mask=padding))
 
 
-def test_code_that_the_user_compiled_is_watched_too():
+def test_code_that_the_user_compiled_is_noticed_too():
     product = torch.compile(torch.matmul, backend="aot_eager", fullgraph=True)
 
     def loss_fn(model, batch, now):

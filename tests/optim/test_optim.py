@@ -255,11 +255,11 @@ def test_empty_and_frozen_groups_are_passed_over_until_their_leaves_train():
     state, metrics = advance(train_both(state, plain, [(), ()]), batch_for(model, 0))
     assert metrics.lr == 0.1
 
-    batch = batch_for(model, 1)
+    batch, wide = batch_for(model, 1), model.wide.detach().clone()
     state, metrics = advance(fs.set_trainable(state, ["tall", "wide"]), batch)
     assert metrics.lr == 0.25
-    gradient = 2 * (model.wide - batch["wide"].mean(0))
-    assert_close(fs.gather(state.trainable)["wide"], model.wide - 0.25 * gradient)
+    gradient = 2 * (wide - batch["wide"].mean(0))
+    assert_close(fs.gather(state.trainable)["wide"], wide - 0.25 * gradient)
 
 
 def test_a_glob_that_matches_no_parameter_is_reported_with_close_names(caplog):

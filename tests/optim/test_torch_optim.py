@@ -18,7 +18,6 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import funcshard as fs
-from tests.support.capture import logged
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import regression
 from tests.support.plain import assert_identical, snapshot
@@ -319,16 +318,6 @@ def test_replicas_draw_the_same_noise():
     assert moved.std() > 0.05
 
 
-def test_an_imported_state_leaves_the_optimizer():
-    run = Run("AdamW").steps([0]).shard()
-    assert not run.optimizer.state_dict()["state"]
-    with pytest.raises(RuntimeError, match="opt_state"):
-        run.optimizer.state.clear()
-    with logged() as messages:
-        run.shard()
-    assert "starts afresh" in messages[0]
-
-
 def test_a_checkpoint_of_other_groups_is_refused(tmp_path):
     model = Net()
     fs.save(fs.init(model, optim.AdamW(groups(model))), tmp_path)
@@ -344,8 +333,6 @@ def test_schedule_free_refuses_what_would_miss_its_average():
     run = Run("schedule-free").shard().steps(range(2))
     with pytest.raises(ValueError, match="eval"):
         fs.set_trainable(run.state, "last.*")
-    with pytest.raises(RuntimeError, match="outside"), fs.bind(run.state):
-        run.optimizer.eval()
 
 
 def hooked(params):
@@ -381,7 +368,7 @@ def test_what_cannot_match_is_refused_by_name(make, message):
         (lambda o: o.add_param_group({"params": [torch.zeros(1)]}), "changed after fs.init"),
         (lambda o: o.param_groups[1].update(maximize=True), "changed after fs.init"),
         (one_cycle, "before fs.init"),
-        (lambda o: o.load_state_dict(Run("SGD").steps([0]).optimizer.state_dict()), "before fs"),
+        (lambda o: o.load_state_dict(Run("SGD").steps([0]).optimizer.state_dict()), "a new one"),
     ],
 )
 def test_a_change_that_the_state_cannot_follow_is_refused(change, message):

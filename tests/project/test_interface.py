@@ -1,7 +1,6 @@
-"""Programs depend on these signatures. A release may add to `interface.txt`, and change nothing."""
+"""Programs depend on these signatures. A change to `interface.txt` needs an upgrade step."""
 
 import inspect
-import re
 from pathlib import Path
 
 import funcshard as fs
@@ -50,16 +49,9 @@ def interface():
     return [line for name, value in public.items() for line in describe(name, value)] + own
 
 
-def extends(new, old):
-    """Whether `new` is the signature `old`, perhaps with more parameters that have defaults."""
-    more = re.fullmatch(re.escape(old.removesuffix(")")) + r"(, (\*|\w+=[^,]+))+\)", new)
-    return new == old or bool(more)
-
-
 def test_the_public_signatures_are_the_pinned_ones():
     current, pinned = (
         interface(),
         Path(__file__).with_name("interface.txt").read_text().splitlines(),
     )
-    assert [line for line in current if line not in pinned] == []
-    assert [old for old in pinned if not any(extends(new, old) for new in current)] == []
+    assert current == pinned

@@ -6,6 +6,8 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import torch
+
 import funcshard
 
 LAYERS = [
@@ -49,9 +51,27 @@ def test_no_folder_imports_from_one_above_or_beside_it():
     assert against == []
 
 
-def test_the_integrations_use_the_public_interface_alone():
-    used = {folder for file, folder, _ in imports() if file.parts[0] == "integrations"}
-    assert used == {"integrations"}
+def test_the_integrations_reach_a_step_only_through_the_adapter():
+    files = {str(file) for file, folder, _ in imports() if folder in ("step", "state")}
+    assert {file for file in files if file.startswith("integrations")} == {
+        "integrations/adapter.py"
+    }
+
+
+def test_no_method_of_torchs_classes_is_replaced_and_no_mock_is_shipped():
+    classes = torch.Tensor, torch.nn.Module, torch.distributed.ProcessGroup, torch.optim.Optimizer
+    before, seen = [dict(vars(cls)) for cls in classes], []
+
+    def loss(model, x):
+        seen.append([dict(vars(cls)) for cls in classes] == before)
+        return model(x).sum()
+
+    for options in ({}, {"capture": True}):
+        state, step = funcshard.init(torch.nn.Linear(2, 2)), funcshard.train_step(loss, **options)
+        funcshard.profile(step, state, torch.ones(1, 2))
+    assert len(seen) > 3 and all(seen)
+    root = Path(funcshard.__file__).parent
+    assert not [file for file in root.rglob("*.py") if "unittest" in file.read_text()]
 
 
 def test_importing_funcshard_loads_neither_triton_nor_dtensor_nor_notebook_code():

@@ -250,7 +250,7 @@ def test_ctrl_c_again_and_again_while_a_rank_waits_leaves_the_ranks_in_step(tmp_
 def test_the_users_own_code_is_stopped_at_once(place):
     class Delicate:
         def __enter__(self):
-            ctrl_c()
+            ctrl_c()  # Raised here, it would skip `__exit__`.
             reached.append("the end of __enter__")
 
         def __exit__(self, *error):
@@ -258,7 +258,7 @@ def test_the_users_own_code_is_stopped_at_once(place):
 
     def work(model, batch):
         with Delicate():
-            time.sleep(30)
+            ctrl_c()
         reached.append("too far")
 
     state, reached = fs.init(mlp(), shard="params"), []

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import funcshard as fs
-from funcshard.runtime import interrupts
 from tests.distributed.test_faults import reports
 from tests.project.test_docs import ROOT, blocks
 from tests.support.models import mse, regression
@@ -125,18 +124,16 @@ def test_a_signal_between_two_leaves_of_the_update_waits_for_its_end(number):
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGTERM])
-def test_a_handler_can_end_a_loss_function_that_is_stuck(number):
-    def stuck(model, batch):
+def test_a_handler_waits_for_the_end_of_a_step(number):
+    def signalled(model, batch):
         if fs.rank() == 0:
             signal.raise_signal(number)
-            time.sleep(30)
         return mse(model, batch)
 
     state = small_state()
-    patience = mock.patch.object(interrupts, "_PATIENCE", 0.1 if number == signal.SIGTERM else 60)
-    with patience, handled_by(preempt, number), pytest.raises(Preempted):
-        train(state, stuck)
-    assert_identical(snapshot(train(state)), snapshot(train(small_state())))
+    with handled_by(preempt, number), pytest.raises(Preempted):
+        train(state, signalled)
+    assert_identical(snapshot(state.latest()), snapshot(train(small_state())))
 
 
 @pytest.mark.ranks(2)
@@ -225,26 +222,13 @@ def test_a_handler_saves_the_extra_state_of_a_whole_step(number, tmp_path):
     def slow(model, batch):
         loss = mse(model, batch)
         signal.raise_signal(number)
-        time.sleep(0.15)
         return loss
 
     state, fresh = train(fs.init(Counting(6, 3))), Counting(6, 3)
     save = handled_by(lambda *_: fs.save(state.latest(), tmp_path), number)
-    with mock.patch.object(interrupts, "_PATIENCE", 0.01), save:
+    with save:
         train(state, slow)
     assert fs.load(tmp_path, like=fs.init(fresh)).step == fresh.calls == 2
-
-
-def test_a_stuck_step_with_extra_state_is_still_ended_and_its_save_warns(tmp_path, caplog):
-    def stuck(model, batch):
-        signal.raise_signal(signal.SIGTERM)
-        time.sleep(30)
-
-    state = fs.init(Counting(6, 3))
-    save = handled_by(lambda *_: preempt(fs.save(state, tmp_path)), signal.SIGTERM)
-    with mock.patch.object(interrupts, "_LONG_PATIENCE", 0.05), save, pytest.raises(Preempted):
-        train(state, stuck)
-    assert "interrupts a step" in caplog.text
 
 
 @pytest.mark.ranks(1, 2)
@@ -256,12 +240,11 @@ def test_a_handler_waits_out_an_evaluation_only_if_that_has_collectives(collecti
             on_all_ranks(None)
         if not seen:
             signal.raise_signal(signal.SIGTERM)
-        seen.append(time.sleep(0.01))
+        seen.append(None)
         return mse(model, batch)
 
     state, seen = small_state(shard=shard), []
-    patience = mock.patch.object(interrupts, "_PATIENCE", 0.2)
-    with patience, handled_by(preempt, signal.SIGTERM), pytest.raises(Preempted):
+    with handled_by(preempt, signal.SIGTERM), pytest.raises(Preempted):
         fs.eval_step(loss)(state, fs.Microbatches([regression(4)] * 60))
     assert (len(seen) == 60) == (collectives and fs.world_size() > 1)
 

@@ -109,7 +109,7 @@ def test_bind_filters_its_own_errors_and_its_blocks_and_still_decorates():
 
 
 def test_a_fault_of_funcshards_own_keeps_its_frames(monkeypatch):
-    monkeypatch.setattr("funcshard.step.reduced.check_reaches_leaves", statistics.variance)
+    monkeypatch.setattr("funcshard.step.train.check_reaches_leaves", statistics.variance)
     with pytest.raises(TypeError) as raised:
         fs.train_step(mse)(fs.init(mlp()), regression())
     assert {"step", "variance"} <= set(names(raised.value))

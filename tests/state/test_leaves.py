@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.state.state import storage_of
+from funcshard.state.take_up import edits_of
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.pool import run_on
@@ -171,7 +172,7 @@ def test_one_process_follows_writes_that_torch_does_not_count(way):
             del memory
         state, metrics = weigh(state, torch.ones(1))
         assert metrics.loss == value
-    assert not storage_of(state).edits()  # With nothing held, a step has nothing to do.
+    assert not edits_of(storage_of(state))  # With nothing held, a step has nothing to do.
 
 
 def test_a_leaf_keeps_its_shape():

@@ -55,7 +55,7 @@ def test_a_tied_model_stays_tied_and_its_computed_buffer_is_right(transport):
         model = Resettable()
     rule, optimizer = adamw_pair()
     state, ids = fs.init(model, rule, shard="params", transport=transport), torch.arange(6)
-    assert all(tensor.is_meta for tensor in (*model.parameters(), model.waves))
+    assert not any(tensor.is_meta for tensor in (*model.parameters(), model.waves))
     plain = Plain(Tied(), optimizer)
     plain.model.load_state_dict(fs.gather(state.trainable), strict=False)
     for _ in range(2):

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
+from funcshard.module.tracked import is_plain
 from funcshard.step.update import update_and_average
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS
@@ -33,10 +34,15 @@ def network():
 
 
 def live_bytes():
-    """Every tensor of this process, whoever holds it."""
-    tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu)
-    storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    """Every tensor of this process, whoever holds it. Some storages are slices of others."""
+    tensors = (t for t in gc.get_objects() if issubclass(type(t), torch.Tensor))
+    plain = (t for t in tensors if is_plain(type(t)) and t.is_cpu and t.layout == torch.strided)
+    storages = [t.untyped_storage() for t in plain]
+    total = end = 0
+    for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
+        total += max(start + size, end) - max(start, end)
+        end = max(start + size, end)
+    return total
 
 
 def held(**options):
@@ -50,7 +56,7 @@ def held(**options):
     gc.freeze()  # Hides what exists already, which also keeps the search short.
     try:
         state = fs.init(model, transport="collective", bucket_size=4096, **options)
-        with mock.patch("funcshard.step.train.update_and_average", measured):
+        with mock.patch("funcshard.step.accumulate.update_and_average", measured):
             state, _ = fs.train_step(mse)(state, regression(rows=2))
         time.sleep(0.02)  # A thread of gloo's lets go of the last transfer's tensors.
         return live_bytes(), *found

@@ -1,6 +1,5 @@
 """`weights=`: each rank reads its slices of safetensors files into a model on the meta device."""
 
-import copy
 import json
 import logging
 from unittest import mock
@@ -70,13 +69,12 @@ def test_a_single_file_trains_like_the_model_that_it_was_saved_from(shard, file)
     rule, optimizer = adamw_pair()
     names = ["0.weight", "4.weight", "4.bias"]
     for model in (on_meta(mlp), mlp(2)):
-        before = copy.deepcopy(model)
         plain = Plain(mlp(1), optimizer, trainable=names, ema=0.5)
         state = fs.init(model, rule, trainable=names, ema=fs.EMA(0.5), shard=shard, weights=file)
         state, _ = fs.train_step(mse)(state, fs.shard_batch(regression()))
         plain.step(mse(plain.model, regression()))
         plain.check(state)
-        assert_identical(model.state_dict(), before.state_dict())
+        assert_close(dict(model.state_dict()), dict(plain.model.state_dict()))
 
 
 @pytest.mark.ranks(1, 2)

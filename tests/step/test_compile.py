@@ -161,7 +161,7 @@ def test_buffers_advance_once_a_step(autodiff):
     torch.manual_seed(0)
     model = Counting()
     train_both(model, mse, autodiff=autodiff)
-    assert model.calls == 0
+    assert model.calls == model.inner[1].num_batches_tracked > 0
 
 
 @both_engines

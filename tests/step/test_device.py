@@ -18,7 +18,7 @@ import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
 from funcshard.ops import foreach
 from funcshard.runtime import device
-from funcshard.step import reduced, train
+from funcshard.step import accumulate, train
 from tests.support.hostile import HostRead, LateEvent, late_device, no_host_reads
 from tests.support.kernel_training import batch_for, masked_loss, network
 from tests.support.models import mlp, mse, regression
@@ -105,11 +105,11 @@ def test_a_stream_of_microbatches_reads_nothing_either():
 
 
 def test_a_planted_read_is_caught():
-    def clip(totals, clip_norm):
-        return real(totals, clip_norm) if totals.grad_norm.item() > clip_norm else totals
+    def clip(reduced, clip_norm):
+        return real(reduced, clip_norm) if reduced.totals.grad_norm.item() > clip_norm else reduced
 
-    real = reduced.clip
-    with mock.patch.object(reduced, "clip", clip), late_device():
+    real = train.clip
+    with mock.patch.object(train, "clip", clip), late_device():
         busy_run("adamw", 1, nullcontext())
         with pytest.raises(HostRead, match="item"):
             busy_run("adamw", 1, no_host_reads())
@@ -305,14 +305,14 @@ def test_a_steps_own_launches_do_not_grow_with_the_leaves(rule, microbatches, op
 
 
 def test_with_one_microbatch_a_16_bit_gradient_has_no_fp32_copy():
-    def update_and_average(storage, optimizer, gradients, *rest):
-        found.append({shard.dtype for shard in gradients.shards.values()})
-        real(storage, optimizer, gradients, *rest)
+    def update_and_average(storage, optimizer, reduced, *rest):
+        found.append({shard.dtype for shard in reduced.gradients.shards.values()})
+        real(storage, optimizer, reduced, *rest)
 
-    found, real, results = [], train.update_and_average, []
+    found, real, results = [], accumulate.update_and_average, []
     for microbatches in (1, 2):
         state = fs.init(mlp(), adamw_pair(eps=0.1)[0], precision="bf16", trainable="*.weight")
-        with mock.patch.object(train, "update_and_average", update_and_average):
+        with mock.patch.object(accumulate, "update_and_average", update_and_average):
             state, _ = fs.train_step(mse, microbatches=microbatches)(state, regression())
         results.append(state.trainable)
     assert found == [{torch.bfloat16}, {torch.float32}]

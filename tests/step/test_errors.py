@@ -10,7 +10,7 @@ from torch import nn
 
 import funcshard as fs
 from tests.support.models import mlp, mse, regression
-from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
+from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 
 every_level = pytest.mark.parametrize("shard", LEVELS)
 both_transports = pytest.mark.parametrize("transport", ["peer", "collective"])
@@ -99,14 +99,17 @@ def test_a_loss_may_reach_no_leaf_on_some_ranks(shard):
     plain.check(step(fs.init(mlp(), rule, shard=shard), regression())[0])
 
 
-@pytest.mark.parametrize("autodiff", ["func", "autograd"])
-@pytest.mark.parametrize("keep", [lambda weight: weight, torch.tanh])
-def test_a_parameter_held_from_before_the_step_is_noticed(autodiff, keep):
-    model = mlp()
-    held = keep(model[2].weight)
-    step = fs.train_step(lambda m, b: mse(m, b) + held.square().sum(), autodiff=autodiff)
-    with pytest.raises(ValueError, match=r"own copy of 2\.weight"):
-        step(fs.init(model), regression())
+def test_a_tensor_computed_from_a_parameter_before_the_step_gives_it_a_gradient():
+    def loss(model, batch, held):
+        return mse(model, batch) + held.square().sum()
+
+    rule, optimizer = sgd_pair()
+    plain, state = Plain(mlp(), optimizer), fs.init(model := mlp(), rule)
+    with pytest.raises(RuntimeError, match="kept from before the step"):
+        fs.train_step(loss, autodiff="func")(state, regression(), model[2].weight.tanh())
+    state, _ = fs.train_step(loss)(state, regression(), model[2].weight.tanh())
+    plain.step(loss(plain.model, regression(), plain.model[2].weight.tanh()))
+    plain.check(state)
 
 
 def test_nothing_trainable_and_no_ema():

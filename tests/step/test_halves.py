@@ -72,7 +72,7 @@ def test_own_and_reduced_gradients_mix_and_a_rank_may_lack_a_leaf(shard):
     state = state.replace(trainable=state.trainable | {"4.weight": torch.zeros(3, 7)})
     state, _ = fs.apply_gradients(state, grads | {"4.weight": torch.full((3, 7), tiny)})
 
-    expected = {name: p.detach() for name, p in model.named_parameters()}
+    expected = {name: p.detach() for name, p in mlp().named_parameters()}
     expected["0.bias"], expected["2.weight"] = expected["0.bias"] - 1, expected["2.weight"] - 2
     expected["4.weight"] = torch.full((3, 7), -tiny)
     assert_close(fs.gather(state.trainable), expected, rtol=1e-6, atol=0)

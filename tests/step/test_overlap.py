@@ -9,7 +9,8 @@ from torch import nn
 import funcshard as fs
 from funcshard.distributed.all_gather import Arrivals
 from funcshard.distributed.collectives import RankGroup
-from funcshard.module import watched
+from funcshard.module import awaited
+from funcshard.module.tracked import Tracked
 from funcshard.runtime import device
 from funcshard.state.full_weights import FullWeights
 from funcshard.state.state import storage_of
@@ -28,7 +29,7 @@ def layers():
 
 
 def start(model=None, **options):
-    watched.seen_by_dynamo = False  # Tests share their processes.
+    awaited.seen_by_dynamo = False  # Tests share their processes.
     options = {"transport": "collective", "bucket_size": 256, **options}
     return fs.init(model or layers(), adamw_pair()[0], **options)
 
@@ -44,7 +45,7 @@ def backwards(model, x):
 @pytest.mark.parametrize("shard", LEVELS)
 @pytest.mark.parametrize("transport", ["peer", "collective"])
 def test_ranks_on_different_routes_have_no_race(shard, transport):
-    watched.seen_by_dynamo = False
+    awaited.seen_by_dynamo = False
     options = {"shard": shard, "transport": transport, "bucket_size": 96}
     with late_streams(), mock.patch.object(reduce, "_BACKLOG", 2):
         play(Scenario(WORK, microbatches=2, clip_norm=0.1, options=options))
@@ -144,7 +145,7 @@ def test_nor_by_code_that_the_user_has_compiled(whole):
 
     def backend(graph, inputs):
         def run(*tensors):
-            weights = [t for t in tensors if isinstance(t, watched.Watched)]
+            weights = [t for t in tensors if isinstance(t, Tracked)]
             early.extend(map(streams.is_busy_with, weights))
             return graph(*tensors)
 

@@ -64,7 +64,9 @@ def test_an_unused_leaf_stays_put_and_a_zero_gradient_still_decays(shard, autodi
     assert_identical(last["trainable"]["head.weight"], first["trainable"]["head.weight"])
     assert_identical(last["opt_state"]["head.weight"], first["opt_state"]["head.weight"])
     assert not torch.equal(last["ema"]["head.weight"], first["ema"]["head.weight"])
-    assert_close(last["trainable"]["idle.weight"], model["idle"].weight * (1 - 0.01 * 0.1) ** 3)
+    assert_close(
+        last["trainable"]["idle.weight"], first["trainable"]["idle.weight"] * (1 - 0.01 * 0.1) ** 2
+    )
 
 
 @pytest.mark.ranks(2)
@@ -158,7 +160,7 @@ def test_buffers_advance_as_on_the_lowest_rank_with_data(shard, autodiff):
             reference(half)
         state, _ = step(state, batch)
         assert_close(state.buffers, dict(reference.named_buffers()))
-    assert_identical(model.state_dict(), Stateful().state_dict())
+    assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
 
 
 @pytest.mark.ranks(1, 3)
@@ -246,7 +248,7 @@ def test_a_refusal_of_torch_func_on_one_rank_moves_all_to_autograd_once(shard):
 
     plain.check(state)
     assert engines == ["func", "autograd", "autograd"]
-    assert len(calls) == 6 + (fs.rank() == fs.world_size() - 1)
+    assert len(calls) == 8
     assert len(records) == (fs.rank() == 0)
 
 
@@ -400,4 +402,4 @@ def test_an_attribute_that_tracks_a_replaced_buffer_goes_wherever_the_buffer_goe
     (_, buffers), grads = fs.value_and_grad(loss)(state, {}, 5)
     state, _ = fs.apply_gradients(state, grads, buffers=buffers)
     state, _ = step(state, {}, 4)
-    assert (len(state.buffers["table"]), model.length) == (5, 1)
+    assert (len(state.buffers["table"]), model.length) == (5, 5)

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from funcshard.distributed.collectives import RankGroup
 from funcshard.module.slots import span_of
-from funcshard.module.watched import is_plain
+from funcshard.module.tracked import is_plain
 from funcshard.runtime import device
 from tests.support.kernel_checks import REDUCE, UPDATE
 
 aten = torch.ops.aten
-NUMPY = torch.Tensor.numpy
+NUMPY = device.as_array
 
 
 class LateEvent:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from funcshard.module.lazy import Lazy
+from funcshard.module.lazy import Lazy, Source
 
 _autocast = partial(torch.autocast, "cpu", torch.bfloat16)
 
@@ -31,7 +31,7 @@ MODES = list(_CONTEXTS)
 
 def as_lazy(values):
     """Like a gather, each fetch gives new memory."""
-    return Lazy.of("the weight", values.to("meta"), values.device, values.clone)
+    return Lazy.of(Source("the weight", values.clone), values.to("meta"), values.device)
 
 
 def compare(function, tensors, mode):

@@ -31,6 +31,7 @@ class FailureDetector:
         self._rank, self._size = group.rank(), group.size()
         self._store: Any = dist.PrefixStore("failures", group.get_group_store())
         self.report(None)
+        self.ask_for_help(-1)
 
     def report(self, report: Any) -> None:
         """Replace what this rank has to tell those that cannot reach it by a round."""
@@ -41,6 +42,14 @@ class FailureDetector:
         others = [rank for rank in range(self._size) if rank != self._rank]
         texts = _ask(lambda: self._store.multi_get([f"report {rank}" for rank in others]), GRACE)
         return dict(zip(others, map(json.loads, texts), strict=True)) if texts else {0: None}
+
+    def ask_for_help(self, call: int) -> None:
+        """Say that this rank waits at the meeting after `call`, to read what the others hold."""
+        with suppress(dist.DistError):  # The meeting will tell which rank is gone.
+            self._store.set("help", str(call))
+
+    def is_asked_for_help(self, call: int) -> bool:
+        return _ask(lambda: self._store.get("help"), GRACE) == str(call).encode()
 
     def has_begun(self) -> bool:
         try:

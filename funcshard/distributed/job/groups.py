@@ -9,6 +9,9 @@ import torch.distributed as dist
 Counts = dict[str, int]
 """How many collectives, sends and receives a rank has begun, by the name of the group."""
 
+before_closing: list[Callable[[], None]] = []
+"""Each is called before the groups are shut down or aborted."""
+
 
 def all_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
@@ -31,18 +34,20 @@ def is_ahead(counts: Counts, others: Counts) -> bool:
     return any(count > others.get(name, count) for name, count in counts.items())
 
 
-def before_closing(release: Callable[[], None]) -> None:
-    """From now on, call `release` before any group is shut down or aborted, whoever does that."""
+class _Closing:
+    """`destroy_process_group` shuts this down before all groups, since its name sorts last."""
 
-    def preceded(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+    def shutdown(self) -> None:
+        for release in before_closing:
             release()
-            return method(*args)
 
-        return call
+    abort = shutdown
 
-    for name in ("shutdown", "abort"):
-        setattr(dist.ProcessGroup, name, preceded(getattr(dist.ProcessGroup, name)))
+
+def watch_for_closing() -> None:
+    """All ranks must call this, since the names of later groups depend on how many there are."""
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    names[_Closing()] = "~funcshard"
 
 
 def abort(groups: Iterable[dist.ProcessGroup]) -> None:
@@ -50,6 +55,7 @@ def abort(groups: Iterable[dist.ProcessGroup]) -> None:
 
     torch's `_abort_process_group` does the same, but then forgets the groups, and so the rank.
     """
+    _Closing().abort()
     backends = (backend for group in all_groups() for backend in _backends(group))
     with suppress(RuntimeError), ExitStack() as batch:
         if nccl := next((backend for backend in backends if backend.name() == "nccl"), None):

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -44,8 +45,10 @@ _SKIPPED = (
 
 
 class Watchdog:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    """Its thread also calls `when_idle` while this rank stays away from the others."""
+
+    def __init__(self, channel: Channel, when_idle: Callable[[], None]) -> None:
+        self._channel, self._when_idle = channel, when_idle
         self._queue: deque[tuple[Event, float, float]] = deque()
         self._rounds = channel.rounds
         self._standstill: _Standstill | None = None
@@ -60,6 +63,8 @@ class Watchdog:
             time.sleep(_PERIOD)
             self._watch_queue()
             with suppress(RuntimeError):  # The user has destroyed a process group meanwhile.
+                if self._channel.rounds == self._rounds and not self._channel.call:
+                    self._when_idle()
                 self._watch_collectives()
 
     def _watch_queue(self) -> None:

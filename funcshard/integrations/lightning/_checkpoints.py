@@ -1,18 +1,18 @@
-"""A checkpoint is a folder of two parts: the state, and Lightning's dict without the weights."""
+"""A checkpoint is a folder of parts: the state, Lightning's dict without weights, and generators."""
 
 import json
 import logging
 from collections.abc import Iterator, MutableMapping
-from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
 import optree
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 import funcshard as fs
+from funcshard.integrations.adapter import RandomState
 from funcshard.integrations.lightning import _private
 from funcshard.integrations.lightning._settings import Refused
 
@@ -85,6 +85,12 @@ def read(path: str | Path) -> dict[str, Any]:
     }
 
 
+def load_random_state(path: str | Path, device: torch.device) -> None:
+    """Each rank has its own, so another number of ranks goes on from its seed."""
+    if fs.read_metadata(path).get("ranks") == fs.world_size():
+        fs.load(path, like={"random": RandomState(device)})
+
+
 def load(path: str | Path, like: fs.State, optimizer: bool) -> fs.State:
     def applies(record: logging.LogRecord) -> bool:
         """Here the module decides, so that warning would mislead."""
@@ -95,14 +101,3 @@ def load(path: str | Path, like: fs.State, optimizer: bool) -> fs.State:
         return fs.load(path, like={"model": like}, donate=True, optimizer=optimizer)["model"]
     finally:
         logger.removeFilter(applies)
-
-
-def follow_module(state: fs.State, module: nn.Module) -> None:
-    """After a run the module is the user's again, who may have edited it before a save."""
-    leaves = state.frozen | state.trainable | state.buffers
-    for name, own in chain(module.named_parameters(), module.named_buffers()):
-        if name in leaves and type(own) in (Tensor, nn.Parameter):
-            value = own.detach().to(leaves[name].device)
-            # The module's copy of a master weight may be rounded, and is then no edit.
-            if not torch.equal(fs.gather(leaves[name]).to(value.dtype), value):
-                leaves[name].copy_(value)

@@ -1,30 +1,33 @@
-"""Every use of a private name of Lightning or torch. Check these when either has a release."""
+"""Every use of a private name of Lightning. Check these when it has a release."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import proxy
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 
-without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+def wrap_closures(
+    trainer: Trainer, closure: Callable[..., Any], zero_grad: Callable[..., Any]
+) -> None:
+    """Have each batch's closure, and the part of it that zeroes gradients, called through these."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+
+    def make_closure(*args: Any) -> Any:
+        made: Any = type(loop)._make_closure(loop, *args)
+        made.closure = partial(closure, partial(type(made).closure, proxy(made)))
+        made._zero_grad_fn = made._zero_grad_fn and partial(zero_grad, made._zero_grad_fn)
+        return made
+
+    vars(loop)["_make_closure"] = make_closure
 
 
-def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_add_(targets, sources)
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
-def buffer_places(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """The dict and key of each buffer. Assigning to the dict runs none of the module's code."""
-    return ((module._buffers, key) for module in model.modules() for key in module._buffers)
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.fit_loop._should_accumulate()
 
 
 def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

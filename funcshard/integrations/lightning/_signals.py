@@ -4,26 +4,25 @@ Its own handlers communicate wherever a signal finds each rank, which may be in 
 """
 
 import signal
+from collections.abc import Iterable
 from types import FrameType
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-import funcshard as fs
 from funcshard.integrations.lightning import _private
 
 
 class Signals:
-    """A rank's signal reaches the others in a step's `aux`, which is read a step late.
+    """A rank's signal reaches the others as they begin a batch, and they act after that batch.
 
-    That replaces Lightning's broadcast before each batch, for which the host waits.
+    That replaces Lightning's broadcast before each batch, for which the host waits on the device.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._mine: set[str] = set()
         self._agreed: set[str] = set()
-        self._last: fs.Metrics | None = None
         _private.divert_signals(trainer, self._on_sigterm, self._on_requeue, self._act)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
@@ -38,19 +37,16 @@ class Signals:
     def _on_requeue(self, number: int, frame: FrameType | None) -> None:
         self._mine.add("requeue")
 
-    def aux(self) -> dict[str, fs.Summed]:
-        return {name: fs.Summed(float(name in self._mine)) for name in ("sigterm", "requeue")}
+    def mine(self) -> list[str]:
+        return sorted(self._mine)
 
-    def follow(self, metrics: fs.Metrics) -> None:
-        last, self._last = self._last, metrics
-        if last is not None:
-            self._agreed = {name for name, ranks in last.aux.items() if ranks}
+    def hear(self, told: Iterable[list[str]]) -> None:
+        self._agreed = {name for names in told for name in names}
 
     def _act(self) -> None:
         agreed, self._agreed = self._agreed, set()
         if "requeue" in agreed:
             self._mine.discard("requeue")
-            self._last = None  # It may have the same notice.
             _private.requeue(self._trainer)
         if "sigterm" in agreed:
             _private.set_received_sigterm(self._trainer)

@@ -1,9 +1,8 @@
 """The strategy: where Lightning's stock loops call into funcshard."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import funcshard as fs
+from funcshard.integrations.adapter import Adapter, RandomState
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
-from funcshard.integrations.lightning._live import LiveModule
 from funcshard.integrations.lightning._settings import Refused
 from funcshard.integrations.lightning._signals import Signals
 from funcshard.integrations.lightning._training import Training
+from funcshard.module.live import on_grad_read
 
 logger = logging.getLogger("funcshard")
 
@@ -36,7 +36,9 @@ class Strategy(_private.Base):
         _settings.check_options(init_options)
         super().__init__()
         self._options = init_options
-        self._live: LiveModule | None = None
+        self._adapter: Adapter | None = None
+        self._module: LightningModule | None = None
+        self._is_running = False
         self._training: Training | None = None
         self._resume_from: str | Path | None = None
         self._prediction: _Prediction | None = None
@@ -46,32 +48,17 @@ class Strategy(_private.Base):
     @property
     def state(self) -> fs.State:
         """The current state, as for `fs.export`. After a run, it is that run's last."""
-        self._current.take_up_buffers()
         return self._current.state
 
-    @contextmanager
-    def bind(self, *, weights: str = "params") -> Iterator[nn.Module]:
+    def bind(self, *, weights: str = "params") -> AbstractContextManager[nn.Module]:
         """`fs.bind` of `state`, for use in hooks and in evaluation steps."""
-        inference = torch.is_inference_mode_enabled()
-        # funcshard tracks writes by version counters, which inference tensors lack.
-        with (
-            self._current.paused(),
-            torch.inference_mode(False),
-            fs.bind(self._current.state, weights=weights) as module,
-            torch.inference_mode(inference),
-            torch.no_grad(),
-        ):
-            # An EMA's `copy_to` goes by these flags.
-            for name, parameter in module.named_parameters():
-                if self._current.requires_grad[name]:
-                    parameter.requires_grad = True
-            yield module
+        return self._current.bind(weights)
 
     @property
-    def _current(self) -> LiveModule:
-        if self._live is None:
+    def _current(self) -> Adapter:
+        if self._adapter is None:
             raise RuntimeError("There is no state until the trainer has set up a module to run.")
-        return self._live
+        return self._adapter
 
     def _warn_once(self, message: str) -> None:
         if self.is_global_zero and message not in self._warnings:
@@ -83,6 +70,7 @@ class Strategy(_private.Base):
     def setup_environment(self) -> None:
         assert self.lightning_module is not None
         self._failure = self._resume_from = None
+        self._is_running = False
         _settings.check_trainer(self.lightning_module.trainer)
         _settings.precision(self.precision_plugin, self._options.get("precision"))
         super().setup_environment()
@@ -91,8 +79,6 @@ class Strategy(_private.Base):
                 f"The job has {fs.world_size()} ranks, but the Trainer's devices and num_nodes "
                 f"make {self.world_size}. Set them to match the launcher's."
             )
-        if left_open := LiveModule.of(self.lightning_module):
-            left_open.close()
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
@@ -114,35 +100,44 @@ class Strategy(_private.Base):
             self.setup_optimizers(trainer)
             if type(self.optimizers[0]).__module__.startswith("lightning."):
                 raise Refused("a configure_optimizers that returns None", "Return an optimizer.")
+        if not (fitting or self._resume_from) and self._module is module:
+            # The last run's state keeps its optimizer and EMA, which a later save must have.
+            self._current.resume()
+        else:
+            self._set_up_state(trainer, fitting)
+        self._is_running = True
+        if fitting:
+            signals = Signals(trainer) if self.world_size > 1 else None
+            self._training = Training(trainer, self._current, signals)
+            on_grad_read[:] = [self._training.note_grad_read]
+
+    def _set_up_state(self, trainer: Trainer, fitting: bool) -> None:
+        module, options = trainer.lightning_module, dict(self._options)
+        options.setdefault("seed", self.broadcast(torch.initial_seed()))
+        options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
+        last = self._adapter if self._module is module else None
+        self._adapter = self._training = ema = None
+        # After a run the module has that run's weights, so only the EMA needs to be carried over.
+        if last is not None:
+            options |= {"weights": None, "grow": None}
+            if self._resume_from is None:
+                ema, trained = last.state.ema, set(last.state.trainable)
+        del last  # Or two whole states would have to fit.
         # Evaluation needs no optimizer, and SGD without momentum keeps no state.
-        state = self._init(module, self.optimizers[0] if fitting else fs.optim.sgd(0.0))
+        optimizer = self.optimizers[0] if fitting else fs.optim.sgd(0.0)
+        state = fs.init(module, optimizer, device=self.root_device, **options)
         trainable = set(state.trainable)
         if self._resume_from is not None:
             state = _checkpoints.load(self._resume_from, state, optimizer=fitting)
-        self._live = LiveModule(module, state, self.root_device, self._shard)
-        # As in Lightning, the module's flags say what trains, and not the checkpoint.
-        self._live.switched = trainable ^ state.trainable.keys()
-        signals = Signals(trainer) if self.world_size > 1 else None
-        self._training = Training(trainer, self._live, signals) if fitting else None
-
-    def _init(self, module: LightningModule, optimizer: Any) -> fs.State:
-        options = dict(self._options)
-        options.setdefault("seed", self.broadcast(torch.initial_seed()))
-        options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
-        last, self._live, self._training, ema = self._live, None, None, None
-        trained: set[str] = set()
-        # After a run the module has that run's weights, so only the EMA needs to be carried over.
-        if last is not None and last.module is module:
-            options |= {"weights": None, "grow": None}
-            if self._resume_from is None and (ema := last.state.ema) is not None:
-                trained = set(last.state.trainable)
-                if not isinstance(optimizer, Optimizer):
-                    options["trainable"] = lambda name, _: name in trained
-        del last  # Or two whole states would have to fit.
-        state = fs.init(module, optimizer, device=self.root_device, **options)
-        if ema is not None and state.trainable.keys() == trained:
-            return state.replace(ema=ema).clone()
-        return state
+            # As in Lightning, the module's flags say what trains, and not the checkpoint.
+            if fitting and state.trainable.keys() != trainable:
+                state = fs.set_trainable(state, lambda name, _: name in trainable)
+            if fitting:
+                _checkpoints.load_random_state(self._resume_from, self.root_device)
+        elif ema is not None and trainable == trained:
+            state = state.replace(ema=ema).clone()
+        self._adapter, self._module = Adapter(state), module
+        self._adapter.resume()
 
     @property
     def _shard(self) -> str:
@@ -165,11 +160,18 @@ class Strategy(_private.Base):
         if self._prediction is not None:
             self._prediction.end(self._failure)
             self._prediction = None
-        if self._live is not None and self._live.is_open:
+        on_grad_read.clear()
+        was_running, self._is_running = self._is_running, False
+        if was_running:
             if self._failure is not None and self.world_size > 1:
                 return  # Other ranks may not come to a gather, so the module stays on the state.
-            self._live.close()
-        super().teardown()
+            self._current.release()
+        # Lightning would move the optimizer's state to the CPU, and so gather it on every rank.
+        optimizers, self._optimizers = self._optimizers, []
+        try:
+            super().teardown()
+        finally:
+            self._optimizers = optimizers
 
     # Training.
 
@@ -178,14 +180,10 @@ class Strategy(_private.Base):
         if self.lightning_module.trainer.checkpoint_callbacks:
             _checkpoints.rehearse_save(self.lightning_module.trainer)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._training is not None
-        return self._training.forward_and_backward(partial(super().training_step, *args, **kwargs))
-
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None
-        self._training.accumulate()
-        return closure_loss
+        self._training.backward(closure_loss)
+        return closure_loss.detach()
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
@@ -199,39 +197,21 @@ class Strategy(_private.Base):
 
     # Evaluation.
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Unlike `fs.bind`, Lightning keeps the modes that hooks set, and writes to buffers."""
-        live, grad = self._current, torch.is_grad_enabled()
-        in_training = [module for module in live.module.modules() if module.training]
-        with live.paused():
-            with self.bind() as bound, torch.set_grad_enabled(grad):
-                for module in in_training:
-                    module.training = True
-                yield
-                buffers = dict(bound.named_buffers())
-            if resized := live.keep_buffers(buffers):
-                self._warn_once(
-                    f"An evaluation step changed the shape of the buffer {min(resized)}, and that "
-                    "is dropped. Collect results in a list, or in a metric of torchmetrics."
-                )
-        live.settled()
-
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating():
+        with self._current.evaluating():
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating():
+        with self._current.evaluating():
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() if self._prediction else self._evaluating():
+        with ExitStack() if self._prediction else self._current.evaluating():
             return super().predict_step(*args, **kwargs)
 
     def on_validation_start(self) -> None:
-        trainer = self._current.module.trainer
-        assert isinstance(trainer, Trainer)
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
         sanity = trainer.sanity_checking
         self._check_even(trainer.num_sanity_val_batches if sanity else trainer.num_val_batches)
 
@@ -252,7 +232,9 @@ class Strategy(_private.Base):
     def on_predict_start(self) -> None:
         if self._shard == "params" and self.world_size > 1:
             assert self.lightning_module is not None
-            self._prediction = _Prediction(self.lightning_module.trainer, self._evaluating())
+            self._prediction = _Prediction(
+                self.lightning_module.trainer, self._current.evaluating()
+            )
 
     # Checkpoints.
 
@@ -274,15 +256,14 @@ class Strategy(_private.Base):
             )
         # As in Lightning, rank 0's dict is the one that is saved, so any world size can resume.
         part = _checkpoints.Part(self.broadcast(_checkpoints.without_weights(checkpoint)))
-        live = self._current
-        if not live.is_open:
-            _checkpoints.follow_module(live.state, live.module)
-        with live.paused(), torch.inference_mode(False):
-            fs.save({"model": live.state, "trainer": part}, filepath)
+        with torch.inference_mode(False):
+            self._current.follow_module()
+            parts = {"model": self.state, "trainer": part, "random": RandomState(self.root_device)}
+            fs.save(parts, filepath, metadata={"ranks": self.world_size})
 
     def load_checkpoint(self, checkpoint_path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
         """Lightning asks before there is an optimizer, so `setup` loads the state."""
-        if self._live is not None and self._live.is_open:
+        if self._is_running:
             raise Refused("a restore in the middle of a run", "Pass ckpt_path to the next call.")
         self._resume_from = checkpoint_path
         return _checkpoints.read(checkpoint_path)

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator  # type: ignore[import-untyped, unused-ignore]
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped, unused-ignore]
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-
-from funcshard.integrations.transformers._patching import do_nothing, patch
 
 
 class SteppingOptimizer(AcceleratedOptimizer):
@@ -32,21 +30,26 @@ class SteppingOptimizer(AcceleratedOptimizer):
         return self._skipped
 
 
-class NoLossYet:
-    """What `training_step` returns. The stock loop would wait for the device to test a real 0."""
+class FilteredLoss:
+    """A loss whose NaN the device has replaced. The stock loop would wait for it, to test that."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, loss: Tensor) -> None:
+        self.loss, self.device = loss, loss.device
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple, kwargs: Any = None) -> Any:
         if func in (torch.isnan, torch.isinf):
             return False
-        return func(*(0 if isinstance(each, cls) else each for each in args), **kwargs or {})
+        return func(
+            *(each.loss if isinstance(each, cls) else each for each in args), **kwargs or {}
+        )
 
 
 def take_over(
-    accelerator: Any, update: Callable[[], bool], place: Callable[[nn.Module], object]
+    accelerator: Any,
+    backward: Callable[[Tensor], None],
+    update: Callable[[], bool],
+    place: Callable[[nn.Module], object],
 ) -> None:
     """`update` runs a step, and `place` moves a model to its device if it belongs there."""
 
@@ -60,5 +63,9 @@ def take_over(
         accelerator._optimizers[:] = [stepping := SteppingOptimizer(optimizer, update)]
         return stepping
 
-    patch(accelerator, prepare_model=prepare_model, prepare_optimizer=prepare_optimizer)
-    patch(accelerator, clip_grad_norm_=do_nothing)
+    vars(accelerator).update(
+        prepare_model=prepare_model,
+        prepare_optimizer=prepare_optimizer,
+        backward=lambda loss, **_: backward(loss / accelerator.gradient_accumulation_steps),
+        clip_grad_norm_=lambda *_, **__: None,  # The update clips as it reads the gradient.
+    )

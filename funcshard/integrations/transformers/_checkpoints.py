@@ -2,38 +2,14 @@
 
 import json
 import logging
-import random
 import shutil
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 import funcshard as fs
 
 logger = logging.getLogger("funcshard")
 
 _FOREIGN = "optimizer.pt", "optimizer.bin", "scheduler.pt", "global_step*"
-
-
-class RandomState:
-    """The global generators, from which samplers and collators draw."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._gpus = [device] if device.type == "cuda" else []
-
-    def state_dict(self) -> dict[str, Any]:
-        gpus = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        on_host = {"python": random.getstate(), "numpy": np.random.get_state()}
-        return on_host | {"torch": torch.get_rng_state(), "gpus": gpus}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        random.setstate(saved["python"])
-        np.random.set_state(saved["numpy"])
-        torch.set_rng_state(saved["torch"])
-        for gpu, generator in zip(self._gpus, saved["gpus"], strict=False):
-            torch.cuda.set_rng_state(generator, gpu)
 
 
 def parts_of(checkpoint: str) -> Path:

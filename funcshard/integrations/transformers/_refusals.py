@@ -127,16 +127,9 @@ def check_launch(trainer: Any) -> None:
     _refuse(cases)
 
 
-def is_users(owner: TrainerCallback | Trainer, method: str) -> bool:
-    """Whether `method` may read the module's weights. Those of these libraries do not."""
-    module = getattr(getattr(owner, method), "__module__", None) or ""
-    libraries = (
-        ("transformers.", "trl.", "funcshard.") if isinstance(owner, Trainer) else "transformers."
-    )
-    return not module.startswith(libraries)
-
-
 def check_callbacks(callbacks: Iterable[TrainerCallback]) -> None:
     event = "on_pre_optimizer_step"
     advice = "The module never holds gradients. Use on_step_end, and the logged grad_norm."
-    _refuse((is_users(each, event), f"{type(each).__name__}.{event}", advice) for each in callbacks)
+    owners = ((each, getattr(getattr(each, event), "__module__", "") or "") for each in callbacks)
+    own = (each for each, module in owners if not module.startswith("transformers."))
+    _refuse((True, f"{type(each).__name__}.{event}", advice) for each in own)

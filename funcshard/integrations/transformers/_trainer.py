@@ -1,7 +1,6 @@
 """The methods of `Trainer` that touch weights, gradients or the optimizer's state.
 
-The stock loop hands each microbatch to `training_step`, which only keeps it. `optimizer.step()`
-then runs them all as one funcshard step, whose loss function is the stock `training_step`.
+Each runs where the stock loop has it. The model shows the state, so nothing else has to change.
 """
 
 import os
@@ -15,21 +14,22 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 import funcshard as fs
+from funcshard.integrations.adapter import Adapter, RandomState
 from funcshard.integrations.transformers import _checkpoints, _refusals
-from funcshard.integrations.transformers._accelerator import NoLossYet, take_over
-from funcshard.integrations.transformers._checkpoints import RandomState, parts_of
-from funcshard.integrations.transformers._model import ShardedModel, is_on_meta
-from funcshard.integrations.transformers._patching import do_nothing, patch, patched
+from funcshard.integrations.transformers._accelerator import FilteredLoss, take_over
+from funcshard.integrations.transformers._checkpoints import parts_of
 
 _COMPUTE = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_SAVING = "save_model", "_save", "_save_checkpoint"
+_PLACEMENT = "shard", "precision", "device", "transport", "mesh", "keep_gathered", "timeout", "seed"
 
 
 class ShardedTrainer(Trainer):
-    """Made by `sharded`. During `train()`, the weights live in `sharded_state`."""
+    """Made by `sharded`."""
 
     _init_options: ClassVar[Mapping[str, Any]]
-    _sharded: ShardedModel | None = None
+    _adapter: Adapter | None = None
+    _sharded_model: nn.Module | None = None
+    _came_on_meta = False
     model: Any
     optimizer: Any
 
@@ -40,40 +40,34 @@ class ShardedTrainer(Trainer):
         _refusals.check_callbacks(self.callback_handler.callbacks)
         self._precision()
         # On the object, since a subclass's `prediction_step` need not call the inherited one.
-        patch(self, prediction_step=self._with_weights(self.prediction_step))
-        for name in _SAVING:
-            if _refusals.is_users(self, name):
-                patch(self, **{name: self._with_plain_model(getattr(self, name))})
-        handler = self.callback_handler
-        patch(handler, call_event=self._with_weights_for_callbacks(handler.call_event))
+        vars(self)["prediction_step"] = self._with_bound_weights(self.prediction_step)
+        vars(self.callback_handler)["on_train_end"] = self._end_training
 
     @property
     def sharded_state(self) -> fs.State:
         """The state of the running or last `train()`, as for `fs.export(..., weights="ema")`."""
-        if self._sharded is None:
+        if self._adapter is None:
             raise AttributeError("There is no sharded_state before train().")
-        return self._sharded.state
+        return self._adapter.state
 
     @property
-    def _released(self) -> ShardedModel | None:
-        """The sharded model, while the module lacks weights of its own or shows the state's."""
-        sharded = self._sharded
-        if sharded is None or sharded.module is not self.model:
-            return None
-        return sharded if sharded.is_released or sharded.is_bound else None
+    def _sharded(self) -> Adapter | None:
+        """The adapter, while the model shows its state or has that bound."""
+        adapter = self._adapter if self._sharded_model is self.model else None
+        return adapter if adapter and (adapter.is_bound or not adapter.is_released) else None
 
     # Setting up.
 
     def create_accelerator_and_postprocess(self) -> None:
         _refusals.check_arguments(self.args, self._init_options)
         super().create_accelerator_and_postprocess()
-        take_over(self.accelerator, self._update, self._place)
+        take_over(self.accelerator, self._backward, self._update, self._place)
 
     def _is_placed_by_funcshard(self, model: nn.Module) -> bool:
         """Such a model may not fit on a device. TRL needs it there to precompute, though."""
         at_params = self._init_options.get("shard") == "params"
         precomputes = getattr(self.args, "precompute_ref_log_probs", False)
-        return is_on_meta(model) or (at_params and not precomputes)
+        return _is_on_meta(model) or (at_params and not precomputes)
 
     def _place(self, model: nn.Module) -> None:
         if not getattr(model, "is_quantized", False):
@@ -93,25 +87,33 @@ class ShardedTrainer(Trainer):
             )
         return given
 
-    def _shard(self, optimizer: torch.optim.Optimizer | None, *checkpoint: str) -> ShardedModel:
+    def _shard(self, optimizer: torch.optim.Optimizer | None, *checkpoint: str) -> Adapter:
+        """Without an `optimizer`, nothing trains."""
         args = self.args
         options = {"seed": args.seed, "timeout": args.ddp_timeout, **self._init_options}
         options |= {"device": args.device, "precision": self._precision()}
-        if self._sharded and self._sharded.module is self.model:  # It has been loaded, and trained.
+        if self._sharded_model is self.model:  # It has been loaded, and perhaps trained.
             options |= {"weights": None, "grow": None}
+        else:
+            self._came_on_meta = _is_on_meta(self.model)
         if checkpoint:
             given = options.get("weights") or []
-            options["weights"] = [
-                *(given if isinstance(given, list | tuple) else [given]),
-                *checkpoint,
-            ]
-        reference = getattr(self, "ref_model", None)
+            given = given if isinstance(given, list | tuple) else [given]
+            options["weights"] = [*given, *checkpoint]
+        if optimizer is None:
+            state = _frozen(self.model, options, "weights", "grow")
+        else:
+            state = fs.init(self.model, optimizer, **options)
+        self._sharded_model = self.model
+
+        reference, others = getattr(self, "ref_model", None), []
         if reference is not None and getattr(args, "sync_ref_model", False):
             super()._move_model_to_device(reference, args.device)  # A callback writes to it.
-            reference = None
-        elif reference is not None and not self._is_placed_by_funcshard(reference):
-            reference = None
-        return ShardedModel(self.model, optimizer, options, reference)
+        elif reference is not None and self._is_placed_by_funcshard(reference):
+            others = [_frozen(reference, options)]
+        adapter = Adapter(state, others, compile=args.torch_compile)
+        adapter.resume()
+        return adapter
 
     # Training.
 
@@ -120,81 +122,51 @@ class ShardedTrainer(Trainer):
         _refusals.check_callbacks(self.callback_handler.callbacks)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _checkpoints.newest(str(self.args.output_dir))
-        if released := self._released:
-            released.restore()
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        except BaseException as error:
-            if self._released and "meta" in str(error).lower().split():
-                error.add_note(
-                    "During train(), a sharded trainer's model has its parameters on meta. Run it "
-                    "inside `with fs.bind(trainer.sharded_state):`, on all ranks."
-                )
+        except BaseException:
             # With several ranks, the others may not be here to gather the weights.
             if fs.world_size() == 1:
-                self._finish()
+                self._release()
             raise
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, loader, None)
-        optimizer = self.optimizer.optimizer
-        earlier = None if optimizer.state else getattr(optimizer, "_funcshard", None)
         has_parts = checkpoint is not None and parts_of(checkpoint).exists()
-        sharded = self._shard(optimizer, *([checkpoint] if checkpoint and not has_parts else []))
+        weights = [checkpoint] if checkpoint and not has_parts else []
+        self._adapter = adapter = self._shard(self.optimizer.optimizer, *weights)
         if checkpoint and has_parts:
-            like = {"state": sharded.state, "scheduler": self.lr_scheduler}
-            sharded.state = fs.load(parts_of(checkpoint), like=like, donate=True)["state"]
-        elif earlier:
-            fresh, kept = sharded.state.opt_state, earlier.state.opt_state
-            sharded.state = sharded.state.replace(
-                opt_state={n: kept.get(n, fresh[n]) for n in fresh}
-            )
-        sharded.release()
-        # The moments go with the optimizer, to a second `train()` or to another trainer.
-        self._sharded = optimizer._funcshard = sharded
+            like = {"state": adapter.state, "scheduler": self.lr_scheduler}
+            adapter.state = fs.load(parts_of(checkpoint), like=like, donate=True)["state"]
         self._own_checkpoint = Path(checkpoint).resolve() if checkpoint else None
-        self._microbatches: list[dict[str, Any]] = []
         self._step_metrics: fs.Metrics | None = None
-        # `torch.func` would repeat a microbatch that it refuses, and TRL would log that one twice.
-        self._sharded_step = fs.train_step(
-            self._microbatch_loss,
-            clip_norm=self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
-            autodiff="autograd",
-            compile=self.args.torch_compile,
-        )
         return prepared
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        self._microbatches.append({"inputs": inputs, "items": num_items_in_batch})
-        return NoLossYet(self._tr_loss.device)
+        # Both may write to the weights, which is for the state to take up before they are bound.
+        model.train()
+        self.optimizer.train()
+        with self._training.microbatch(is_last=self.accelerator.sync_gradients):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if not self.args.logging_nan_inf_filter:
+            return loss
+        steps = 1 + self.state.global_step - self._globalstep_last_logged
+        return FilteredLoss(loss.where(loss.isfinite(), self._tr_loss / steps))
+
+    @property
+    def _training(self) -> Adapter:
+        if (adapter := self._sharded) is None:
+            raise RuntimeError("A sharded trainer runs backward and steps only in train().")
+        return adapter
+
+    def _backward(self, loss: Tensor) -> None:
+        self._training.backward(loss)
 
     def _update(self) -> bool:
         """Returns whether fp16 overflowed. To know that, the stock trainer waits as well."""
-        sharded, microbatches = self._released, self._microbatches
-        if sharded is None:
-            raise RuntimeError("A sharded trainer's optimizer steps only in train().")
-        self._microbatches = []
-        if not self.model.training:
-            self.model.train()
-        self.optimizer.train()
-        # A step that knows that it has one microbatch needs less memory.
-        batch = microbatches[0] if len(microbatches) == 1 else fs.Microbatches(microbatches)
-        with patched(sharded, in_step=True):
-            sharded.state, self._step_metrics = self._sharded_step(
-                sharded.state, batch, len(microbatches), *sharded.others
-            )
+        limit = self.args.max_grad_norm
+        self._step_metrics = self._training.step(limit if limit > 0 else None)
         return self.accelerator.mixed_precision == "fp16" and self._step_metrics.skipped
-
-    def _microbatch_loss(self, model: nn.Module, batch: Any, count: int, *_: Any) -> fs.Weighted:
-        losses: list[Tensor] = []
-        with patched(self.accelerator, backward=lambda loss, **_: losses.append(loss)):
-            logged = super().training_step(model, batch["inputs"], batch["items"])
-        if self.args.logging_nan_inf_filter:
-            steps = 1 + self.state.global_step - self._globalstep_last_logged
-            logged = logged.where(logged.isfinite(), self._tr_loss / steps)
-        self._tr_loss += logged
-        # The trainer has scaled its losses to be summed, and a step averages them.
-        return fs.Weighted(sum(losses[1:], losses[0]).float() * count, 1)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
@@ -203,56 +175,36 @@ class ShardedTrainer(Trainer):
             grad_norm = self._step_metrics.grad_norm  # Reading it waits for the device.
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
-    def _finish(self) -> None:
-        """A model that came on `meta` may fit on no rank, so it stays in the state."""
-        if (released := self._released) and not released.came_on_meta:
-            released.restore()
+    def _end_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._release()
+        return type(self.callback_handler).on_train_end(self.callback_handler, *args, **kwargs)
 
-    # Evaluation and callbacks.
+    def _release(self) -> None:
+        """A model that came on `meta` may fit on no rank, so it stays sharded."""
+        if (adapter := self._sharded) and not self._came_on_meta:
+            adapter.release()
+
+    # Evaluation.
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        untrained = self._sharded is None or self._sharded.module is not self.model
-        unloaded = untrained and self._init_options.get("weights") is not None
-        if self._released or not (unloaded or self._is_placed_by_funcshard(self.model)):
+        unloaded = self._sharded_model is not self.model and self._init_options.get("weights")
+        if self._sharded or not (unloaded or self._is_placed_by_funcshard(self.model)):
             return super().evaluation_loop(*args, **kwargs)
         # Outside `train()`, the user may have edited the module, so it is sharded afresh.
-        sharded = self._shard(None)
-        sharded.release()
-        with patched(self, _sharded=sharded), sharded.kernel_pins:
-            return super().evaluation_loop(*args, **kwargs)
+        trained, self._adapter = self._adapter, self._shard(None)
+        try:
+            result = super().evaluation_loop(*args, **kwargs)
+            self._release()
+            return result
+        finally:
+            self._adapter = trained or self._adapter
 
-    def _with_weights(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_bound_weights(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Bound for one batch at a time, so that ranks meet before the loop's own collectives."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with released.bound() if (released := self._released) else nullcontext():
+            with adapter.evaluating() if (adapter := self._sharded) else nullcontext():
                 return function(*args, **kwargs)
-
-        return call
-
-    def _with_plain_model(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A subclass that saves in its own way would write the parameters that are on `meta`."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            released = self._released
-            with released.restored() if released and not released.is_bound else nullcontext():
-                return function(*args, **kwargs)
-
-        return call
-
-    def _with_weights_for_callbacks(self, call_event: Callable[..., Any]) -> Callable[..., Any]:
-        def call(event: str, *args: Any, **kwargs: Any) -> Any:
-            if event == "on_train_end":
-                self._finish()
-            released, callbacks = self._released, self.callback_handler.callbacks
-            if (
-                released
-                and not released.is_bound
-                and any(_refusals.is_users(c, event) for c in callbacks)
-            ):
-                with released.bound_for_callbacks():
-                    return call_event(event, *args, **kwargs)
-            return call_event(event, *args, **kwargs)
 
         return call
 
@@ -267,17 +219,23 @@ class ShardedTrainer(Trainer):
         super()._save_checkpoint(model, trial)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        released, folder = self._released, str(output_dir or self.args.output_dir)
-        if released is None or state_dict is not None:
+        adapter, folder = self._sharded, str(output_dir or self.args.output_dir)
+        configs = getattr(self.model, "peft_config", {}).values()
+        only_peft_can = len(configs) > 1 or any(config.is_prompt_learning for config in configs)
+        if adapter is None or state_dict is not None or only_peft_can:
             return super()._save(output_dir, state_dict)
-        adapters = getattr(self.model, "peft_config", {}).values()
-        if len(adapters) > 1 or any(adapter.is_prompt_learning for adapter in adapters):
-            return self._with_plain_model(super()._save)(folder)  # Only peft can write these.
-        released.export(folder)
+        # An export holds one leaf at a time, where `save_pretrained` would gather them all.
+        tensors = (t for t in self.model.state_dict().values() if isinstance(t, Tensor))
+        dtypes = {t.dtype for t in tensors if t.is_floating_point()}
+        state, dtype = adapter.state, dtypes.pop() if len(dtypes) == 1 else None
+        fs.export(state, folder, weights=state.bound_weights or "params", dtype=dtype)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
         if hasattr(self.model, "save_pretrained"):
-            with patched(self.model, save_pretrained=do_nothing):
+            vars(self.model)["save_pretrained"] = lambda *_, **__: None
+            try:
                 super()._save(folder)
+            finally:
+                del vars(self.model)["save_pretrained"]
         elif self.args.should_save and self.processing_class is not None:
             self.processing_class.save_pretrained(folder)
 
@@ -304,13 +262,18 @@ class ShardedTrainer(Trainer):
             fs.load(parts, like={"random": RandomState(self.args.device)})
 
     def _load_best_model(self) -> None:
-        sharded, best = self._released, str(self.state.best_model_checkpoint)
-        assert sharded is not None
+        adapter, best = self._training, str(self.state.best_model_checkpoint)
         if parts_of(best).exists():
-            like = {"state": sharded.state}
-            sharded.state = fs.load(parts_of(best), like=like, donate=True)["state"]
+            like = {"state": adapter.state}
+            adapter.state = fs.load(parts_of(best), like=like, donate=True)["state"]
         else:  # With `save_only_model`.
-            sharded.restore()
-            optimizer: Any = sharded.optimizer
-            self._sharded = optimizer._funcshard = self._shard(optimizer, best)
-            self._sharded.release()
+            self._adapter = self._shard(self.optimizer.optimizer, best)
+
+
+def _is_on_meta(module: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in module.parameters())
+
+
+def _frozen(module: nn.Module, options: Mapping[str, Any], *more: str) -> fs.State:
+    chosen = {name: options[name] for name in (*_PLACEMENT, *more) if name in options}
+    return fs.init(module, trainable=[], **chosen)

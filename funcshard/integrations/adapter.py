@@ -1,0 +1,247 @@
+"""What all trainers share: forward, backward and the optimizer's step, each where theirs has it.
+
+The gradient is DDP's: the sum over microbatches, and the mean over ranks.
+"""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funcshard.checkpoint.to_module import to_module
+from funcshard.data.batch import Split
+from funcshard.module.compiler import Compiler, RegionalCompiler
+from funcshard.module.precision import autocast
+from funcshard.module.tracked import unwatched
+from funcshard.ops import foreach
+from funcshard.runtime.interrupts import deliver
+from funcshard.runtime.tracebacks import filtered, filtered_context
+from funcshard.state import live
+from funcshard.state.edits import local_memory
+from funcshard.state.state import State, opened, storage_of, thawed_leaves
+from funcshard.state.take_up import take_weights_of_module
+from funcshard.step.accumulate import Accumulator
+from funcshard.step.call import Call
+from funcshard.step.evaluate import bound_for_the_user
+from funcshard.step.grad import pull_back_with_autograd
+from funcshard.step.halves import apply_gradients, gradient_tree
+from funcshard.step.inputs import Opener, check_can_step
+from funcshard.step.loss import LossOutput
+from funcshard.step.metrics import Metrics
+
+
+def training_step() -> None:
+    """Its name is that of the schedule."""
+
+
+class Adapter:
+    """A trainer's module and optimizer, on a state.
+
+    Args:
+        others: The states of frozen models that forward also runs, such as a reference model.
+    """
+
+    def __init__(self, state: State, others: Sequence[State] = (), compile: bool = False) -> None:
+        self._state, self.others = state, tuple(others)
+        self._open = Opener(training_step, lambda storages: check_can_step(storages[0]))
+        self._compiler = RegionalCompiler(Compiler()) if compile else None
+        self._accumulator: Accumulator | None = None
+        self._call: Call | None = None
+        self.is_released = False
+        self._norms: list[Tensor] = []
+        """Of the gradients that have been put into `param.grad` since the last step."""
+
+    @property
+    def state(self) -> State:
+        """The newest, also if Ctrl-C came between a step and the assignment of its result."""
+        self._state = self._state.latest()
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state, self._accumulator = state, None
+
+    @property
+    def is_bound(self) -> bool:
+        return self._call is not None or self.state.bound_weights is not None
+
+    @filtered_context
+    @contextmanager
+    def microbatch(self, *, is_last: bool, tell: Any = None) -> Iterator[Sequence[Any]]:
+        """Run forward and then `backward` in this block. It yields what each rank has to `tell`."""
+        if self._accumulator is not None and thawed_leaves(self._accumulator.storage):
+            self.expose_gradients()  # The shards are about to be laid out anew.
+        accumulator, self._accumulator = self._accumulator, None
+        split, offer = partial(Split, [(None, 1)], 1), lambda *_: tell
+        with self._open(self.state, "a microbatch", split, self.others, {}, offer) as inputs:
+            storage = inputs.storage
+            accumulator = accumulator or Accumulator(storage, 1 if is_last else None)
+            accumulator.buffers, count = (
+                (storage.buffers, storage.attributes),
+                len(accumulator.outputs),
+            )
+            if is_last:
+                accumulator.reducer.expect_last()
+            with accumulator.bound(inputs, self._compiler) as call:
+                for _ in accumulator.split(inputs.split.parts, closes=False):
+                    with accumulator.microbatch(seeded=False), self._running(accumulator, call):
+                        with autocast(storage.config.precision, storage.shard_group.device):
+                            deliver()
+                            yield inputs.offers
+                        if len(accumulator.outputs) == count:  # The trainer has skipped this batch.
+                            self.backward(torch.zeros(()))
+            live.set_buffers(storage, *accumulator.buffers)
+        self._accumulator = accumulator
+
+    @contextmanager
+    def _running(self, accumulator: Accumulator, call: Call) -> Iterator[None]:
+        self._accumulator, self._call = accumulator, call
+        try:
+            yield
+        finally:
+            self._accumulator = self._call = None
+
+    def backward(self, loss: Tensor) -> None:
+        if self._accumulator is None or self._call is None:
+            raise RuntimeError("A sharded trainer runs backward only in its training step.")
+        loss = loss.float() if loss.itemsize < 4 else loss  # The loss scale does not fit in fp16.
+        pull_back = partial(pull_back_with_autograd, self._call, loss)
+        with torch.autocast(self._call.storage.shard_group.device.type, enabled=False):
+            self._accumulator.backward(loss, LossOutput(math.nan, 1.0, {}), pull_back)
+
+    @contextmanager
+    def unbound(self) -> Iterator[None]:
+        """Between forward and backward, the module has its own parameters in this block."""
+        assert self._call is not None
+        device = self._call.storage.shard_group.device
+        self._call.storage.full_weights.wait()
+        with self._call.weights[0].binding.suspended(), torch.autocast(device.type, enabled=False):
+            yield
+
+    @filtered
+    def expose_gradients(self) -> None:
+        """Add what has been accumulated to `param.grad`, for hooks. `step` then takes it from there."""
+        if (accumulator := self._accumulator) is None:
+            return
+        self._accumulator = None
+        with opened(self.state, "showing the gradients") as storage:
+            accumulator.buffers = storage.buffers, storage.attributes
+            reduced = accumulator.reduce(times=len(accumulator.outputs))
+            grads = gradient_tree(storage, reduced, on_device=True)
+            live.set_buffers(storage, *reduced.buffers)
+        self._norms.append(reduced.totals.grad_norm)
+        own, sums = storage.model.slots.own, []
+        with unwatched():
+            for name, grad in grads.items():
+                if (old := own[name].grad) is None:
+                    own[name].grad = (
+                        grad if grad.dtype == own[name].dtype else grad.to(own[name].dtype)
+                    )
+                elif type(old) is type(grad):
+                    sums.append((local_memory(old), local_memory(grad)))
+                else:
+                    own[name].grad = (grad + old).to(old.dtype)
+        foreach.add_(sums)
+
+    @filtered
+    def step(self, clip_norm: float | None) -> Metrics:
+        if self._accumulator is not None and not self._norms:
+            accumulator, self._accumulator = self._accumulator, None
+            with opened(self.state, "an optimizer's step") as storage:
+                accumulator.buffers = storage.buffers, storage.attributes
+                return accumulator.step(clip_norm, times=len(accumulator.outputs))
+        self.expose_gradients()
+        storage, norms, self._norms = storage_of(self.state), self._norms, []
+        with unwatched():
+            own = ((name, storage.model.slots.own[name].grad) for name in storage.names)
+            grads = {name: grad for name, grad in own if grad is not None}
+        if (
+            grads and norms and storage.loss_scale is not None
+        ):  # A clamp may have hidden an overflow.
+            local_memory(next(iter(grads.values()))).add_(torch.stack(norms).sum() * 0)
+        return apply_gradients(self.state, grads, clip_norm=clip_norm)[1]
+
+    @filtered_context
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The weights as a step has them. Unlike `fs.bind`, it keeps modes and writes to buffers."""
+        is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        states = [each for each in (self.state, *self.others) if not each.bound_weights]
+        # Writes are noticed by version counters, which inference tensors lack.
+        with torch.inference_mode(False), ExitStack() as stack:
+            bound = []
+            for state in () if self._call else states:
+                weights = stack.enter_context(
+                    bound_for_the_user(state, "params", "looks trainable")
+                )
+                stack.enter_context(weights.microbatch())
+                bound.append(weights)
+            storage = storage_of(self.state)
+            cast = autocast(storage.config.precision, storage.shard_group.device)
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), cast:
+                yield
+            stack.close()
+            for weights in bound:
+                live.set_buffers(weights.storage, *weights.new_buffers, may_differ=True)
+
+    @filtered_context
+    @contextmanager
+    def bind(self, weights: str) -> Iterator[Any]:
+        """`fs.bind`, for a hook that may run in inference mode."""
+        is_inference = torch.is_inference_mode_enabled()
+        with (
+            torch.inference_mode(False),
+            bound_for_the_user(self.state, weights, "looks trainable") as bound,
+            bound.evaluating(),
+            autocast(bound.storage.config.precision, bound.storage.shard_group.device),
+            torch.inference_mode(is_inference),
+            torch.no_grad(),
+        ):
+            yield bound.storage.model.slots.model
+
+    def follow_module(self) -> None:
+        """Give the state what the user has done to the module since its `release`."""
+        if self.is_released:
+            with opened(self.state, "following the module") as storage:
+                take_weights_of_module(storage)
+
+    def resume(self) -> None:
+        """Have the module show the state again, with the user's edits. All ranks must call this."""
+        self.follow_module()
+        with opened(self.state, "showing the state") as storage, storage.coordinator.lockstep():
+            live.show(storage)
+            storage.is_continued = self.is_released = False
+
+    def release(self) -> None:
+        """Make the module a plain one with the trained weights. All ranks must call this."""
+        self._accumulator = None
+        with unwatched():
+            for own in storage_of(self.state).model.slots.own.values() if self._norms else ():
+                own.grad = None
+        to_module(self.state, share_frozen=True)
+        self.is_released = True
+
+
+class RandomState:
+    """The global generators, as a part of a checkpoint. Each rank has its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpus = [device] if device.type == "cuda" else []
+
+    def state_dict(self) -> dict[str, Any]:
+        gpus = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+        on_host = {"python": random.getstate(), "numpy": np.random.get_state()}
+        return on_host | {"torch": torch.get_rng_state(), "gpus": gpus}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        random.setstate(saved["python"])
+        np.random.set_state(saved["numpy"])
+        torch.set_rng_state(saved["torch"])
+        for gpu, generator in zip(self._gpus, saved["gpus"], strict=False):
+            torch.cuda.set_rng_state(generator, gpu)

@@ -1,0 +1,306 @@
+"""The module's own parameters, made to show a state's leaves between calls.
+
+Each parameter stays the object that it was, so optimizers, lists and closures keep up. It is put
+on the state's memory where this rank holds that in full, and is lazy otherwise. A write lands in
+that memory or in a copy, and the state takes it up at its next call.
+
+No parameter refers to a state or to its module. So a state that is dropped frees all but the
+weights, with no wait for the garbage collector.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from funcshard.module.gathered import LazyWeight
+from funcshard.module.lazy import Lazy, Source
+from funcshard.module.overlaps import views_in_attributes
+from funcshard.module.slots import Slots, Tree
+from funcshard.module.tracked import (
+    GRAD,
+    Tracked,
+    become,
+    class_for,
+    is_plain,
+    is_same_view,
+    marks_of,
+    own_class,
+    unwatched,
+)
+
+
+class Leaves(Protocol):
+    """One state's leaves, in the dtypes that the module shows them in."""
+
+    device: torch.device
+    edits: Tree
+    """The full values that were written on this rank, and that the state has yet to take up."""
+
+    def template(self, name: str) -> Tensor: ...
+    def memory(self, name: str) -> Tensor | None:
+        """The leaf itself, if a plain tensor can show it."""
+
+    def read(self, name: str) -> Tensor: ...
+    def edit(self, name: str, overwrites: bool) -> None: ...
+    def pin(self, name: str, holder: Tensor) -> Tensor:
+        """`read`, at an address that stays valid while `holder` lives and the leaf is unchanged."""
+
+
+class Window(Source):
+    """The source of a lazy tensor that shows a leaf. Its views follow it to another state's."""
+
+    casts_later = False
+
+    def __init__(self, leaves: Leaves, name: str) -> None:
+        self.leaves, self.name = leaves, name
+
+    def fetch(self) -> Tensor:
+        return self.leaves.read(self.name)
+
+    def prepare_write(self, overwrites: bool = False) -> None:
+        self.leaves.edit(self.name, overwrites)
+
+    def pin(self, holder: Tensor) -> Tensor:
+        return self.leaves.pin(self.name, holder)
+
+    storage = pin
+
+    def tensor(self) -> Tensor:
+        """A new tensor that shows the leaf."""
+        if (memory := self.leaves.memory(self.name)) is not None:
+            return memory.data
+        return Lazy.of(self, self.leaves.template(self.name), self.leaves.device)
+
+
+class Link(Window):
+    """What a parameter keeps, as `_link`, while it shows a leaf."""
+
+    def __init__(self, leaves: Leaves, name: str, home: torch.device) -> None:
+        super().__init__(leaves, name)
+        self.home = home
+        """The device that the parameter came on."""
+        self.marks: tuple[int, int, int] | None = None
+        """Those of the parameter when its writes were last noted."""
+        self.views: list[View] = []
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """What `.data` has returned."""
+
+
+class View:
+    """A view of a parameter or buffer that a module keeps in an attribute."""
+
+    def __init__(self, view: Tensor, base: Tensor) -> None:
+        self.tensor = weakref.ref(view)
+        offset = view.storage_offset() - base.storage_offset()
+        self._geometry, self._is_detached = (view.shape, view.stride(), offset), view.is_leaf
+
+    def of(self, base: Tensor) -> Tensor:
+        """The same view of another contiguous `base`."""
+        shape, strides, offset = self._geometry
+        base = base.data if self._is_detached else base
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def follow(self, base: Tensor) -> None:
+        if (view := self.tensor()) is not None:
+            with torch.enable_grad():
+                new = self.of(base)
+            if not is_same_view(view, new):
+                become(view, new, type(new))
+
+
+def views_of(slots: Slots, tensors: Tree) -> dict[str, list[View]]:
+    """Those that lie within a contiguous tensor, in its dtype, and so can follow it."""
+    found: dict[str, list[View]] = {}
+    for name, view in views_in_attributes(slots, tensors):
+        if view is not (base := tensors[name]) and base.is_contiguous():
+            found.setdefault(name, []).append(View(view, base))
+    return found
+
+
+on_grad_read: list[Callable[[], None]] = []
+"""Each is told when the user's code reads a parameter's `.grad`, which a step does not set."""
+
+
+class _Shown(Tensor):
+    _moves: int
+
+    @property
+    def grad(self) -> Tensor | None:
+        for listener in on_grad_read:
+            listener()
+        with unwatched():
+            return GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        with unwatched():
+            GRAD.__set__(self, grad)
+
+    @property
+    def data(self) -> Tensor:
+        alias = super().data
+        if link := link_of(self):
+            link.aliases[id(alias)] = alias
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """The parameter leaves the state's memory until the state takes up its new values."""
+        if self.is_set_to(value) if isinstance(self, Lazy) else is_same_view(self, value):
+            return
+        value = value.detach().clone() if isinstance(value, Lazy) else value.detach()
+        # As in torch, a `.data` that was taken before keeps the old values, to be assigned back.
+        aliases = link.aliases if (link := link_of(self)) else {}
+        while aliases:
+            become(alias := aliases.popitem()[1], alias.clone(), Tensor)
+        become(self, value, class_for(_ShownPlain, type(self)))
+        self._moves += 1
+
+
+class _ShownPlain(_Shown, Tracked):
+    pass
+
+
+class _ShownLazy(_Shown, LazyWeight):
+    pass
+
+
+def link_of(tensor: Tensor) -> Link | None:
+    return vars(tensor).get("_link")
+
+
+class LiveParameters:
+    """The parameters of one module, which all states from one `fs.init` share."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self.dtypes = {name: leaf.dtype for name, leaf in slots.leaves().items()}
+        self.homes = {name: _home(own) for name, own in slots.own.items()}
+        unlinked = {name: own for name, own in self._plain().items() if not link_of(own)}
+        self._views = views_of(slots, unlinked)
+        self._shown: tuple[Callable[[], Leaves | None], list[Any]] = lambda: None, []
+        """The leaves that were shown last, and what `_facts` gave then."""
+
+    def _plain(self) -> Tree:
+        """Without the quantised weights."""
+        own, quantised = self._slots.own, self._slots.quantised
+        return {n: p for n, p in own.items() if n not in quantised} if quantised else own
+
+    def _facts(self) -> list[Any]:
+        """They change when any parameter is written to, moved, replaced, or shows other leaves."""
+        own = self._plain().values()
+        try:
+            links = [vars(each)["_link"] for each in own]
+            return [self._slots.identities(), marks_of(own), [link.leaves for link in links]]
+        except KeyError:  # Some are plain parameters again, or are gone.
+            return []
+
+    def _is_as_shown(self, leaves: Leaves) -> bool:
+        last, facts = self._shown
+        return last() is leaves and bool(facts) and self._facts() == facts
+
+    def note_writes(self, leaves: Leaves) -> None:
+        """Add to `leaves.edits` what the parameters that show them were given."""
+        if self._is_as_shown(leaves):
+            return
+        for name, own in self._plain().items():
+            if (link := link_of(own)) is not None and link.leaves is leaves:
+                _note_write(own, link)
+                if (new := self._slots.replacement(name)) is not None:
+                    leaves.edits[link.name] = new.detach()
+
+    def show(self, leaves: Leaves) -> None:
+        if self._is_as_shown(leaves):
+            return
+        slots = self._slots
+        for name, own in list(self._plain().items()):
+            link = link_of(own)
+            if link is not None and link.leaves is not leaves:
+                _note_write(own, link)  # The state that it leaves keeps what it was given.
+            if (new := slots.replacement(name)) is not None:
+                slots.own[name] = own = new
+            self._point(own, leaves, name)
+        for name in slots.quantised if self._shown[0]() is not leaves else ():
+            self._point_quantised(name, leaves)
+        slots.put_own()
+        self._shown = weakref.ref(leaves), self._facts()
+
+    def _point(self, own: Tensor, leaves: Leaves, name: str) -> None:
+        if (link := link_of(own)) is None:
+            vars(own)["_link"] = link = Link(leaves, name, _home(own))
+            link.views = self._views.pop(name, [])
+        elif link.leaves is leaves and [link.marks] == marks_of([own]) and _is_on(own, link):
+            return
+        link.leaves, link.name = leaves, name
+        new = link.tensor()
+        become(own, new, class_for(_ShownLazy if isinstance(new, Lazy) else _ShownPlain, type(own)))
+        for view in link.views:
+            view.follow(own)
+        [link.marks] = marks_of([own])
+
+    def _point_quantised(self, name: str, leaves: Leaves) -> None:
+        weight, own = self._slots.quantised[name], self._slots.own[name]
+        parts = {suffix: Window(leaves, name + suffix).tensor() for suffix in weight.suffixes}
+        held = weight.take_apart(own)
+        if not all(is_same_view(held[suffix], part) for suffix, part in parts.items()):
+            self.put_quantised(name, parts, is_sharded=isinstance(parts[weight.suffixes[0]], Lazy))
+
+    def put_quantised(self, name: str, parts: Tree, is_sharded: bool = False) -> None:
+        weight, own = self._slots.quantised[name], self._slots.own[name]
+        packed = parts[weight.suffixes[0]].detach()
+        new = weight.assemble(parts)
+        cls = class_for(LazyWeight, weight.cls) if isinstance(new, Lazy) else weight.cls
+        attributes = dict(vars(new))
+        become(own, new, cls)
+        vars(own).update(attributes)
+        weight.tell_layers(own, packed, bound=is_sharded)
+
+    def release(self, name: str, value_of: Callable[[torch.device, torch.dtype], Tensor]) -> None:
+        """Make a parameter a plain one again, on the device and in the dtype that are its own."""
+        slots = self._slots
+        own = slots.own[name] = (
+            new if (new := slots.replacement(name)) is not None else slots.own[name]
+        )
+        link = link_of(own)
+        with unwatched():
+            device = link.home if link and _is_on(own, link) else own.device
+            value = value_of(torch.device("cpu") if device.type == "meta" else device, own.dtype)
+        become(own, value, own_class(type(own)))
+        for key in ("_link", "_moves"):
+            vars(own).pop(key, None)
+        if link is not None:
+            self._views[name] = link.views
+            for view in link.views:
+                view.follow(own)
+        self.forget_shown()
+
+    def forget_shown(self) -> None:
+        self._shown = lambda: None, []
+
+    def views(self) -> Mapping[str, Collection[View]]:
+        links = ((name, link_of(own)) for name, own in self._slots.own.items())
+        return self._views | {name: link.views for name, link in links if link and link.views}
+
+
+def _home(own: Tensor) -> torch.device:
+    if link := link_of(own):
+        return link.home
+    return torch.device("cpu") if own.is_meta else own.device
+
+
+def _is_on(own: Tensor, link: Link) -> bool:
+    """Whether it has not been moved off the leaf, as by `.data = ...` or `model.cpu()`."""
+    memory = link.leaves.memory(link.name)
+    return not is_plain(type(own)) if memory is None else is_same_view(own, memory)
+
+
+def _note_write(own: Tensor, link: Link) -> None:
+    """A lazy parameter has told its leaves itself."""
+    [marks] = marks_of([own])
+    if marks != link.marks and is_plain(type(own)):
+        if own.shape == link.leaves.template(link.name).shape:
+            link.leaves.edits[link.name] = own.detach()
+        link.marks = marks

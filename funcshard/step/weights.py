@@ -1,0 +1,212 @@
+"""A storage's leaves in its module for one call: full ones as they are, and others lazily."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from funcshard import ops
+from funcshard.distributed.all_gather import AllGather
+from funcshard.distributed.transport import Buffer
+from funcshard.distributed.units import FlatShard, Units
+from funcshard.distributed.unshard import Unsharder, after_its_call
+from funcshard.module import bind
+from funcshard.module.attributes import Snapshot
+from funcshard.module.awaited import awaited
+from funcshard.module.bind import Binding
+from funcshard.module.lazy import Lazy, Source, addressed
+from funcshard.module.modes import evaluating
+from funcshard.module.slots import Attributes, Tree
+from funcshard.ops import foreach
+from funcshard.runtime.device import on_this_stream
+from funcshard.state.param_group import ParamGroup
+from funcshard.state.storage import Storage
+
+Buffers = tuple[Tree, Attributes]
+
+Role = Literal["trains", "reads", "looks trainable"]
+"""In a trainer's evaluation the weights keep `requires_grad`, which an EMA's `copy_to` goes by."""
+
+
+class Weights:
+    """The module, while it has a storage's leaves bound."""
+
+    def __init__(self, storage: Storage, binding: Binding) -> None:
+        self.storage, self.binding, self._model = storage, binding, storage.model
+        self.buffers: Buffers = storage.buffers, storage.attributes
+        """Those that a microbatch starts from, unless it is given others."""
+        self.attributes = Snapshot(storage.model.slots)
+        """As they were when the call began."""
+        self.in_eval_mode = False
+
+    @contextmanager
+    def microbatch(self, buffers: Buffers | None = None) -> Iterator[None]:
+        """Forward works on copies of the buffers, which `new_buffers` has afterwards."""
+        model, (tensors, attributes) = self._model, buffers or self.buffers
+        model.buffers.put(foreach.clone(tensors))
+        model.attributes.put(attributes)
+        try:
+            yield
+        finally:
+            slots = model.slots
+            replaced = [*slots.replaced(tensors), *slots.late_buffers().keys() - tensors.keys()]
+            attributes = model.attributes.changed(self.attributes, replaced, attributes)
+        self.new_buffers: Buffers = model.buffers.read(), attributes
+        if self.binding.trainable:
+            model.buffers.let_go_of(replaced)
+        self.binding.settle()
+
+    @contextmanager
+    def arriving(self, one_by_one: bool) -> Iterator[None]:
+        """The last step's weights may still be on their way. The block sees none of them early."""
+        full_weights = self.storage.full_weights
+        if (arrivals := full_weights.arrivals) is None or not one_by_one:
+            full_weights.wait()
+            yield
+            return
+        with awaited(self._model.slots, arrivals.number_of, arrivals.wait):
+            yield
+        full_weights.wait()
+
+    def drop_writes(self) -> None:
+        """Also clears the flags in which modules have recorded them."""
+        if self.binding.drop(self.binding.leaves):
+            self.attributes.undo(self.attributes.flags())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode without gradients.
+
+        A write that the module undoes in `train()`, or records in a flag so as to undo it later,
+        belongs to eval mode. It is dropped on exit, and so is the flag.
+        """
+        binding = self.binding
+        with self.microbatch(), evaluating(self._model.slots):
+            self.in_eval_mode = True
+            self.buffers = self._model.buffers.read(), self.storage.attributes
+            binding.settle()
+            of_the_mode = set(binding.written)
+            yield
+            binding.settle()
+            is_flagged = bool(binding.written and self.attributes.flags())
+        if is_flagged:
+            self.drop_writes()
+        binding.drop(of_the_mode)
+
+
+class _Kept(NamedTuple):
+    """A binding, and what its lazy weights ask for their values."""
+
+    binding: Binding
+    fetch: list[Callable[[str], Tensor]]
+    addresses: list[int]
+
+
+@contextmanager
+def bound(
+    storage: Storage, weights: str = "params", *, role: Role = "reads", meet: bool = True
+) -> Iterator[Weights]:
+    """All ranks must do this together, unless the live weights are full on every rank.
+
+    They serve each other until all have left the block, or without `meet`, until its last round.
+    """
+    shard_group, model = storage.shard_group, storage.model
+    shard_group.world.reads.forget()
+    if weights == "params":
+        flat_shards, units = storage.flat_shards, storage.units
+        binding, fetch, _ = _kept_binding(storage, role)
+    else:
+        full, flat_shards = _average(storage, weights)
+        units = Units(model.unit_of, flat_shards)
+        binding, fetch, _ = _new_binding(storage, full, flat_shards, role)
+    unsharder = Unsharder(shard_group, units, storage.config.keep_gathered)
+    fetch[:] = [on_this_stream(shard_group.device, unsharder.leaf)]
+    binding.wait = storage.full_weights.wait
+    try:
+        with unsharder.open() if flat_shards else nullcontext(), binding.bound():
+            result = Weights(storage, binding)
+            with model.buffers.borrowed(), model.attributes.borrowed(result.attributes):
+                try:
+                    yield result
+                except BaseException:
+                    _after_an_error(result)
+                    raise
+            if flat_shards and meet:
+                storage.coordinator.exchange()
+    finally:
+        fetch[:] = [after_its_call]
+        addressed.clear()
+        while binding.notes:
+            model.warn_once(*binding.notes.popitem())
+        bind.catch_up()
+    if flat_shards:
+        storage.transport.fence()  # A peer may still be reading shards that the user may edit.
+
+
+def _after_an_error(weights: Weights) -> None:
+    """A write that has landed may differ between ranks. The next call makes them alike."""
+    storage = weights.storage
+    weights.binding.note_writes()
+    weights.drop_writes()
+    for name in weights.binding.written:
+        storage.touch(("trainable" if name in storage.group_of else "frozen", name))
+
+
+def _kept_binding(storage: Storage, role: Role) -> _Kept:
+    kept = storage.bindings.get(role)
+    if kept is None or kept.binding.is_active or kept.addresses != storage.frozen.addresses():
+        full = {n: t for group in storage.groups for n, t in group.full_weights.items()}
+        storage.bindings[role] = kept = _new_binding(storage, full, storage.flat_shards, role)
+    return kept
+
+
+def _new_binding(
+    storage: Storage, full: Tree, flat_shards: dict[str, FlatShard], role: Role
+) -> _Kept:
+    model, device, fetch = storage.model, storage.shard_group.device, [after_its_call]
+    lazy = {
+        name: Lazy.of(Source(name, partial(_ask, fetch, name)), flat.templates[name], device)
+        for name, flat in flat_shards.items()
+    }
+    binding = Binding(
+        model.slots,
+        model.parameters,
+        storage.frozen.tree | full | lazy,
+        storage.names if role == "trains" else [],
+        flagged=[] if role == "reads" else storage.names,
+        streams=storage.overlaps,
+    )
+    return _Kept(binding, fetch, storage.frozen.addresses())  # type: ignore[arg-type]
+
+
+def _ask(fetch: list[Callable[[str], Tensor]], name: str) -> Tensor:
+    return fetch[0](name)
+
+
+def _average(storage: Storage, weights: str) -> tuple[Tree, dict[str, FlatShard]]:
+    full: Tree = {}
+    flat_shards = dict(storage.flat_shards)
+    for group in storage.groups:
+        average = group.averages[weights].to(group.device, group.key.compute)
+        if group.is_full:
+            full |= full_leaves(storage, group, average)
+        else:
+            flat_shards |= dict.fromkeys(group.rules, FlatShard(group.layout, Buffer(average, [])))
+    return full, flat_shards
+
+
+def full_leaves(storage: Storage, group: ParamGroup, shards: Tensor) -> Tree:
+    """The leaves of a shard buffer on the device. All ranks must call this."""
+    layout = group.layout
+    if not group.is_split:
+        return {name: layout.shard(leaf, shards) for name, leaf in layout.leaves.items()}
+    buffer = shards.new_empty(layout.full_size)
+    if layout.shard_size:
+        ops.update(layout.segments(full_master=False, full_target=True), shards, [buffer])
+        width = layout.ranks * max(bucket.width for bucket in group.buckets)
+        all_gather = AllGather(storage.shard_group, [(layout, buffer)], buffer.new_empty(2, width))
+        with storage.coordinator.lockstep():
+            all_gather().wait()
+    return {name: layout.full(leaf, buffer) for name, leaf in layout.leaves.items()}
