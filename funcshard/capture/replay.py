@@ -149,7 +149,7 @@ class TrainReplay(Replay):
         return totals, rates
 
     def _fits(self, table: Tensor) -> bool:
-        """An element-wise rule takes neighbours as one, until another kind of input has used only
-        some of them. The next call then records the update again."""
+        """Whether the recorded update is still right. It runs an element-wise rule once over
+        adjacent leaves with equal settings, which fails if only some of those were used."""
         labels, (_, firsts, places) = ops.Settings(as_array(table), table).labels, self._firsts
         return not self._joins_leaves or bool((labels == labels[firsts][places]).all())

@@ -91,7 +91,8 @@ class Splitter:
 
     def __call__(self, batch: Any) -> Split:
         if isinstance(batch, Microbatches):
-            return Split(self._drawn(batch), None)
+            drawn = self._drawn(batch)
+            return Split(list(drawn) if isinstance(batch._iterable, list | tuple) else drawn, None)
         if batch is None or self._microbatches == 1:
             parts = [(batch, rows)] if (rows := self._count(batch)) else []
             return Split(parts, len(parts))

@@ -16,8 +16,8 @@ A round serves one kind of request, and gathers go before reductions.
 rank that waits for a transfer never waits for one that is in a round.
 
 Ctrl-C is raised before a rank asks for something, so it reaches the others like any failure. Other
-signals' handlers run between calls, or between an evaluation's microbatches. Where one makes a collective call or raises, the other
-ranks run theirs, since they may have got the signal later or not at all.
+signals' handlers run between calls, or between an evaluation's microbatches. Where one makes a
+collective call or raises, the other ranks run theirs, since the signal may not have reached them.
 """
 
 import sys

@@ -139,7 +139,7 @@ class World:
             try:
                 is_settled = self.reads.settled is None or has_passed(self.reads.settled)
                 if is_settled and channel.detector.is_asked_for_help(self._calls):
-                    message = [_SERVING, self._calls, None, []]
+                    message: list[Any] = [_SERVING, self._calls, None, []]
                     if any(m[0] == _READ for m in channel.meet(message, self.timeout, bool) or ()):
                         with on_a_stream_of_its_own(self.reads.settled):
                             self._serve_reads(self.timeout, by_host=True)

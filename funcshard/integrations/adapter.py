@@ -126,7 +126,7 @@ class Adapter:
 
     @filtered
     def expose_gradients(self) -> None:
-        """Add what has been accumulated to `param.grad`, for hooks. `step` then takes it from there."""
+        """Add the sum so far to `param.grad`, for hooks. `step` then takes it from there."""
         if (accumulator := self._accumulator) is None:
             return
         self._accumulator = None
@@ -170,7 +170,7 @@ class Adapter:
     @filtered_context
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The weights as a step has them. Unlike `fs.bind`, it keeps modes and writes to buffers."""
+        """The weights as a step has them. Unlike `fs.bind`, it keeps modes and buffer writes."""
         is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         states = [each for each in (self.state, *self.others) if not each.bound_weights]
         # Writes are noticed by version counters, which inference tensors lack.

@@ -166,8 +166,8 @@ class Binding:
         if id(own) in self._views:
             name, view = self._views[id(own)]
             return view.of(self._slots.given(name))
-        name = self._slots.name_of(own)
-        return None if name is None else self._slots.given(name)
+        found = self._slots.name_of(own)
+        return None if found is None else self._slots.given(found)
 
     def _follow_module(self) -> None:
         """Take over the flags and tags that the user has set between calls."""
@@ -195,7 +195,7 @@ class Binding:
         self._facts = self._read_facts()
 
     def trace(self, tracers: Tree) -> None:
-        """Bind the tracers of `torch.func` in the place of the trainable aliases, until `settle`."""
+        """Bind `torch.func`'s tracers in place of the trainable aliases, until `settle`."""
         for name, tracer in tracers.items():
             vars(self._alias(name, tracer)).update(self._tagged.get(name, ()))
         self._put(self.tensors | tracers)
@@ -232,7 +232,7 @@ class Binding:
         """Note what a microbatch has done to the weights, and make them ready for the next."""
         is_changed = self.note_writes()
         while self._copied:
-            if (name := self._copied.pop()) in self.written or self._is_moved_again(name):
+            if (name := self._copied.pop()) in self.written or self._has_new_data(name):
                 continue
             with capturing.reading():  # Batch norm updates its statistics without a new version.
                 is_same = torch.equal(self.value(name), self.leaves[name])
@@ -240,7 +240,7 @@ class Binding:
         if is_changed or self._given is not self.tensors or self._slots.quantised:
             self._put(self.tensors)
 
-    def _is_moved_again(self, name: str) -> bool:
+    def _has_new_data(self, name: str) -> bool:
         return self.tensors[name]._moves > 0  # type: ignore[attr-defined]
 
     def note_writes(self) -> bool:
@@ -269,7 +269,7 @@ class Binding:
         return tensor._source.writes if isinstance(tensor, Lazy) else sum(*marks_of([tensor]))
 
     def drop(self, names: Iterable[str]) -> bool:
-        """Forget the writes to `names` that are in private copies. Returns whether there were any."""
+        """Forget the writes to `names` that are in private copies, and say if there were any."""
         private = {
             name
             for name in self.written.intersection(names)
@@ -422,8 +422,8 @@ def _call_bound(func: Any, args: tuple, kwargs: dict) -> Any:
     if name in _OWN_BUSINESS or not any(map(is_redirected, leaves)):
         with unwatched():
             return func(*args, **kwargs)
-    args, kwargs = structure.unflatten(map(_bound, leaves))
-    return func(*args, **kwargs)
+    arguments = structure.unflatten(map(_bound, leaves))
+    return func(*arguments[0], **arguments[1])
 
 
 def _bound(value: Any) -> Any:

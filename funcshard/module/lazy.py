@@ -1,8 +1,8 @@
 """A tensor that has a shape but no memory, and fetches its values whenever an operator needs them.
 
-Sharded weights are these, in a step and between steps. Autograd saves the lazy tensor and not its values, so
-backward fetches them again. That needs no module hooks, which is why a weight can be read from
-anywhere, returned, checkpointed or differentiated twice.
+Sharded weights are these, in a step and between steps. Autograd saves the lazy tensor and not its
+values, so backward fetches them again. That needs no module hooks, which is why a weight can be
+read from anywhere, returned, checkpointed or differentiated twice.
 
 This is the only use of `__torch_dispatch__`, and of the private calls that go with it.
 """

@@ -47,7 +47,7 @@ class InModule(Tensor):
         """For `type(weight)(values)`."""
         return cls.own_class(*args, **kwargs)
 
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """A parametrization calls `weight.set_(weight)`, which is no write."""
         return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
 
@@ -106,7 +106,7 @@ def _announce(weight: Tensor) -> None:
 def _announcing(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         _announce(self)
-        return getattr(super(Tracked, self), name)(*args, **kwargs)  # type: ignore[misc]
+        return getattr(super(Tracked, self), name)(*args, **kwargs)
 
     return method
 

@@ -113,7 +113,7 @@ class TorchOptimizer:
     def strides(self) -> dict[str, dict[str, int]]:
         """For each leaf, the state that the class keeps flat, and for every how many elements."""
         pairs = zip(self.params, self.groups, strict=True) if self.is_prodigy else ()
-        return {n: dict.fromkeys(("s", "p0"), g["slice_p"]) for names, g in pairs for n in names}
+        return {n: {"s": g["slice_p"], "p0": g["slice_p"]} for names, g in pairs for n in names}
 
     def _value(self, index: int, key: str, item: tuple[int, ...], updates: int) -> float:
         value = self.groups[index].get(key)

@@ -160,7 +160,7 @@ def _leaves_of(storage: Storage) -> Leaves:
                 group.key.master == dtypes[name] and not group.offload
             )
             if group.is_full and group.key.compute == dtypes[name] and not has_master:
-                local = on_own_storage(group.full_weights[name])
+                local: torch.Tensor | None = on_own_storage(group.full_weights[name])
             else:
                 local = None if group.is_split else on_own_storage(group.shard(name, group.master))
             places[name] = place(name, local, shards if group.is_split else None)

@@ -1,6 +1,5 @@
 """How far a run has come."""
 
-import builtins
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -85,7 +84,7 @@ class Ledger:
         """With no wait, so without what depends on whether the last step was skipped."""
         return self._outcome.progress
 
-    def set(self, progress: Progress, pending: Pending | None = None) -> None:
+    def record(self, progress: Progress, pending: Pending | None = None) -> None:
         self._outcome, self._pending = self.resolve()._replace(progress=progress), pending
 
     def resolve(self) -> Outcome:
@@ -96,6 +95,6 @@ class Ledger:
             self._pending = None
         return self._outcome
 
-    def altered(self) -> "builtins.set[str]":
+    def altered(self) -> set[str]:
         """The leaves that building the model again would not bring back."""
         return self.edited.union(compress(self._names, self.resolve().counts))

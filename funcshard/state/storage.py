@@ -67,6 +67,8 @@ class Storage:
         """What this rank has taken from the module or optimizer, and not yet told the others."""
         self._serial = self.coordinator.serial
         self.edits, self.plain_views = Edits(config.timeout, self._serial), PlainViews()
+        self._buffer_edits: Edits | None = None
+        self.attributes: Attributes = {}
         self._trees: dict[str, Any] = {}
         self._evaluations: dict[str, tuple[int, int]] = {}
 
@@ -127,7 +129,7 @@ class Storage:
 
         All ranks call this in lockstep. Up to here, an error has consumed nothing.
         """
-        self.ledger.set(progress, pending)
+        self.ledger.record(progress, pending)
         self.ledger.edited.update(altered)
         self._set(buffers, pending)
         self.shard_group.world.reads.forget()
@@ -145,7 +147,7 @@ class Storage:
     def set_buffers(self, buffers: Tree, attributes: Attributes) -> None:
         """Between steps. The `State`s of this storage stay valid."""
         if attributes != self.attributes:
-            self.ledger.set(replace(self.resolve().progress, attributes=attributes))
+            self.ledger.record(replace(self.resolve().progress, attributes=attributes))
         self.buffers, self.attributes, self._buffer_edits = buffers, attributes, None
 
     def write(self, values: Tree, weights: str = "params") -> None:
@@ -185,7 +187,7 @@ class Storage:
         self.schedules = progress.schedules
         self.learned: dict[str, str] = {}
         """The schedules of the calls since then. The next update makes them the state's."""
-        self._buffer_edits: Edits | None = None
+        self._buffer_edits = None
         self.loss_scale = pending.loss_scale if pending else None
         if pending is None and progress.loss_scale is not None:
             scale = torch.tensor(progress.loss_scale, dtype=torch.float64, device="cpu")

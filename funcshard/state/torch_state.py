@@ -1,4 +1,4 @@
-"""A torch optimizer's `state`: showing a storage's in it, and importing what the user puts there."""
+"""A torch optimizer's `state`: showing a storage's in it, and importing the user's changes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, MutableMapping
@@ -49,7 +49,7 @@ def held_by(
 
 
 class ShownState(MutableMapping):
-    """An optimizer's `state`. It is filled when it is first used after a step, which has to wait."""
+    """An optimizer's `state`. It is filled on first use, since that has to wait for the step."""
 
     def __init__(self, moments: Leaves, fill: Callable[[], _Entries]) -> None:
         self.moments, self._fill = moments, fill
@@ -185,14 +185,16 @@ def note_edits(storage: Storage) -> None:
     shown = source.optimizer.state
     is_ours = isinstance(shown, ShownState) and shown.moments is storage.moments
     if not isinstance(shown, ShownState) or (is_ours and shown.is_changed()):
-        import_state(storage, source)
-        show_optimizer_state(storage)
+        try:
+            import_state(storage, source)
+        finally:  # If it does not fit, the optimizer shows the state that it had before.
+            show_optimizer_state(storage)
         storage.has_imported = storage.has_new_optimizer_state = True
     elif is_ours and source.mode_differs(storage.ledger.queued.group_state):
         progress = storage.resolve().progress
         mode = {"train_mode": source.groups[0]["train_mode"]}
         group_state = tuple(kept | mode for kept in progress.group_state)
-        storage.ledger.set(replace(progress, group_state=group_state))
+        storage.ledger.record(replace(progress, group_state=group_state))
         storage.has_new_optimizer_state = True
 
 
@@ -220,7 +222,7 @@ def import_state(storage: Storage, source: TorchOptimizer) -> None:
         for target, value in copies:
             target.copy_(value)
     counts[:] = new_counts
-    storage.ledger.set(replace(progress, group_state=source.first_group_state()))
+    storage.ledger.record(replace(progress, group_state=source.first_group_state()))
     storage.shard_group.world.reads.note_write()
 
 

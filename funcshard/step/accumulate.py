@@ -84,7 +84,8 @@ class Accumulator:
         scale = None if has_gradients else storage.loss_scale
         self.reducer = Reducer(storage, microbatches, scale, in_master_dtype=has_gradients)
         self.outputs: list[LossOutput] = []
-        self.first_buffers = self.buffers = storage.buffers, storage.attributes
+        self.buffers: Buffers = storage.buffers, storage.attributes
+        self.first_buffers = self.buffers
         self.engine: str | None = None
         self.refusal: Refusal | None = None
         """Set while `torch.func` is only being tried."""
@@ -178,7 +179,7 @@ class Accumulator:
                 self.reducer.add(name, grad.to(group.key.master))
 
     def reduce(self, *, times: float = 1.0) -> Reduced:
-        """The gradient's shards, `times` a number, and the totals. The device works out the norm."""
+        """The gradient's shards, multiplied by `times`, and the totals with their norm."""
         storage, coordinator = self.storage, self.storage.coordinator
         if not self._closings:
             with self.reducer.serving():
@@ -218,7 +219,7 @@ class Accumulator:
             )
         if buffers and not self.reducer.single:  # Alone, a weight of 0 skips the whole step.
             buffers = unspoiled(self.buffers[0], buffers, self.outputs[-1].weight)
-        self.buffers: Buffers = buffers, attributes
+        self.buffers = buffers, attributes
 
     def _count_collectives(self) -> object:
         channel = self.storage.shard_group.world.channel

@@ -32,7 +32,7 @@ def announce_buffers(old: Tree, own: Buffers) -> list[Any]:
 def next_buffers(
     storage: Storage, totals: Totals, first: Buffers, buffers: Tree, announced: Sequence[list[Any]]
 ) -> Buffers:
-    """All ranks call this in lockstep, with their own `buffers`, and those that the step had `first`."""
+    """All ranks call this in lockstep, with their `buffers` and those that the step had `first`."""
     (old, old_attributes), source = first, totals.first_rank_with_data
     shard_group = storage.shard_group
     if source is None or not (old or any(changed for changed, _, _ in announced)):

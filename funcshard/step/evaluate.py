@@ -68,7 +68,7 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
 
 @contextmanager
 def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iterator[Weights]:
-    """The block is the user's own code, in which a rank needs the others only for sharded weights."""
+    """The block is the user's code, in which a rank needs the others only for sharded weights."""
     storage = storage_of(state)
     check_weights(storage, weights)
     with guarded(), ExitStack() as stack:

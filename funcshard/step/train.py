@@ -35,9 +35,7 @@ def gradient(
 ) -> tuple[Accumulator, Reduced]:
     """The gradient of the trainable tree on the whole batch, in shards. It changes no state."""
     accumulator = Accumulator(inputs.storage, inputs.split.size, clip_norm)
-    accumulator.engine, vjp, compiler = engine.choose(
-        inputs, refusal
-    )  # `torch.func.vjp`, where it can be.
+    accumulator.engine, vjp, compiler = engine.choose(inputs, refusal)  # Mostly torch.func.vjp.
     if (accumulator.engine, engine.autodiff) == ("func", "auto"):
         accumulator.refusal = Refusal()
 

@@ -165,7 +165,8 @@ def _kept_binding(storage: Storage, role: Role) -> _Kept:
 def _new_binding(
     storage: Storage, full: Tree, flat_shards: dict[str, FlatShard], role: Role
 ) -> _Kept:
-    model, device, fetch = storage.model, storage.shard_group.device, [after_its_call]
+    model, device = storage.model, storage.shard_group.device
+    fetch: list[Callable[[str], Tensor]] = [after_its_call]
     lazy = {
         name: Lazy.of(Source(name, partial(_ask, fetch, name)), flat.templates[name], device)
         for name, flat in flat_shards.items()
@@ -178,7 +179,7 @@ def _new_binding(
         flagged=[] if role == "reads" else storage.names,
         streams=storage.overlaps,
     )
-    return _Kept(binding, fetch, storage.frozen.addresses())  # type: ignore[arg-type]
+    return _Kept(binding, fetch, storage.frozen.addresses())
 
 
 def _ask(fetch: list[Callable[[str], Tensor]], name: str) -> Tensor:

@@ -260,7 +260,7 @@ def test_parts_that_cannot_be_saved_are_refused_on_all_ranks_with_nothing_writte
         ({"x": fs.BatchSampler(4, 2)}, "start=state.step"),
         ({1: Holder()}, "must be a str"),
         ({"x": Holder()} if last else {}, "different parts"),
-        ({"x": model[0]}, "weights are stale"),
+        ({"x": model[0]}, "State holds all"),
         (dict.fromkeys(map(str, range(100_000))), "limit is 100,000 parts"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -211,7 +211,7 @@ def test_a_model_on_meta_trains_and_stays_in_the_state(tmp_path):
         expected = build(Trainer, tmp_path).evaluate()["eval_loss"]
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
         assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
-        torch.testing.assert_close(model.lm_head.weight.detach(), stock.model.lm_head.weight)
+        torch.testing.assert_close(model.state_dict(), stock.model.state_dict())
         trainer.save_model(tmp_path / "end")
         barrier()
         weight = load_file(tmp_path / "end/model.safetensors")["model.embed_tokens.weight"]

@@ -106,7 +106,7 @@ class Pair:
 
 def copied(batch):
     if isinstance(batch, fs.Microbatches):
-        return fs.Microbatches(map(copied, list(batch)))
+        return fs.Microbatches(list(map(copied, batch)))
     return optree.tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, batch)
 
 

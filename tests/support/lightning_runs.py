@@ -1,5 +1,6 @@
 """A Lightning module that records what it sees, and trainers that can run on the shared ranks."""
 
+import atexit
 import logging
 import os
 import runpy
@@ -132,6 +133,7 @@ def run_script(*argv):
     """Call this in a process of its own."""
     sys.argv, os.environ["PYTHONPATH"] = list(argv), str(Path(__file__).parents[2])
     runpy.run_path(argv[0], run_name="__main__")
+    atexit._run_exitfuncs()  # A forked process skips them, and the other ranks serve until then.
     for child in psutil.Process().children():
         assert child.wait(60) in (0, None)
 

@@ -1,4 +1,4 @@
-"""A checkpoint is a folder of parts: the state, Lightning's dict without weights, and generators."""
+"""A checkpoint's parts: the state, Lightning's dict without weights, and the generators."""
 
 import json
 import logging

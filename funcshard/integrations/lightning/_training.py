@@ -80,7 +80,9 @@ class Training:
 
     def note_grad_read(self) -> None:
         hook = _private.running_hook(self._trainer.lightning_module)
-        if hook and not (self._shows_gradients() or self._adapter.is_bound or self._has_warned):
+        if not hook or hook.endswith("zero_grad") or not self._trainer.is_global_zero:
+            return
+        if not (self._shows_gradients() or self._adapter.is_bound or self._has_warned):
             self._has_warned = True
             logger.warning(
                 "%s reads param.grad, which is None, since the update has used it up. Read it in "
