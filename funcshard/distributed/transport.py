@@ -35,7 +35,7 @@ class Buffer(NamedTuple):
     owner: object = None
 
 
-_Journey = Iterator[bool]
+_Transfer = Iterator[bool]
 """Each step takes a bucket one stage on, and says whether it still needs its turn's buffers."""
 
 
@@ -44,7 +44,7 @@ class _Route(NamedTuple):
 
     rows: Tensor
     header: Tensor
-    travel: Callable[[Deliver], _Journey]
+    send: Callable[[Deliver], _Transfer]
     turns: Collection[int]
     """The turns whose buffers it must have to itself."""
 
@@ -62,7 +62,7 @@ class Transport(ABC):
         """The size of the buffers that buckets pass through."""
         self._turn = 0
         self._routes: dict[tuple[int, int, torch.dtype], _Route] = {}
-        self._in_flight: dict[_Journey, Collection[int]] = {}
+        self._in_flight: dict[_Transfer, Collection[int]] = {}
         """Oldest first, each with the turns that it holds."""
 
     def reduce_scatter(
@@ -81,7 +81,7 @@ class Transport(ABC):
                 self._step(earlier)
         fill(route.rows)
         route.header.fill_(weight)
-        self._in_flight[route.travel(deliver)] = route.turns
+        self._in_flight[route.send(deliver)] = route.turns
         self._step_all()
         self._turn = (self._turn + 1) % _TURNS
 
@@ -95,15 +95,15 @@ class Transport(ABC):
             self._step_all()
 
     def _step_all(self) -> None:
-        """The newest goes first, so that the links have work while the oldest is waited for."""
-        for journey in reversed(list(self._in_flight)):
-            self._step(journey)
+        """Newest first, so that its transfer has started before the oldest is waited for."""
+        for transfer in reversed(list(self._in_flight)):
+            self._step(transfer)
 
-    def _step(self, journey: _Journey) -> None:
-        if (holds := next(journey, None)) is None:
-            del self._in_flight[journey]
+    def _step(self, transfer: _Transfer) -> None:
+        if (holds := next(transfer, None)) is None:
+            del self._in_flight[transfer]
         elif not holds:
-            self._in_flight[journey] = ()
+            self._in_flight[transfer] = ()
 
     @abstractmethod
     def allocate(self, size: int, dtype: torch.dtype) -> Buffer:
@@ -156,31 +156,32 @@ class Collective(Transport):
             1, (group.size, -1)
         )
         if group.hosts is None:
-            travel = _in_one_level(group, rows, space, dtype)
+            send = _in_one_level(group, rows, space, dtype)
         else:
             means = self._means[turn, :, : size // group.hosts.within.size]
-            travel = _in_two_levels(group.hosts, rows, space, means, dtype)
-        return _Route(rows.view(dtype), _weights(rows), travel, [turn] if fits else range(_TURNS))
+            send = _in_two_levels(group.hosts, rows, space, means, dtype)
+        return _Route(rows.view(dtype), _weights(rows), send, [turn] if fits else range(_TURNS))
 
 
 def _in_one_level(
     group: ShardGroup, rows: Tensor, space: Tensor, dtype: torch.dtype
-) -> Callable[[Deliver], _Journey]:
+) -> Callable[[Deliver], _Transfer]:
     start, received = group.plan_all_to_all(space, rows)
     sources = _sources(received, dtype)
 
-    def travel(deliver: Deliver) -> _Journey:
+    def send(deliver: Deliver) -> _Transfer:
         works = start()
-        yield from (True, True)  # It sits out a stage, so that the next bucket sets out first.
+        # Waiting only after the next bucket's transfer has started keeps the link busy.
+        yield from (True, True)
         group.wait(*works)
         deliver(*sources)
 
-    return travel
+    return send
 
 
 def _in_two_levels(
     hosts: Hosts, rows: Tensor, space: Tensor, means: Tensor, dtype: torch.dtype
-) -> Callable[[Deliver], _Journey]:
+) -> Callable[[Deliver], _Transfer]:
     """A host first sums what its ranks have for each owner, so that only that sum leaves it.
 
     Its rank number `i` does so for the ranks with that number on all hosts. The weighted mean
@@ -195,7 +196,7 @@ def _in_two_levels(
     start_across, received = across.plan_all_to_all(far_space, sent)
     sources = _sources(received, dtype)
 
-    def travel(deliver: Deliver) -> _Journey:
+    def send(deliver: Deliver) -> _Transfer:
         torch.index_select(words, 0, order, out=sorted_words)
         works = start_within()
         yield True
@@ -206,7 +207,7 @@ def _in_two_levels(
         across.wait(*works)
         deliver(*sources)
 
-    return travel
+    return send
 
 
 class Peer(Transport):
@@ -241,7 +242,7 @@ class Peer(Transport):
 
         rows, sources = everyone[index], _sources([rows[index] for rows in everyone], dtype)
 
-        def travel(deliver: Deliver) -> _Journey:
+        def send(deliver: Deliver) -> _Transfer:
             self.shard_group.count_to_each(size // ranks)
             self._arrive()
             yield True
@@ -249,7 +250,7 @@ class Peer(Transport):
             deliver(*sources)
 
         # It holds every turn, since the others take its barrier to mean that it has read the last.
-        return _Route(rows.view(dtype), _weights(rows), travel, range(_TURNS))
+        return _Route(rows.view(dtype), _weights(rows), send, range(_TURNS))
 
 
 def _sources(received: list[Tensor], dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:

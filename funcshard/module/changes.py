@@ -32,12 +32,13 @@ class Changes:
 
     def check(self) -> list[str]:
         """What has changed since the last call. Raises if the state no longer fits the module."""
+        if not self._slots.has_its_buffers():
+            self._check_places(self._slots.buffer_names)
         found = [
             f"the class {cls.__name__} was defined again"
             for cls, definition in self._definitions.items()
             if _definition(cls) is not definition
         ]
-        self._check_places(self._slots.buffer_names)
         if (members_differ := self._read_members() != self._members) or found:
             found += self._changed_members() if members_differ else []
             self._remember()

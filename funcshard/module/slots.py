@@ -6,8 +6,8 @@ This is the only code that touches the private attributes of modules and paramet
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, compress
-from operator import attrgetter, getitem, methodcaller
+from itertools import chain, compress, repeat
+from operator import attrgetter, getitem, is_, methodcaller
 from typing import Any
 
 import torch
@@ -161,6 +161,8 @@ class Slots:
         self._first_places = list(zip(*firsts, strict=True))
         everywhere = (place for name in self.parameter_names for place in self.places[name])
         self._all_places = list(zip(*everywhere, strict=True)) or [(), ()]
+        everywhere = (place for name in self.buffer_names for place in self.places[name])
+        self._buffer_slots = list(zip(*everywhere, strict=True)) or [(), ()]
         self._declared = {(id(h), key) for h in self._buffer_dicts for key in h.keys()}  # noqa: SIM118
         self._bound: Tree = {}
         self._late: dict[str, list[Slot]] = {}
@@ -233,6 +235,13 @@ class Slots:
     def read_all(self) -> list[Tensor]:
         """The parameters and then the buffers, in the order of their names."""
         return list(map(getitem, *self._first_places)) if self._first_places else []
+
+    def has_its_buffers(self) -> bool:
+        """Whether none has been deleted or set to `None`."""
+        try:
+            return not any(map(is_, map(getitem, *self._buffer_slots), repeat(None)))
+        except KeyError:
+            return False
 
     def parameters(self) -> Tree:
         return dict(zip(self.parameter_names, self.read_all(), strict=False))
