@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import chain
 from operator import methodcaller
 
-from funcshard.module.slots import Slots, member_dicts
+from funcshard.module.slots import Slots, children_of, member_dicts
 from funcshard.runtime.messages import listing
 
 ADVICE = "A state keeps the layers that fs.init was given. Call fs.init again after such a change."
@@ -21,6 +21,7 @@ class Changes:
     def _remember(self) -> None:
         modules = list(self._slots.model.modules())
         self._dicts = member_dicts(modules)
+        self._children = [(each, type(each), dict(children_of(each))) for each in modules]
         self._filled = [members for members in self._dicts if members]
         self._members = self._read_members()
         self._parameters = {name for name, _ in self._slots.model.named_parameters()}
@@ -43,6 +44,14 @@ class Changes:
             found += self._changed_members() if members_differ else []
             self._remember()
         return found
+
+    def undo(self) -> None:
+        """Take back what a forward that was cut short has left, such as a parametrization."""
+        for module, cls, children in self._children:
+            if children_of(module).keys() != children.keys():
+                module.__class__ = cls
+                children_of(module).clear()
+                children_of(module).update(children)
 
     def _changed_members(self) -> list[str]:
         slots = self._slots

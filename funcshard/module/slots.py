@@ -67,6 +67,10 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def member_dicts(modules: Sequence[nn.Module]) -> list[Any]:
     """The dicts of the modules' children and parameters."""
     return [members for module in modules for members in (module._modules, module._parameters)]

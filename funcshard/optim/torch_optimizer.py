@@ -239,10 +239,12 @@ def _is_in(names: set[str], name: str, leaf: Tensor) -> bool:
 
 def _named(groups: Sequence[Group], leaves: Mapping[str, Tensor]) -> list[dict[str, nn.Parameter]]:
     names = {id(leaf): name for name, leaf in leaves.items()}
-    if foreign := [p for group in groups for p in group["params"] if id(p) not in names]:
+    others = (p for group in groups for p in group["params"] if id(p) not in names)
+    # accelerate's offloading leaves frozen parameters on `meta`, and those are in no state.
+    if foreign := [p for p in others if p.requires_grad or not p.is_meta]:
         raise ValueError(
             f"The optimizer has {len(foreign)} parameters that are not the model's, of the shapes "
             f"{listing((tuple(p.shape) for p in foreign), 3)}. Build it from this very model, or "
             "put all that it trains into one module, such as an nn.ModuleDict."
         )
-    return [{names[id(param)]: param for param in group["params"]} for group in groups]
+    return [{names[id(p)]: p for p in group["params"] if id(p) in names} for group in groups]

@@ -49,6 +49,7 @@ class Refusal:
                 when = f"after it had written to {listing(written, 3)}"
                 raise RuntimeError(_ADVICE.format(when, self.reason))
             weights.attributes.undo(weights.attributes.changes())
+            weights.storage.model.changes.undo()
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
