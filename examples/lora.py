@@ -88,14 +88,6 @@ def load_base(name: str, quantise: str | None) -> nn.Module:
     return AutoModelForCausalLM.from_pretrained(name, quantization_config=config, device_map="cpu")
 
 
-def free_own_weights(model: nn.Module) -> None:
-    """The state has the weights now. bitsandbytes' parameters only move to `meta` one by one."""
-    for layer in model.modules():
-        if type(layer).__module__ == "bitsandbytes.nn.modules":
-            layer.weight = layer.weight.to("meta")
-    model.to("meta")
-
-
 def with_adapters(model: Any) -> nn.Module:
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16)).train()
 
@@ -137,7 +129,6 @@ def train(args: argparse.Namespace) -> None:
     if (latest := run.latest()) and fs.read_metadata(latest) != metadata:
         raise DataError(f"{args.out} holds a run on another text. Choose a new folder with --out.")
     state = run.resume(fs.init(model, make_optimizer(args.lr), shard=args.shard))
-    free_own_weights(model)
     step = fs.train_step(loss_fn, microbatches=8, clip_norm=1.0)
 
     start = f"resumed at step {state.step}" if state.step else "before"

@@ -1,1 +1,1 @@
-"""A module as a pure function of its tensors: selectors, binding, precision and autodiff."""
+"""The user's module: as a live view of a state, and as a pure function of bound tensors."""

@@ -207,7 +207,7 @@ class Binding:
         if self.refuses_writes:
             raise RuntimeError(f"the model writes to {name}, or takes its `.data`")
         stays = name in self._trains or name in self._spent or name in self._only_read
-        if not (stays or torch._C._are_functorch_transforms_active()):
+        if not (stays or tracked.is_in_transform()):
             self._spent.add(name)
             self._copied.add(name)
             move(tensor, tensor.detach().clone())

@@ -20,7 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from funcshard.module.lazy import Lazy
 from funcshard.module.slots import writes_to
-from funcshard.module.tracked import InModule, unwatched
+from funcshard.module.tracked import InModule, is_in_transform, unsafe_view, unwatched
 
 Sources = dict[int, Lazy]
 """Gathered weights by their addresses."""
@@ -30,7 +30,6 @@ _LAYERS = frozenset(
     [F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.group_norm, F.rms_norm, torch.addmm]
     + [getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "mul", "matmul")]
 )
-_COPY = torch.ops.aten._unsafe_view.default
 _LARGE = 1 << 22
 _call_unwatched: Any = torch._C._disabled_torch_function_impl
 
@@ -89,7 +88,7 @@ def _run_on_gathered(func: Any, args: tuple, kwargs: dict) -> Any:
         if not isinstance(value, Lazy) or not _stays_as_it_is(value):
             return value
         # To autograd this operator is a copy, which leads the gradient back to the lazy weight.
-        plain = _COPY(value, value.shape) if value.requires_grad else value.fetch()
+        plain = unsafe_view(value, value.shape) if value.requires_grad else value.fetch()
         if plain.grad_fn is not None and plain.numel() >= _LARGE:
             plain.grad_fn.register_hook(_without_base)
         sources[plain.data_ptr()] = value
@@ -112,7 +111,7 @@ def has_hooks() -> bool:
 
 def _may_hook() -> bool:
     forbidden = not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-    return not (forbidden or has_hooks() or torch._C._are_functorch_transforms_active())
+    return not (forbidden or has_hooks() or is_in_transform())
 
 
 def _stays_as_it_is(weight: Lazy) -> bool:

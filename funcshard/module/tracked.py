@@ -24,6 +24,10 @@ DATA: Any = vars(torch._C.TensorBase)["data"]
 GRAD: Any = vars(torch._C.TensorBase)["grad"]
 """torch's own `.data` and `.grad`."""
 
+is_in_transform = torch._C._are_functorch_transforms_active
+unsafe_view = torch.ops.aten._unsafe_view.default
+"""The same memory, in a tensor that autograd takes for a copy."""
+
 PRIVATE = frozenset({"_is_param", "_like", "_link", "_moves", "_shadow", "_source", "_views"})
 """The attributes that funcshard keeps on a weight. The others are the user's tags."""
 
@@ -79,7 +83,7 @@ class Tracked(InModule):
     @property
     def data(self) -> Tensor:
         _announce(self)
-        if torch._C._are_functorch_transforms_active():  # Its aliases do not outlive the transform.
+        if is_in_transform():  # Its aliases do not outlive the transform.
             self._moves += 1
             return into_transform(DATA.__get__(self))
         if "_shadow" not in vars(self):
@@ -88,7 +92,7 @@ class Tracked(InModule):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if torch._C._are_functorch_transforms_active():  # torch would end in a segfault.
+        if is_in_transform():  # torch would end in a segfault.
             raise RuntimeError("torch.func cannot follow an assignment to a weight's `.data`.")
         if not is_same_view(self, value):
             move(self, value)
@@ -162,7 +166,7 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
 
 def into_transform(tensor: Tensor) -> Tensor:
     """The same memory, as a tensor that the running `torch.func` transform lets be written to."""
-    return torch.ops.aten._unsafe_view(tensor, tensor.shape).detach()
+    return unsafe_view(tensor, tensor.shape).detach()
 
 
 def move(tensor: Tensor, values: Tensor) -> None:

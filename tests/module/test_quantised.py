@@ -16,7 +16,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers import AutoHfQuantizer
 
 import funcshard as fs
-from examples.lora import free_own_weights
 from funcshard.module import quantised
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.pool import run_on
@@ -71,7 +70,7 @@ def check(state, plain, atol=1e-6):
 def test_adapters_train_as_in_plain_pytorch(base, kind, options):
     state = init(model := with_adapters(load(base, kind)), **options)
     if kind != "torchao nf4":  # Those cannot move to the meta device.
-        free_own_weights(model)
+        move_to_meta(model)
     plain = reference(with_adapters(load(base, kind)))
     check(state := train(state, microbatches=2), plain)
     # int8 has another kernel for eval mode, which picks outliers from the rows that it is given.
@@ -102,14 +101,21 @@ def test_precision_leaves_packed_values_and_scales_alone(base, kind):
     check(train(exact), reference(with_adapters(load(base, kind)), autocast=True), atol=5e-3)
 
 
+def move_to_meta(model):
+    """bitsandbytes' parameters only move one by one."""
+    for layer in model.modules():
+        if type(layer).__module__ == "bitsandbytes.nn.modules":
+            layer.weight = layer.weight.to("meta")
+    model.to("meta")
+
+
 def first_half(base, kind, folder, frozen):
     state = train(init(with_adapters(load(base, kind)), **PARAMS), 1)
     fs.save(state, folder, frozen=frozen)
 
 
 def second_half(base, kind, folder, only):
-    like = init(model := with_adapters(load(base, kind)), shard="params")
-    free_own_weights(model)
+    like = init(with_adapters(load(base, kind)), shard="params")
     fs.export(train(fs.load(folder, like=like)), folder / "adapter", only=only)
 
 
@@ -269,7 +275,6 @@ def test_nothing_keeps_the_modules_own_copy_alive(kind):
     memory = [weakref.ref(tensor.untyped_storage()) for tensor in tensors if tensor.numel() > 1]
     del holders, tensors
     state, _ = fs.train_step(total)(fs.init(model, **PARAMS), torch.ones(1, 1))
-    free_own_weights(model)
     gc.collect()
     held = {leaf.untyped_storage() for leaf in state.frozen.values() if type(leaf) is torch.Tensor}
     assert [ref().nbytes() for ref in memory if ref() is not None and ref() not in held] == []
