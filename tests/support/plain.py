@@ -76,7 +76,7 @@ class Plain:
             assert_close(state.buffers, dict(self.model.named_buffers()), **close)
         with fs.bind(state) as bound:  # This rank's whole weights, and not just its shards.
             live = {name: p.clone() for name, p in bound.named_parameters() if name in trainable}
-        assert_identical(live, {name: trainable[name].to(p.dtype) for name, p in live.items()})
+        assert_identical(live, {name: trainable[name].to(p) for name, p in live.items()})
 
 
 def snapshot(state):
