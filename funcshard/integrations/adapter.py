@@ -82,10 +82,8 @@ class Adapter:
         with self._open(self.state, "a microbatch", split, self.others, {}, offer) as inputs:
             storage = inputs.storage
             accumulator = accumulator or Accumulator(storage, 1 if is_last else None)
-            accumulator.buffers, count = (
-                (storage.buffers, storage.attributes),
-                len(accumulator.outputs),
-            )
+            accumulator.buffers = storage.buffers, storage.attributes
+            count = len(accumulator.outputs)
             if is_last:
                 accumulator.reducer.expect_last()
             with accumulator.bound(inputs, self._compiler) as call:
@@ -140,9 +138,8 @@ class Adapter:
         with unwatched():
             for name, grad in grads.items():
                 if (old := own[name].grad) is None:
-                    own[name].grad = (
-                        grad if grad.dtype == own[name].dtype else grad.to(own[name].dtype)
-                    )
+                    dtype = own[name].dtype
+                    own[name].grad = grad if grad.dtype == dtype else grad.to(dtype)
                 elif type(old) is type(grad):
                     sums.append((local_memory(old), local_memory(grad)))
                 else:
@@ -161,9 +158,8 @@ class Adapter:
         with unwatched():
             own = ((name, storage.model.slots.own[name].grad) for name in storage.names)
             grads = {name: grad for name, grad in own if grad is not None}
-        if (
-            grads and norms and storage.loss_scale is not None
-        ):  # A clamp may have hidden an overflow.
+        if grads and norms and storage.loss_scale is not None:
+            # A clamp may have hidden an overflow, so a norm that is not finite spoils them again.
             local_memory(next(iter(grads.values()))).add_(torch.stack(norms).sum() * 0)
         return apply_gradients(self.state, grads, clip_norm=clip_norm)[1]
 

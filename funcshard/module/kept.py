@@ -11,7 +11,6 @@ from torch import Tensor
 
 from funcshard.module.slots import INERT, Slots, buffer_dicts
 
-_TENSORS: set[type] = {Tensor}
 _SEQUENCES = list, deque, tuple
 _DEPTH = 3
 """How many containers deep a tensor is looked for."""
@@ -48,7 +47,7 @@ def release_cached_tensors(models: Sequence[Slots]) -> None:
     for slots in models:
         reading = slots.attributes.read()
         kinds = set(map(type, reading.values))
-        wanted = kinds & _TENSORS
+        wanted = kinds & {Tensor}
         if _hold_tensors(reading.values, kinds):
             wanted |= {kind for kind in kinds if issubclass(kind, (dict, *_SEQUENCES))}
         for attributes, key in reading.places(wanted) if wanted else ():
@@ -68,13 +67,13 @@ def _hold_tensors(values: list[Any], kinds: set[type]) -> bool:
             chain.from_iterable(chain(map(dict.values, of_kind(dict)), of_kind(_SEQUENCES)))
         )
         kinds = set(map(type, values))
-        if kinds & _TENSORS:
+        if Tensor in kinds:
             return True
     return False
 
 
 def _released(value: Any, depth: int = _DEPTH) -> Any:
-    if type(value) in _TENSORS:
+    if type(value) is Tensor:
         value = torch.func.debug_unwrap(value)
         return value if value.grad_fn is None else value.detach()
     if not depth or not isinstance(value, (dict, *_SEQUENCES)):

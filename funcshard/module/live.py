@@ -182,7 +182,7 @@ class LiveParameters:
         unlinked = {name: own for name, own in self._plain().items() if not link_of(own)}
         self._views = views_of(slots, unlinked)
         self._shown: tuple[Callable[[], Leaves | None], list[Any]] = lambda: None, []
-        """The leaves that were shown last, and what `_facts` gave then."""
+        """The leaves that were shown last, and what `_facts` gave, until those have changed."""
 
     def _plain(self) -> Tree:
         """Without the quantised weights."""
@@ -198,14 +198,12 @@ class LiveParameters:
         except KeyError:  # Some are plain parameters again, or are gone.
             return []
 
-    def _is_as_shown(self, leaves: Leaves) -> bool:
-        last, facts = self._shown
-        return last() is leaves and bool(facts) and self._facts() == facts
-
     def note_writes(self, leaves: Leaves) -> None:
         """Add to `leaves.edits` what the parameters that show them were given."""
-        if self._is_as_shown(leaves):
+        last, facts = self._shown
+        if last() is leaves and facts and self._facts() == facts:
             return
+        self._shown = last, []
         for name, own in self._plain().items():
             if (link := link_of(own)) is not None and link.leaves is leaves:
                 _note_write(own, link)
@@ -213,9 +211,10 @@ class LiveParameters:
                     leaves.edits[link.name] = new.detach()
 
     def show(self, leaves: Leaves) -> None:
-        if self._is_as_shown(leaves):
+        """Every call that gets here has begun with `note_writes`."""
+        slots, (last, facts) = self._slots, self._shown
+        if last() is leaves and facts:
             return
-        slots = self._slots
         for name, own in list(self._plain().items()):
             link = link_of(own)
             if link is not None and link.leaves is not leaves:
@@ -223,7 +222,7 @@ class LiveParameters:
             if (new := slots.replacement(name)) is not None:
                 slots.own[name] = own = new
             self._point(own, leaves, name)
-        for name in slots.quantised if self._shown[0]() is not leaves else ():
+        for name in slots.quantised if last() is not leaves else ():
             self._point_quantised(name, leaves)
         slots.put_own()
         self._shown = weakref.ref(leaves), self._facts()
@@ -261,9 +260,9 @@ class LiveParameters:
     def release(self, name: str, value_of: Callable[[torch.device, torch.dtype], Tensor]) -> None:
         """Make a parameter a plain one again, on the device and in the dtype that are its own."""
         slots = self._slots
-        own = slots.own[name] = (
-            new if (new := slots.replacement(name)) is not None else slots.own[name]
-        )
+        if (new := slots.replacement(name)) is not None:
+            slots.own[name] = new
+        own = slots.own[name]
         link = link_of(own)
         with unwatched():
             device = link.home if link and _is_on(own, link) else own.device

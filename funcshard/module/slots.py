@@ -3,11 +3,19 @@
 This is the only code that touches the private attributes of modules and parameters.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, compress, repeat
-from operator import attrgetter, getitem, is_, methodcaller
+from operator import add, attrgetter, getitem, is_, length_hint, methodcaller
 from typing import Any
 
 import torch
@@ -52,10 +60,11 @@ def writes_to_each(tensors: Iterable[Tensor]) -> Iterator[int]:
     return map(attrgetter("_version"), tensors)
 
 
-def gradient_hooks(tensors: Iterable[Tensor]) -> list[int]:
-    """How many each has, of both kinds."""
-    hooks = map(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors)
-    return [len(before or ()) + len(after or ()) for before, after in hooks]
+def gradient_hooks(tensors: Collection[Tensor]) -> list[int]:
+    """How many each has, of both kinds. `length_hint` counts `None` as empty."""
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    before, after = (map(length_hint, map(attrgetter(kind), tensors)) for kind in kinds)
+    return list(map(add, before, after))
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:

@@ -86,9 +86,8 @@ def hide(slots: Slots) -> None:
 
 
 def is_shown(storage: Storage) -> bool:
-    return (shown := _shown.get(storage.model.slots.model)) is not None and shown() is (
-        storage.leaves or False
-    )
+    shown = _shown.get(storage.model.slots.model)
+    return shown is not None and storage.leaves is not None and shown() is storage.leaves
 
 
 def holds_buffers_of(storage: Storage) -> bool:
@@ -156,9 +155,7 @@ def _leaves_of(storage: Storage) -> Leaves:
         in_full = group.own_master and group.is_full
         shards = Readable(storage.shard_group, group.layout, group.master, in_full)
         for name in group.rules:
-            has_master = not group.is_split and (
-                group.key.master == dtypes[name] and not group.offload
-            )
+            has_master = group.key.master == dtypes[name] and not (group.is_split or group.offload)
             if group.is_full and group.key.compute == dtypes[name] and not has_master:
                 local: torch.Tensor | None = on_own_storage(group.full_weights[name])
             else:

@@ -26,6 +26,8 @@ from funcshard.state.storage import Storage
 
 Buffers = tuple[Tree, Attributes]
 
+_Fetch = Callable[[str], Tensor]
+
 Role = Literal["trains", "reads", "looks trainable"]
 """In a trainer's evaluation the weights keep `requires_grad`, which an EMA's `copy_to` goes by."""
 
@@ -39,7 +41,6 @@ class Weights:
         """Those that a microbatch starts from, unless it is given others."""
         self.attributes = Snapshot(storage.model.slots)
         """As they were when the call began."""
-        self.in_eval_mode = False
 
     @contextmanager
     def microbatch(self, buffers: Buffers | None = None) -> Iterator[None]:
@@ -84,7 +85,6 @@ class Weights:
         """
         binding = self.binding
         with self.microbatch(), evaluating(self._model.slots):
-            self.in_eval_mode = True
             self.buffers = self._model.buffers.read(), self.storage.attributes
             binding.settle()
             of_the_mode = set(binding.written)
@@ -100,7 +100,7 @@ class _Kept(NamedTuple):
     """A binding, and what its lazy weights ask for their values."""
 
     binding: Binding
-    fetch: list[Callable[[str], Tensor]]
+    fetch: list[_Fetch]
     addresses: list[int]
 
 
@@ -121,11 +121,9 @@ def bound(
         full, flat_shards = _average(storage, weights)
         units = Units(model.unit_of, flat_shards)
         binding, fetch, _ = _new_binding(storage, full, flat_shards, role)
-    unsharder = Unsharder(shard_group, units, storage.config.keep_gathered)
-    fetch[:] = [on_this_stream(shard_group.device, unsharder.leaf)]
     binding.wait = storage.full_weights.wait
     try:
-        with unsharder.open() if flat_shards else nullcontext(), binding.bound():
+        with _unsharding(storage, units, fetch) if flat_shards else nullcontext(), binding.bound():
             result = Weights(storage, binding)
             with model.buffers.borrowed(), model.attributes.borrowed(result.attributes):
                 try:
@@ -136,13 +134,23 @@ def bound(
             if flat_shards and meet:
                 storage.coordinator.exchange()
     finally:
-        fetch[:] = [after_its_call]
         addressed.clear()
         while binding.notes:
             model.warn_once(*binding.notes.popitem())
         bind.catch_up()
     if flat_shards:
         storage.transport.fence()  # A peer may still be reading shards that the user may edit.
+
+
+@contextmanager
+def _unsharding(storage: Storage, units: Units, fetch: list[_Fetch]) -> Iterator[None]:
+    unsharder = Unsharder(storage.shard_group, units, storage.config.keep_gathered)
+    try:
+        fetch[:] = [on_this_stream(storage.shard_group.device, unsharder.leaf)]
+        with unsharder.open():
+            yield
+    finally:
+        fetch[:] = [after_its_call]
 
 
 def _after_an_error(weights: Weights) -> None:
@@ -166,7 +174,7 @@ def _new_binding(
     storage: Storage, full: Tree, flat_shards: dict[str, FlatShard], role: Role
 ) -> _Kept:
     model, device = storage.model, storage.shard_group.device
-    fetch: list[Callable[[str], Tensor]] = [after_its_call]
+    fetch: list[_Fetch] = [after_its_call]
     lazy = {
         name: Lazy.of(Source(name, partial(_ask, fetch, name)), flat.templates[name], device)
         for name, flat in flat_shards.items()
@@ -182,7 +190,7 @@ def _new_binding(
     return _Kept(binding, fetch, storage.frozen.addresses())
 
 
-def _ask(fetch: list[Callable[[str], Tensor]], name: str) -> Tensor:
+def _ask(fetch: list[_Fetch], name: str) -> Tensor:
     return fetch[0](name)
 
 
