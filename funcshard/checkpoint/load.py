@@ -27,7 +27,7 @@ from funcshard.checkpoint.objects import read_objects
 from funcshard.checkpoint.param_groups import load_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts, stored_states
 from funcshard.checkpoint.shards import Reader
-from funcshard.checkpoint.undo import Undo
+from funcshard.checkpoint.undo import snapshot_extra_state, snapshot_object
 from funcshard.module.precision import first_loss_scale
 from funcshard.module.slots import Tree
 from funcshard.optim.ema import exponents_of
@@ -97,19 +97,18 @@ def load(
         state_dicts = {}
         if isinstance(manifest, PartsManifest):
             state_dicts = read_objects(folder, manifest, parts)
-        undo = Undo(parts, on_failure)
         for number, (name, old) in enumerate(parts.storages.items()):
             # Ranks tell storages apart by the number of the call that made them.
             coordinator.serial += bool(number)
-            undo.touching(name)
+            snapshot_extra_state(old, on_failure)
             with blaming(name, parts.named):
                 commits[name] = _prepare(readers[name], old, donate, optimizer)
-                # A look at an old checkpoint must not turn back the rates of a run that goes on.
+                # Inspecting an old checkpoint must not reset a running job's learning rates.
                 resumes = donate or bool(parts.objects) or not old.step
                 if optimizer:
                     load_groups(folder, readers[name].manifest, old, on_failure, resumes)
         for name, part in parts.objects.items():
-            undo.touching(name)
+            snapshot_object(name, part, on_failure)
             with blaming(name):
                 part.load_state_dict(state_dicts[name])
         with coordinator.lockstep():  # Nothing is donated until every part has loaded on all ranks.
@@ -134,40 +133,46 @@ def _check_donation(parts: Parts) -> None:
 
 
 def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Callable[[], Storage]:
-    """Load all that leaves the tensors of `old` whole. Returns what does the rest, in lockstep."""
-    manifest = reader.manifest
-    progress = _progress(manifest.progress, old.config)
-    if not optimizer:
-        source = old.config.torch_optimizer
-        group_state = source.first_group_state() if source else ()
-        progress = dataclasses.replace(progress, group_state=group_state)
-    model = old.model
+    """Do the part of a load that leaves `old` intact. Returns the commit, to run in lockstep."""
+    manifest, model = reader.manifest, old.model
+    progress = _progress(manifest.progress, old.config, optimizer)
     names = [name for name in model.leaves if name in manifest.trained]
     reused = _reusable_frozen(reader, old)
     buffers, extra = read_modules(reader, old)
-    same = names == old.names and len(reused) == len(old.frozen.tree)
+    same_frozen = names == old.names and len(reused) == len(old.frozen.tree)
     altered = old.altered() | model.leaves.keys() - reused
 
     def overwrite() -> Storage:
-        _overwrite(old, reader, progress, buffers, altered)
-        set_extra_state(old, buffers, extra)  # It may depend on the weights.
+        old.advance(progress, buffers, altered=altered)
+        old.transport.fence()  # A peer's GPU may still be reading its weights.
+        try:
+            _fill(old, reader, buffers)
+        except Exception as error:
+            error.add_note("The donated state is partly overwritten. Make a new one with fs.init.")
+            raise
+        set_extra_state(old, buffers, extra)  # Again, since it may depend on the weights.
         return old
 
     def replace() -> Storage:
         if donate:
-            old.retire(storage)
-        return storage
+            old.retire(new)
+        return new
 
-    if donate and same and optimizer:
+    if donate and same_frozen and optimizer:
         _verify(old, reader)
-        set_extra_state(old, buffers, extra)  # If it is refused, `like` must still be whole.
+        set_extra_state(old, buffers, extra)  # A module must reject it before `old` is overwritten.
         return overwrite
-    frozen = old.frozen if same else None
-    storage = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
-    for name in () if same else storage.frozen.tree:
-        _freeze(storage, name, reader, old, name in reused)
-    _fill(storage, reader, buffers, optimizer)
-    set_extra_state(storage, buffers, extra)
+    frozen = old.frozen if same_frozen else None
+    new = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
+    for name in () if same_frozen else new.frozen.tree:
+        if name not in reused:
+            new.frozen.place(name, _Saved(reader, f"frozen/{name}"), borrow=False)
+        elif name in old.frozen.tree:
+            new.frozen.place(name, old.frozen.tree[name], borrow=True)
+        else:
+            new.frozen.place(name, old.masters[name], borrow=False)
+    _fill(new, reader, buffers, optimizer)
+    set_extra_state(new, buffers, extra)
     return replace
 
 
@@ -210,12 +215,14 @@ def _report_ema(folder: Path, manifest: Manifest, config: Config) -> None:
             logger.warning(message, label, folder)
 
 
-def _progress(saved: Progress, config: Config) -> Progress:
-    """Whether the loss is scaled at all is for `like` to say."""
-    first = first_loss_scale(config.precision)
-    if (first is None) == (saved.loss_scale is None):
-        return saved
-    return dataclasses.replace(saved, loss_scale=first, streak=0)
+def _progress(saved: Progress, config: Config, optimizer: bool) -> Progress:
+    first_scale = first_loss_scale(config.precision)
+    if (first_scale is None) != (saved.loss_scale is None):  # `like` decides if there is a scale.
+        saved = dataclasses.replace(saved, loss_scale=first_scale, streak=0)
+    if not optimizer:
+        source = config.torch_optimizer
+        saved = dataclasses.replace(saved, group_state=source.first_group_state() if source else ())
+    return saved
 
 
 def _reusable_frozen(reader: Reader, old: Storage) -> set[str]:
@@ -228,44 +235,31 @@ def _reusable_frozen(reader: Reader, old: Storage) -> set[str]:
     return {name for name, *flags in verdicts if all(flags)} | reader.manifest.omitted.keys()
 
 
-@dataclasses.dataclass(frozen=True)
 class _Saved:
     """A leaf in a checkpoint, as `Rows`."""
 
-    reader: Reader
-    key: str
-    shape: torch.Size
+    def __init__(self, reader: Reader, key: str) -> None:
+        self._reader, self._key = reader, key
+        self._dtype, self.shape, _ = reader.manifest.tensors[key]
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         if isinstance(rows, EllipsisType):
-            return self.reader.full(self.key, torch.device("cpu"))
-        shape = (rows.stop - rows.start, *self.shape[1:])
-        dtype = self.reader.manifest.tensors[self.key].dtype
-        return self.reader.read(self.key, rows.start, torch.empty(shape, dtype=dtype, device="cpu"))
-
-
-def _freeze(storage: Storage, name: str, reader: Reader, old: Storage, reuse: bool) -> None:
-    before = old.frozen.tree.get(name)
-    if reuse:
-        value = old.masters[name] if before is None else before
-        storage.frozen.place(name, value, borrow=before is not None)
-    else:
-        saved = _Saved(reader, f"frozen/{name}", storage.model.leaves[name].shape)
-        storage.frozen.place(name, saved, borrow=False)
+            return self._reader.full(self._key, torch.device("cpu"))
+        out = torch.empty(rows.stop - rows.start, *self.shape[1:], dtype=self._dtype, device="cpu")
+        return self._reader.read(self._key, rows.start, out)
 
 
 def _fill(storage: Storage, reader: Reader, buffers: Tree, optimizer: bool = True) -> None:
     """Read straight into the flat buffers."""
     for name in () if optimizer else storage.names:  # A rule's first state depends on the weight.
-        saved = _Saved(reader, f"trainable/{name}", storage.model.leaves[name].shape)
-        storage.group_of[name].place(name, saved)
+        storage.group_of[name].place(name, _Saved(reader, f"trainable/{name}"))
     shards = trained_shards(storage)
     for key, shard in shards.items():
         if key.startswith("opt_state/") and not optimizer:
             continue
         if key in reader.manifest.tensors:
             reader.read(key, shard.first_row, shard.tensor)
-        else:
+        else:  # An average that the checkpoint lacks starts from the weights.
             shard.tensor.copy_(shards["trainable/" + key.partition("/")[2]].tensor)
     trained = reader.manifest.trained if optimizer else {}
     storage.start(buffers, {name: leaf.step for name, leaf in trained.items()})
@@ -276,19 +270,6 @@ def _verify(storage: Storage, reader: Reader) -> None:
         if key in reader.manifest.tensors:
             reader.verify(key, shard.first_row, shard.tensor.numel())
     storage.coordinator.exchange()
-
-
-def _overwrite(
-    storage: Storage, reader: Reader, progress: Progress, buffers: Tree, altered: set[str]
-) -> None:
-    with storage.coordinator.lockstep():
-        storage.advance(progress, buffers, altered=altered)
-        storage.transport.fence()  # A peer's GPU may still be reading its weights.
-        try:
-            _fill(storage, reader, buffers)
-        except Exception as error:
-            error.add_note("The donated state is partly overwritten. Make a new one with fs.init.")
-            raise
 
 
 def _check_model(folder: Path, manifest: Manifest, storage: Storage) -> None:

@@ -8,8 +8,7 @@ import copy
 import dataclasses
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ import torch
 from funcshard.checkpoint.manifest import ENCODED, Manifest, Omitted, renamed
 from funcshard.checkpoint.shards import Reader
 from funcshard.module.slots import Slots, Tree
-from funcshard.ops import foreach
 from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.weights import bound
@@ -137,29 +135,11 @@ def read_modules(reader: Reader, storage: Storage) -> tuple[Tree, dict[str, Any]
 
 
 def set_extra_state(storage: Storage, buffers: Tree, extra: Mapping[str, Any]) -> None:
-    """All ranks must call this. If it fails on any, the modules get back what they had."""
-    if not extra:
-        return
-    slots, before = storage.model.slots, {}
-    with _copies_bound(slots, storage.buffers):
-        for key, module in extra_state.holders(slots.model).items():
-            with suppress(Exception):  # A module that has never run may have none to give.
-                before[key] = copy.deepcopy(module.get_extra_state())
-    try:
+    """All ranks must call this."""
+    if extra:
         with bound(storage) as weights, weights.microbatch((buffers, storage.attributes)):
-            extra_state.put(slots.model, copy.deepcopy(extra))
+            extra_state.put(storage.model.slots.model, copy.deepcopy(extra))
         storage.coordinator.exchange()
-    except BaseException:
-        with suppress(Exception), _copies_bound(slots, storage.buffers):
-            extra_state.put(slots.model, before)
-        raise
-
-
-@contextmanager
-def _copies_bound(slots: Slots, buffers: Tree) -> Iterator[None]:
-    with slots.borrowed():
-        slots.put(foreach.clone(buffers))
-        yield
 
 
 def _owner(name: str) -> str:

@@ -1,65 +1,60 @@
-"""Taking back a load that fails. States are left whole, but objects and modules load in place."""
+"""Rolling back a load that fails. Objects and extra state need it, since they load in place.
+
+Each function takes a snapshot now, and restores it when `on_failure` unwinds. That needs no other
+rank.
+"""
 
 import copy
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from funcshard.checkpoint.loaders import loads_lazily
-from funcshard.checkpoint.modules import _copies_bound
-from funcshard.checkpoint.parts import Parts
+from funcshard.ops import foreach
 from funcshard.state.storage import Storage
 from funcshard.weights import extra_state
 
 logger = logging.getLogger("funcshard")
 
 
-class Undo:
-    """When `stack` unwinds, the parts that were touched get back what they hold now.
-
-    That needs no other rank. A lone state needs no help, since nothing can fail after it.
-    """
-
-    def __init__(self, parts: Parts, stack: ExitStack) -> None:
-        self._stack = stack
-        storages = parts.storages if parts.named else {}
-        self._put_back = {name: _extra_state(storage) for name, storage in storages.items()}
-        self._put_back |= {name: _object(part) for name, part in parts.objects.items()}
-
-    def touching(self, name: str) -> None:
-        if name in self._put_back:
-            self._stack.callback(_attempt, name, self._put_back[name])
-
-
-def _extra_state(storage: Storage) -> Callable[[], object]:
-    slots, before = storage.model.slots, {}
-    if not (holders := extra_state.holders(slots.model)):
-        return lambda: None
-    with _copies_bound(slots, storage.buffers):
+def snapshot_extra_state(storage: Storage, on_failure: ExitStack) -> None:
+    model, before = storage.model.slots.model, {}
+    if not (holders := extra_state.holders(model)):
+        return
+    with _on_copied_buffers(storage):
         for key, module in holders.items():
             with suppress(Exception):  # A module that has never run may have none to give.
                 before[key] = copy.deepcopy(module.get_extra_state())
 
-    def put_back() -> None:
-        with _copies_bound(slots, storage.buffers):
-            extra_state.put(slots.model, before)
+    def restore() -> None:
+        with _on_copied_buffers(storage):
+            extra_state.put(model, before)
 
-    return put_back
+    on_failure.callback(_attempt, "The extra state", restore)
 
 
-def _object(part: Any) -> Callable[[], object]:
+def snapshot_object(name: str, part: Any, on_failure: ExitStack) -> None:
+    attributes = dict(getattr(part, "__dict__", {}))
+    restore: Callable[[], object] = lambda: vars(part).update(attributes)  # noqa: E731
     if not loads_lazily(part):
         with suppress(Exception):  # An object that has never run may have no state to give.
-            return partial(part.load_state_dict, copy.deepcopy(part.state_dict()))
-    attributes = dict(getattr(part, "__dict__", {}))
-    return lambda: vars(part).update(attributes)
+            restore = partial(part.load_state_dict, copy.deepcopy(part.state_dict()))
+    on_failure.callback(_attempt, f"The part {name!r}", restore)
 
 
-def _attempt(name: str, put_back: Callable[[], object]) -> None:
-    """The error that is being undone matters more than one of this."""
+@contextmanager
+def _on_copied_buffers(storage: Storage) -> Iterator[None]:
+    """The methods of extra state may write to buffers, and must not reach the state's."""
+    with storage.model.slots.borrowed():
+        storage.model.slots.put(foreach.clone(storage.buffers))
+        yield
+
+
+def _attempt(what: str, restore: Callable[[], object]) -> None:
+    """Only log a failure, so that it does not hide the error that caused the rollback."""
     try:
-        put_back()
+        restore()
     except Exception as error:
-        logger.warning("The part %r could not be put back as it was: %r", name, error)
+        logger.warning("%s could not be put back as it was: %r", what, error)

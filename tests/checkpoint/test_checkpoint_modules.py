@@ -160,6 +160,16 @@ def test_extra_state_that_a_module_rejects_leaves_like_as_it_was(donate, tmp_pat
     assert_identical(snapshot(like), before)
 
 
+@pytest.mark.parametrize("donate", [False, True])
+def test_extra_state_is_put_back_when_the_optimizers_groups_do_not_fit(donate, tmp_path):
+    saved, model = Keeper("saved"), Keeper("mine")
+    fs.save(fs.init(saved, torch.optim.SGD(saved.parameters())), tmp_path)
+    like = fs.init(model, torch.optim.SGD([{"params": [p]} for p in model.parameters()]))
+    with pytest.raises(ValueError, match="Build the optimizer as that run did"):
+        fs.load(tmp_path, like=like, donate=donate)
+    assert model.kept == "mine"
+
+
 def test_extra_state_on_one_side_only(tmp_path, caplog):
     fs.save(fs.init(nn.Linear(2, 2)), tmp_path)
     state = fs.load(tmp_path, like=fs.init(model := Keeper(5)))
