@@ -17,13 +17,16 @@ import torch
 
 from funcshard.distributed import schedule
 from funcshard.state.progress import Progress
-from funcshard.weights.bounded import check_size, parse
+from funcshard.weights.bounded import check_size, parse, parsing
 from funcshard.weights.writing import CODES, DTYPES
 
 NAME = "funcshard.json"
 FORMAT = "funcshard checkpoint"
 VERSION = 2
 """The latest. A lone state is still written as version 1, which older releases read."""
+
+ADVICE = "Copy it again, or load another checkpoint."
+"""What an error about a damaged file ends with."""
 
 STATE_DICT = "state_dict"
 """The key of an object's only tensor."""
@@ -217,7 +220,7 @@ def read(folder: Path) -> Manifest | PartsManifest:
     file = folder / NAME
     if not file.is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint: {_why_not(folder)}")
-    try:
+    with parsing(f"{file} is damaged or was edited", ADVICE):
         fields = _parse(file)
         _require(isinstance(fields, dict) and fields.get("format") == FORMAT, "format")
         version = _integer(fields, "version", 1)
@@ -225,11 +228,6 @@ def read(folder: Path) -> Manifest | PartsManifest:
             if fields["crc32"] != checksum(fields):
                 raise ValueError("its checksum does not match")
             return _decode(fields) if version == 1 else _decode_parts(fields)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"{file} is damaged or was edited ({cause}). Copy it again, or load another checkpoint."
-        ) from error
     raise ValueError(
         f"{file} has format version {version}, and this funcshard reads up to {VERSION}. "
         "Upgrade funcshard."

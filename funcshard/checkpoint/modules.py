@@ -20,6 +20,7 @@ from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.weights import bound
 from funcshard.weights import custom_io, extra_state
+from funcshard.weights.bounded import parsing
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
 from funcshard.weights.values import decode, encode
 from funcshard.weights.writing import as_bytes
@@ -124,10 +125,8 @@ def read_modules(reader: Reader, storage: Storage) -> tuple[Tree, dict[str, Any]
             buffers[name] = reader.full(key, device)
             continue
         data = reader.full(key, torch.device("cpu")).numpy().tobytes()
-        try:
+        with parsing(f"{name} in {reader.folder} is damaged"):
             extra[name] = decode(data, device)
-        except ValueError as error:
-            raise ValueError(f"{name} in {reader.folder} is damaged ({error}).") from error
     absent = [key for key in holders if key not in extra]
     if absent and storage.shard_group.world.rank == 0:
         logger.warning("%s lacks %s, which stays as it is.", reader.folder, listing(absent, 3))

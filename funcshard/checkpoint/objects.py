@@ -19,6 +19,7 @@ from funcshard.checkpoint.manifest import STATE_DICT, PartsManifest, SavedObject
 from funcshard.checkpoint.parts import Parts
 from funcshard.checkpoint.shards import PartReader
 from funcshard.distributed.world import World
+from funcshard.weights.bounded import parsing
 from funcshard.weights.values import decode, encode_all
 
 logger = logging.getLogger("funcshard")
@@ -56,7 +57,10 @@ def read_objects(folder: Path, manifest: PartsManifest, parts: Parts) -> dict[st
         saved = manifest.parts[name]
         assert isinstance(saved, SavedObject)
         data = _read(folder, name, saved, manifest.ranks, part, parts.world)
-        state_dicts[name] = _decoded(folder, name, data, device)
+        with parsing(f"The part {name!r} of {folder} is damaged"):
+            state_dicts[name], versions = decode(data, device)
+        if versions is not None and type(state_dicts[name]) is OrderedDict:
+            state_dicts[name]._metadata = versions
     parts.world.coordinator.exchange()  # No rank changes anything before all have read theirs.
     return state_dicts
 
@@ -76,7 +80,7 @@ def _read(
             "torchdata.stateful_dataloader.sampler.RandomSampler, with a generator of its own."
         )
         logger.warning(message, name, cause)
-    reader, row = PartReader(folder, saved, saved), world.rank if saved.shards > 1 else 0
+    reader, row = PartReader(folder, saved), world.rank if saved.shards > 1 else 0
     reader.check_files(range(row, row + 1))
     data = torch.empty(saved.tensors[STATE_DICT].row_bytes, dtype=torch.uint8, device="cpu")
     return reader.read(STATE_DICT, row, data).numpy().tobytes()
@@ -117,13 +121,3 @@ def _digest(name: str, part: Any) -> str | None:
     with suppress(Exception):  # An object that has never run may have no state to give.
         return hashlib.sha256(_encoded(name, part.state_dict())).hexdigest()
     return None
-
-
-def _decoded(folder: Path, name: str, data: bytes, device: torch.device) -> Any:
-    try:
-        state_dict, versions = decode(data, device)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"The part {name!r} of {folder} is damaged ({error}).") from error
-    if versions is not None and type(state_dict) is OrderedDict:
-        vars(state_dict)["_metadata"] = versions
-    return state_dict

@@ -129,7 +129,7 @@ def _snapshots(folder: Path, part: str | None) -> list[_Snapshot]:
     manifest = states.get(part) or next(iter(states.values()), None)
     if manifest is None or not (updates := manifest.progress.updates):
         return []
-    reader = Reader(folder, manifest, manifest)
+    reader = Reader(folder, manifest)
     exponents = manifest.exponents.items()
     return [_Snapshot(reader, average_tree(name), updates, value) for name, value in exponents]
 

@@ -1,23 +1,23 @@
 """Shard files: safetensors whose header holds a CRC-32 for each block of each tensor.
 
-A shard vouches for itself, so a rank checks just the blocks that it reads, at any world size.
-Files are read and not mapped: a mapped file that is cut short or unreachable ends the process.
+That lets a rank verify just the blocks that it reads, at any world size. Files are read and not
+mapped, since a mapped file that is truncated or unreachable kills the process with SIGBUS.
 """
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import Manifest, Part
+from funcshard.checkpoint.manifest import ADVICE, Manifest, Part
 from funcshard.runtime.messages import listing
 from funcshard.weights import writing
-from funcshard.weights.bounded import MAX_BYTES, parse
+from funcshard.weights.bounded import MAX_BYTES, parse, parsing
 from funcshard.weights.writing import CHUNK, CODES, as_bytes, chunks, header, size_of
 
 BLOCK = 256 << 10
@@ -59,11 +59,11 @@ class PartReader:
     """Reads rows of a part's tensors, from whichever shards hold them.
 
     Args:
-        stored: The manifest in the folder. `manifest` may have other names for its tensors.
+        stored: The manifest as the folder has it, if `manifest` has other names for its tensors.
     """
 
-    def __init__(self, folder: Path, manifest: Part, stored: Part) -> None:
-        self.folder, self.manifest, self._stored = folder, manifest, stored
+    def __init__(self, folder: Path, manifest: Part, stored: Part | None = None) -> None:
+        self.folder, self.manifest, self._stored = folder, manifest, stored or manifest
         self._pieces: dict[int, dict[str, _Piece]] = {}
         self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
@@ -83,7 +83,9 @@ class PartReader:
         if out.dtype != entry.dtype or not out.is_contiguous():
             stored = torch.empty(out.shape, dtype=entry.dtype, device="cpu")
             return out.copy_(self.read(key, first_row, stored))
-        self._scan(key, first_row * entry.row_bytes, out.nbytes, as_bytes(out))
+        flat = as_bytes(out)
+        for place, data in self._scan(key, first_row, out.nbytes):
+            flat[place].copy_(data)
         return out
 
     def full(self, key: str, device: torch.device) -> Tensor:
@@ -92,65 +94,49 @@ class PartReader:
 
     def verify(self, key: str, first_row: int, count: int) -> None:
         """Check `count` elements from `first_row` on, and keep nothing."""
-        entry = self.manifest.tensors[key]
-        self._scan(key, first_row * entry.row_bytes, count * entry.dtype.itemsize, None)
+        for _ in self._scan(key, first_row, count * self.manifest.tensors[key].dtype.itemsize):
+            pass
 
     def equals(self, key: str, first_row: int, tensor: Tensor) -> bool:
         """Whether the rows from `first_row` on have the dtype and bits of `tensor`."""
-        entry = self.manifest.tensors[key]
-        if tensor.dtype != entry.dtype:
-            return False
-        at = first_row * entry.row_bytes
-        for chunk in chunks(tensor):
-            stored = torch.empty(len(chunk), dtype=torch.uint8, device="cpu")
-            self._scan(key, at, len(chunk), stored)
-            if not np.array_equal(stored.numpy(), chunk):
-                return False
-            at += len(chunk)
-        return True
+        flat = as_bytes(tensor)
+        return tensor.dtype == self.manifest.tensors[key].dtype and all(
+            np.array_equal(flat[place].cpu().numpy(), data.numpy())
+            for place, data in self._scan(key, first_row, len(flat))
+        )
 
-    def _scan(self, key: str, start: int, size: int, out: Tensor | None) -> None:
-        """Check `size` bytes of a tensor from byte `start` on, and put them in `out`."""
-        entry = self.manifest.tensors[key]
-        done = 0
+    def _scan(self, key: str, first_row: int, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """`size` verified bytes from `first_row` on, in chunks, each with its place among them."""
+        entry, done = self.manifest.tensors[key], 0
         while done < size:
-            shard, low = divmod(start + done, entry.rows * entry.row_bytes)
-            piece = self._contents(shard)[key]
-            high = min(piece.size, low + size - done)
-            with open(self._file(shard), "rb", buffering=0) as file:
-                while low < high:
-                    count = self._step(file, key, piece, low, high, out, done)
-                    low, done = low + count, done + count
+            shard, low = divmod(first_row * entry.row_bytes + done, entry.rows * entry.row_bytes)
+            for data in self._read_piece(shard, key, low, low + size - done):
+                yield slice(done, done + len(data)), data
+                done += len(data)
 
-    def _step(
-        self, file: Any, key: str, piece: _Piece, low: int, high: int, out: Tensor | None, at: int
-    ) -> int:
-        """Move some of a piece's bytes `low` to `high` to `out[at:]`. Returns how many."""
-        begin = low - low % BLOCK
-        end = min(begin + CHUNK, high + -high % BLOCK, piece.size)
-        count = min(high, end) - low
-        direct = out is not None and out.is_cpu and count == end - begin
-        space = out[at : at + count] if out is not None and direct else self._scratch[: end - begin]
-        data = space.numpy()
-        filled = os.preadv(file.fileno(), [data.data], piece.at + begin)
-        sums = "".join(_sums(data))
-        if filled < len(data) or not piece.sums.startswith(sums, begin // BLOCK * 8):
-            raise _damaged(file.name, f"the checksum of {key} does not match")
-        if out is not None and not direct:
-            out[at : at + count].copy_(space[low - begin :][:count])
-        return count
+    def _read_piece(self, shard: int, key: str, low: int, high: int) -> Iterator[Tensor]:
+        """Bytes `low` to `high` of one shard's piece. Each chunk overwrites the one before."""
+        piece = self._contents(shard)[key]
+        end = min(high + -high % BLOCK, piece.size)  # Only whole blocks can be verified.
+        with open(self._file(shard), "rb", buffering=0) as file:
+            for begin in range(low - low % BLOCK, end, CHUNK):
+                blocks = self._scratch[: end - begin]
+                filled = os.preadv(file.fileno(), [blocks.numpy().data], piece.at + begin)
+                sums = "".join(_sums(blocks.numpy()))
+                if filled < len(blocks) or not piece.sums.startswith(sums, begin // BLOCK * 8):
+                    raise ValueError(
+                        f"{file.name} is damaged (the checksum of {key} does not match). {ADVICE}"
+                    )
+                yield blocks[max(low - begin, 0) : high - begin]
 
     def _file(self, shard: int) -> Path:
         return self.folder / shard_name(self.manifest.id, self.manifest.first + shard)
 
     def _contents(self, shard: int) -> dict[str, _Piece]:
         if shard not in self._pieces:
-            with open(self._file(shard), "rb") as file:
-                try:
-                    pieces = _parse(file, self._stored, shard)
-                except (ValueError, LookupError, TypeError) as error:
-                    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-                    raise _damaged(file.name, cause) from error
+            path = self._file(shard)
+            with open(path, "rb") as file, parsing(f"{path} is damaged", ADVICE):
+                pieces = _parse(file, self._stored, shard)
             keys = zip(self.manifest.tensors, self._stored.tensors, strict=True)
             self._pieces[shard] = {key: pieces[old] for key, old in keys if old in pieces}
         return self._pieces[shard]
@@ -186,7 +172,3 @@ def _parse(file: BinaryIO, manifest: Part, shard: int) -> dict[str, _Piece]:
     if not all(start <= piece.at <= size - piece.size for piece in pieces.values()):
         raise ValueError("its header points outside it")
     return pieces
-
-
-def _damaged(file: object, cause: object) -> ValueError:
-    return ValueError(f"{file} is damaged ({cause}). Copy it again, or load another checkpoint.")

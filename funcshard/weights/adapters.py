@@ -9,7 +9,7 @@ from torch import nn
 
 from funcshard.module.slots import Slots
 from funcshard.runtime.messages import listing
-from funcshard.weights.bounded import read_json
+from funcshard.weights.bounded import parsing, read_json
 from funcshard.weights.files import Stored
 from funcshard.weights.writing import same_bits
 
@@ -108,7 +108,5 @@ def _configs(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
+    with parsing(f"{file} is not an adapter's config"):
         return dict(read_json(file)) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file} is not an adapter's config: {error}") from error

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from funcshard.runtime.messages import listing
 from funcshard.runtime.scratch import Scratch
-from funcshard.weights.bounded import read_json
+from funcshard.weights.bounded import parsing, read_json
 from funcshard.weights.extra_state import is_key
 from funcshard.weights.values import decode
 
@@ -88,10 +88,8 @@ class Stored:
     def value(self, device: torch.device) -> Any:
         if self.encoded is None:
             return self[...]
-        try:
+        with parsing(f"{self.key} in {self.file} is damaged"):
             return decode(base64.b64decode(self.encoded), device)
-        except ValueError as error:
-            raise ValueError(f"{self.key} in {self.file} is damaged ({error}).") from error
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         view = self.reader.read(self.file, self.key, rows)
@@ -170,13 +168,11 @@ def _main_file(folder: Path) -> Path:
 
 
 def _indexed_files(index: Path) -> list[Path]:
-    try:
+    with parsing(f"{index} is not an index with a `weight_map`"):
         names = sorted(set(read_json(index)["weight_map"].values()))
         if len(names) > _MAX_FILES:
             raise ValueError(f"it is past the limit of {_MAX_FILES:,} files")
         outside = [name for name in names if Path(name).name != name]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{index} is not an index with a `weight_map`: {error!r}") from error
     if not names:
         raise ValueError(f"The `weight_map` of {index} is empty.")
     if outside:

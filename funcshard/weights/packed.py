@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcshard.module.quantised import FourBit, Quantised
 from funcshard.runtime.messages import listing
+from funcshard.weights.bounded import parsing
 from funcshard.weights.files import Stored
 from funcshard.weights.writing import DTYPES
 
@@ -57,14 +58,12 @@ def stored_parts(
 def _take_settings(weight: FourBit, entry: Stored) -> dict[str, Stored]:
     """bitsandbytes stores these as the bytes of some JSON, and with them one part."""
     ours = weight.settings
-    try:
+    with parsing(f"{entry.key} in {entry.file} is damaged"):
         if entry.shape.numel() > _MAX_SETTINGS:
             raise ValueError(f"it is past the limit of {_MAX_SETTINGS:,} bytes")
         stored = json.loads(entry[...].numpy().tobytes())
         dtype, offset = DTYPES[stored["dtype"]], float(stored.get("nested_offset", 0))
         theirs = tuple(stored["shape"]), stored["blocksize"], "nested_offset" in stored
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
-        raise ValueError(f"{entry.key} in {entry.file} is damaged ({error!r}).") from error
     if theirs != (tuple(ours.shape), ours.blocksize, ours.nested):
         raise ValueError(
             f"The shape, block size and double quantisation of {weight.name} are {theirs} in "

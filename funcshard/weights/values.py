@@ -90,7 +90,7 @@ def _describe(value: object) -> str:
 
 
 def decode(encoded: bytes, device: torch.device) -> Any:
-    """The inverse of `encode`. Raises `ValueError` for any other bytes.
+    """The inverse of `encode`. Call it under `parsing`, since the bytes may be malformed.
 
     Tensors that were on the CPU return there, as a generator's state must. Others go to `device`.
     """
@@ -124,9 +124,4 @@ def decode(encoded: bytes, device: torch.device) -> Any:
                 return tensor.view(DTYPES[dtype]).view(shape).to("cpu" if on_cpu else device)
         raise ValueError(f"bad value {str(node)[:40]}")
 
-    try:
-        return value(json.loads(text))
-    except torch.OutOfMemoryError:
-        raise
-    except (TypeError, LookupError, RuntimeError, OverflowError) as error:
-        raise ValueError(f"bad value: {error!r}") from error
+    return value(json.loads(text))
