@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from funcshard.checkpoint.folder import Abandoned, Draft
+from funcshard.checkpoint.folder import Abandoned, Draft, Shard
 from funcshard.distributed.world import World
 from funcshard.runtime.interrupts import deliver, signal_behind
 
@@ -57,12 +57,12 @@ class Saving:
     def _forget(self) -> None:
         _unheard[:] = [saving for saving in _unheard if saving is not self]
 
-    def _start(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
-        threading.Thread(target=self._run, args=(write, commit), name="funcshard save").start()
+    def _start(self, shards: list[Shard], commit: Callable[[], None]) -> None:
+        threading.Thread(target=self._run, args=(shards, commit), name="funcshard save").start()
         _unheard.append(self)
 
-    def _run(self, write: Callable[[], None], commit: Callable[[], None]) -> None:
-        self._attempt(write)
+    def _run(self, shards: list[Shard], commit: Callable[[], None]) -> None:
+        self._attempt(lambda: self._draft.write(shards))
         self._written.set()
         if self._world.rank == 0:
             self._attempt(self._await_shards)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, Part, PartsManifest, encode, read
+from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, Part, encode, read
 from funcshard.checkpoint.shards import shard_name, write_shard
 from funcshard.runtime.messages import listing
 from funcshard.weights.writing import SUFFIX, make_folder, sync, synced
@@ -45,7 +45,7 @@ class Shard(NamedTuple):
 class Draft:
     """A checkpoint in the making. Rank 0 alone calls `begin`, `commit` and `discard`."""
 
-    def __init__(self, folder: Path, manifest: Manifest | PartsManifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._pending = folder / f"funcshard-{manifest.id}{_PENDING}"
         self._replaced: list[Path] = []
@@ -87,6 +87,9 @@ class Draft:
         except BaseException:
             _remove(partials)  # Which also tells rank 0 not to wait for them.
             raise
+        finally:
+            for shard in shards:  # Free a background save's copy, which outlives the write.
+                shard.tensors.clear()
 
     def unfinished(self, shards: Iterable[int]) -> dict[int, int]:
         """How many bytes each of `shards` has so far, if it is still being written."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import revalidate
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Entry, Manifest, Omitted, PartsManifest, moment_key, read
+from funcshard.checkpoint.manifest import Entry, Omitted, SavedState, moment_key, read
 from funcshard.checkpoint.modules import (
     buffer_misfits,
     read_modules,
@@ -25,7 +25,7 @@ from funcshard.checkpoint.modules import (
 )
 from funcshard.checkpoint.objects import read_objects
 from funcshard.checkpoint.param_groups import load_groups
-from funcshard.checkpoint.parts import Parts, blaming, opened_parts, stored_states
+from funcshard.checkpoint.parts import Parts, blaming, check_stored, opened_parts
 from funcshard.checkpoint.shards import Reader
 from funcshard.checkpoint.undo import snapshot_extra_state, snapshot_object
 from funcshard.module.precision import first_loss_scale
@@ -90,13 +90,12 @@ def load(
             f"The ranks found different checkpoints at {folder}, or differ in `donate` or "
             "`optimizer`. All must pass the same folder, on a file system that they share.",
         )
-        readers, commits = {}, {}
-        for name, stored in stored_states(folder, manifest, parts).items():
+        check_stored(folder, manifest, parts)
+        states, readers, commits = manifest.states, {}, {}
+        for name, old in parts.storages.items():
             with blaming(name, parts.named):
-                readers[name] = _open(folder, stored, parts.storages[name], optimizer)
-        state_dicts = {}
-        if isinstance(manifest, PartsManifest):
-            state_dicts = read_objects(folder, manifest, parts)
+                readers[name] = _open(folder, states[name], old, optimizer)
+        state_dicts = read_objects(folder, manifest, parts)
         for number, (name, old) in enumerate(parts.storages.items()):
             # Ranks tell storages apart by the number of the call that made them.
             coordinator.serial += bool(number)
@@ -106,7 +105,7 @@ def load(
                 # Inspecting an old checkpoint must not reset a running job's learning rates.
                 resumes = donate or bool(parts.objects) or not old.step
                 if optimizer:
-                    load_groups(folder, readers[name].manifest, old, on_failure, resumes)
+                    load_groups(folder, readers[name].part, old, on_failure, resumes)
         for name, part in parts.objects.items():
             snapshot_object(name, part, on_failure)
             with blaming(name):
@@ -134,9 +133,9 @@ def _check_donation(parts: Parts) -> None:
 
 def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Callable[[], Storage]:
     """Do the part of a load that leaves `old` intact. Returns the commit, to run in lockstep."""
-    manifest, model = reader.manifest, old.model
-    progress = _progress(manifest.progress, old.config, optimizer)
-    names = [name for name in model.leaves if name in manifest.trained]
+    saved, model = reader.part, old.model
+    progress = _progress(saved.progress, old.config, optimizer)
+    names = [name for name in model.leaves if name in saved.trained]
     reused = _reusable_frozen(reader, old)
     buffers, extra = read_modules(reader, old)
     same_frozen = names == old.names and len(reused) == len(old.frozen.tree)
@@ -176,28 +175,28 @@ def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Cal
     return replace
 
 
-def _open(folder: Path, stored: Manifest, old: Storage, optimizer: bool) -> Reader:
+def _open(folder: Path, stored: SavedState, old: Storage, optimizer: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    manifest, world = under_names_of(old.model.slots, stored), old.shard_group.world
-    _check_model(folder, manifest, old)
+    saved, world = under_names_of(old.model.slots, stored), old.shard_group.world
+    _check_model(folder, saved, old)
     if optimizer:
-        _check_rules(folder, manifest, old)
-    reader = Reader(folder, manifest, stored)
-    reader.check_files(range(world.rank, manifest.shards, world.size))
+        _check_rules(folder, saved, old)
+    reader = Reader(folder, saved, stored)
+    reader.check_files(range(world.rank, saved.shards, world.size))
     old.coordinator.exchange()
-    _check_base(folder, manifest, old)
+    _check_base(folder, saved, old)
     warn_of_custom_code(old, LOADING)
     if world.rank == 0:
-        _report_ema(folder, manifest, old.config)
-        if odd := sorted(manifest.trained.keys() ^ set(old.names)):
+        _report_ema(folder, saved, old.config)
+        if odd := sorted(saved.trained.keys() ^ set(old.names)):
             message = "%s decides what trains, and differs in %s. fs.set_trainable changes that."
             logger.warning(message, folder, listing(odd, 3))
     return reader
 
 
-def _report_ema(folder: Path, manifest: Manifest, config: Config) -> None:
-    stored, exponents = manifest.averages(), exponents_of(config.averages)
-    for name in dict.fromkeys([*stored, *config.averages]) if manifest.trained else ():
+def _report_ema(folder: Path, saved: SavedState, config: Config) -> None:
+    stored, exponents = saved.averages(), exponents_of(config.averages)
+    for name in dict.fromkeys([*stored, *config.averages]) if saved.trained else ():
         label = "EMA" if name == "ema" else f"EMA {name!r}"
         if name not in config.averages:
             lack = "none of that name" if config.averages else "none"
@@ -206,9 +205,7 @@ def _report_ema(folder: Path, manifest: Manifest, config: Config) -> None:
             )
         elif name not in stored:
             logger.warning("%s has no %s, so the average starts from its weights.", folder, label)
-        elif name in exponents and not math.isclose(
-            exponents[name], manifest.exponents.get(name, -1)
-        ):
+        elif name in exponents and not math.isclose(exponents[name], saved.exponents.get(name, -1)):
             message = (
                 "The %s in %s has another length, so fs.posthoc_ema would misread it from now on."
             )
@@ -227,12 +224,12 @@ def _progress(saved: Progress, config: Config, optimizer: bool) -> Progress:
 
 def _reusable_frozen(reader: Reader, old: Storage) -> set[str]:
     """The frozen leaves that `old` has already. A base model need not be held twice."""
-    stored = reader.manifest.tree("frozen")
+    stored = reader.part.tree("frozen")
     candidates = [name for name in old.frozen.tree if name in stored]
     shards = ((f"frozen/{name}", weight_shard(old, name)) for name in candidates)
     equal = [reader.equals(key, shard.first_row, shard.tensor) for key, shard in shards]
     verdicts = zip(candidates, *old.coordinator.exchange(list(map(int, equal))), strict=True)
-    return {name for name, *flags in verdicts if all(flags)} | reader.manifest.omitted.keys()
+    return {name for name, *flags in verdicts if all(flags)} | reader.part.omitted.keys()
 
 
 class _Saved:
@@ -240,7 +237,7 @@ class _Saved:
 
     def __init__(self, reader: Reader, key: str) -> None:
         self._reader, self._key = reader, key
-        self._dtype, self.shape, _ = reader.manifest.tensors[key]
+        self._dtype, self.shape, _ = reader.part.tensors[key]
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         if isinstance(rows, EllipsisType):
@@ -257,47 +254,47 @@ def _fill(storage: Storage, reader: Reader, buffers: Tree, optimizer: bool = Tru
     for key, shard in shards.items():
         if key.startswith("opt_state/") and not optimizer:
             continue
-        if key in reader.manifest.tensors:
+        if key in reader.part.tensors:
             reader.read(key, shard.first_row, shard.tensor)
         else:  # An average that the checkpoint lacks starts from the weights.
             shard.tensor.copy_(shards["trainable/" + key.partition("/")[2]].tensor)
-    trained = reader.manifest.trained if optimizer else {}
+    trained = reader.part.trained if optimizer else {}
     storage.start(buffers, {name: leaf.step for name, leaf in trained.items()})
 
 
 def _verify(storage: Storage, reader: Reader) -> None:
     for key, shard in trained_shards(storage).items():
-        if key in reader.manifest.tensors:
+        if key in reader.part.tensors:
             reader.verify(key, shard.first_row, shard.tensor.numel())
     storage.coordinator.exchange()
 
 
-def _check_model(folder: Path, manifest: Manifest, storage: Storage) -> None:
+def _check_model(folder: Path, saved: SavedState, storage: Storage) -> None:
     specs, slots = storage.model.leaves, storage.model.slots
-    leaves: dict[str, Entry | Omitted] = {**manifest.tree("trainable"), **manifest.tree("frozen")}
-    leaves |= manifest.omitted
-    absent, spare = buffer_misfits(slots, manifest)
+    leaves: dict[str, Entry | Omitted] = {**saved.tree("trainable"), **saved.tree("frozen")}
+    leaves |= saved.omitted
+    absent, spare = buffer_misfits(slots, saved)
     lacking = [name for name in specs if name not in leaves] + absent
     unknown = [name for name in leaves if name not in specs] + spare
     misfits = [
         f"{name} as {_text(dtype, shape)} and not {_text(spec.frozen, spec.shape)}"
         for name, (dtype, shape, _) in leaves.items()
         if (spec := specs.get(name))
-        and (shape != spec.shape or not _convertible(dtype, spec.frozen, name in manifest.trained))
+        and (shape != spec.shape or not _convertible(dtype, spec.frozen, name in saved.trained))
     ]
     findings = {"It lacks": lacking, "`like` lacks": unknown, "It has": misfits}
     if text := " ".join(f"{words} {listing(names)}." for words, names in findings.items() if names):
         raise ValueError(f"{folder} is a checkpoint of another model. {text}")
 
 
-def _check_rules(folder: Path, manifest: Manifest, storage: Storage) -> None:
-    names = [name for name in storage.model.leaves if name in manifest.trained]
+def _check_rules(folder: Path, saved: SavedState, storage: Storage) -> None:
+    names = [name for name in storage.model.leaves if name in saved.trained]
     misfits: dict[tuple[str, str], list[str]] = {}
     for group in group_leaves(names, storage.config, storage.model, storage.shard_group):
         for name, rule in group.rules.items():
             template = group.states[name]
-            kind, keys, _ = manifest.trained[name]
-            shapes = {key: manifest.tensors[moment_key(name, key)].shape for key in keys}
+            kind, keys, _ = saved.trained[name]
+            shapes = {key: saved.tensors[moment_key(name, key)].shape for key in keys}
             if (kind, shapes) != (rule.name, {key: t.shape for key, t in template.items()}):
                 rules = f"{kind}({listing(keys)})", f"{rule.name}({listing(template)})"
                 misfits.setdefault(rules, []).append(name)
@@ -313,17 +310,17 @@ def _check_rules(folder: Path, manifest: Manifest, storage: Storage) -> None:
         )
 
 
-def _check_base(folder: Path, manifest: Manifest, storage: Storage) -> None:
+def _check_base(folder: Path, saved: SavedState, storage: Storage) -> None:
     """The frozen leaves that were left out must be those of `storage`. All ranks must call this."""
     specs = storage.model.leaves
     wrong = [
         f"{name} (then {dtype}, now {specs[name].frozen})"
-        for name, (dtype, _, _) in manifest.omitted.items()
+        for name, (dtype, _, _) in saved.omitted.items()
         if dtype != specs[name].frozen
     ]
     if not wrong:
-        found = fingerprints(storage, [name for name in specs if name in manifest.omitted])
-        wrong = [name for name, crc in found.items() if crc != manifest.omitted[name].crc32]
+        found = fingerprints(storage, [name for name in specs if name in saved.omitted])
+        wrong = [name for name, crc in found.items() if crc != saved.omitted[name].crc32]
     if wrong:
         raise ValueError(
             f"{folder} was saved without its frozen leaves, and those of `like` are not the same: "

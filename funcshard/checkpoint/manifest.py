@@ -32,8 +32,8 @@ STATE_DICT = "state_dict"
 """The key of an object's only tensor."""
 
 ENCODED = "/encoded"
-"""Ends the key of extra state. It lies among the buffers, so that a reader that knows nothing of
-it refuses the checkpoint, and does not drop it."""
+"""The suffix of extra state's keys. It is stored as a buffer, so that an older release refuses the
+checkpoint instead of silently dropping the extra state."""
 
 MAX_SHARDS = 100_000
 MAX_DIMENSIONS = 64
@@ -41,6 +41,7 @@ MAX_ELEMENTS = 1 << 48
 
 _ONCE_MAX_BYTES = 64 << 20
 _START = re.compile(rb'\{\r?\n "format": "[a-z ]+",\r?\n "version": 1,\r?\n "id": ')
+_COUNTERS = ("step", "updates", "streak", "failures")
 _SCALARS = (int, float, bool, type(None))
 
 
@@ -102,17 +103,18 @@ class SavedObject(Part):
     """The length of a loader's dataset."""
 
     @classmethod
-    def of(cls, kind: str, shards: int, size: int, examples: int | None, **place: Any) -> Self:
+    def of(
+        cls, kind: str, shards: int, size: int, examples: int | None, id: str, first: int
+    ) -> Self:
         tensors = {STATE_DICT: Entry(torch.uint8, torch.Size([shards, size]), 1)}
-        return cls(kind, examples, shards=shards, tensors=tensors, **place)
+        return cls(kind, examples, id=id, first=first, shards=shards, tensors=tensors)
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest(Part):
+class SavedState(Part):
     """A state, alone or among other parts."""
 
     progress: Progress
-    metadata: dict[str, Any]
     trained: dict[str, Trained]
     omitted: dict[str, Omitted]
     late: tuple[str, ...] = ()
@@ -133,31 +135,40 @@ class Manifest(Part):
 
 
 @dataclasses.dataclass(frozen=True)
-class PartsManifest:
+class Manifest:
+    """A whole checkpoint."""
+
     id: str
     ranks: int
     metadata: dict[str, Any]
-    parts: dict[str, Manifest | SavedObject]
+    parts: dict[str, SavedState | SavedObject]
+    named: bool
+    """False for a lone state, which is the one part and has an empty name."""
 
     @property
     def shards(self) -> int:
         return sum(part.shards for part in self.parts.values())
 
+    @property
+    def states(self) -> dict[str, SavedState]:
+        return {name: part for name, part in self.parts.items() if isinstance(part, SavedState)}
 
-def encode(manifest: Manifest | PartsManifest) -> bytes:
-    fields: dict[str, Any] = {"format": FORMAT, "version": 1, "id": manifest.id}
-    if isinstance(manifest, Manifest):
-        fields |= _state_fields(manifest)
-    elif manifest.shards > MAX_SHARDS:
+
+def encode(manifest: Manifest) -> bytes:
+    if manifest.shards > MAX_SHARDS:
         raise ValueError(
             f"These parts need {manifest.shards:,} files, which is past the limit of "
             f"{MAX_SHARDS:,}. Gather small objects into one."
         )
+    fields: dict[str, Any] = {"format": FORMAT, "version": 1, "id": manifest.id}
+    fields["metadata"] = manifest.metadata
+    if manifest.named:
+        parts = {name: _part_fields(part) for name, part in manifest.parts.items()}
+        fields |= {"version": 2, "ranks": manifest.ranks, "parts": parts}
     else:
-        fields |= {"version": 2, "ranks": manifest.ranks, "metadata": manifest.metadata}
-        fields["parts"] = {name: _part_fields(part) for name, part in manifest.parts.items()}
+        fields |= _state_fields(manifest.states[""])
     fields["crc32"] = checksum(fields)
-    text = (_lines(fields, 2 if isinstance(manifest, Manifest) else 4) + "\n").encode()
+    text = (_lines(fields, 4 if manifest.named else 2) + "\n").encode()
     try:
         check_size(text)
     except ValueError as error:
@@ -167,36 +178,34 @@ def encode(manifest: Manifest | PartsManifest) -> bytes:
     return text
 
 
-def _part_fields(part: Manifest | SavedObject) -> dict[str, Any]:
-    if isinstance(part, Manifest):
-        fields = {"type": "state", "first": part.first} | _state_fields(part)
-        del fields["metadata"]
-        return fields
+def _part_fields(part: SavedState | SavedObject) -> dict[str, Any]:
+    if isinstance(part, SavedState):
+        return {"type": "state", "first": part.first} | _state_fields(part)
     fields = {"type": "object", "first": part.first, "shards": part.shards, "class": part.kind}
     return fields | {"bytes": part.tensors[STATE_DICT].row_bytes, "examples": part.examples}
 
 
-def _state_fields(manifest: Manifest) -> dict[str, Any]:
+def _state_fields(saved: SavedState) -> dict[str, Any]:
     def forms(table: dict[str, Any]) -> dict[str, Any]:
         return {
             key: row._asdict() | {"dtype": str(row.dtype).removeprefix("torch.")}
             for key, row in table.items()
         }
 
-    progress = manifest.progress
-    fields: dict[str, Any] = {"shards": manifest.shards}
-    fields |= {"seed": progress.seed, "step": progress.step, "updates": progress.updates}
-    fields |= {"loss_scale": progress.loss_scale, "streak": progress.streak}
-    fields |= {"failures": progress.failures, "notes": progress.attributes}
-    fields |= {"metadata": manifest.metadata}
-    fields |= {"trained": {name: row._asdict() for name, row in manifest.trained.items()}}
-    fields |= {"omitted": forms(manifest.omitted), "tensors": forms(manifest.tensors)}
-    fields |= {"late": manifest.late} if manifest.late else {}
-    fields |= {"schedules": progress.schedules} if progress.schedules else {}
+    progress = saved.progress
+    fields = {name: getattr(progress, name) for name in ("seed", *_COUNTERS, "loss_scale")} | {
+        "shards": saved.shards,
+        "notes": progress.attributes,
+        "trained": {name: row._asdict() for name, row in saved.trained.items()},
+        "omitted": forms(saved.omitted),
+        "tensors": forms(saved.tensors),
+    }
     optional = {
-        "param_groups": manifest.param_groups,
+        "late": saved.late,
+        "schedules": progress.schedules,
+        "param_groups": saved.param_groups,
         "group_state": progress.group_state,
-        "exponents": manifest.exponents,
+        "exponents": saved.exponents,
     }
     return fields | {name: value for name, value in optional.items() if value}
 
@@ -211,12 +220,12 @@ def _lines(value: Any, depth: int, indent: str = "") -> str:
 
 
 def checksum(fields: dict[str, Any]) -> int:
-    """Of the content and not the text, which Git or an editor may give other line ends."""
+    """Of the parsed content, since Git or an editor may change the text's line endings."""
     content = {name: value for name, value in fields.items() if name != "crc32"}
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def read(folder: Path) -> Manifest | PartsManifest:
+def read(folder: Path) -> Manifest:
     file = folder / NAME
     if not file.is_file():
         raise FileNotFoundError(f"{folder} is not a checkpoint: {_why_not(folder)}")
@@ -227,7 +236,7 @@ def read(folder: Path) -> Manifest | PartsManifest:
         if version <= VERSION:
             if fields["crc32"] != checksum(fields):
                 raise ValueError("its checksum does not match")
-            return _decode(fields) if version == 1 else _decode_parts(fields)
+            return _decode(fields)
     raise ValueError(
         f"{file} has format version {version}, and this funcshard reads up to {VERSION}. "
         "Upgrade funcshard."
@@ -255,59 +264,46 @@ def _why_not(folder: Path) -> str:
     )
 
 
-def _decode_parts(fields: dict[str, Any]) -> PartsManifest:
-    _check_shared(fields)
+def _decode(fields: dict[str, Any]) -> Manifest:
+    identity, metadata = fields["id"], fields["metadata"]
+    _require(re.fullmatch("[0-9a-f]{16}", identity), "id")
+    _require(isinstance(metadata, dict), "metadata")
+    if fields["version"] == 1:
+        state = _decode_state(fields, identity, 0)
+        return Manifest(identity, state.shards, metadata, {"": state}, named=False)
     ranks = _integer(fields, "ranks", 1, MAX_SHARDS)
-    parts: dict[str, Manifest | SavedObject] = {}
+    parts: dict[str, SavedState | SavedObject] = {}
     for name, row in fields["parts"].items():
         first = _integer(row, "first", 0, MAX_SHARDS - _integer(row, "shards", 1, ranks))
         if row["type"] == "state":
-            state = _decode(row | {"id": fields["id"], "metadata": {}})
-            parts[name] = dataclasses.replace(state, first=first)
+            parts[name] = _decode_state(row, identity, first)
             continue
         _require(row["type"] == "object" and row["shards"] in (1, ranks), f"part {name!r}")
         size = _integer(row, "bytes", 1, MAX_ELEMENTS // ranks)
         examples = None if row["examples"] is None else _integer(row, "examples")
-        place = {"id": fields["id"], "first": first}
-        parts[name] = SavedObject.of(str(row["class"]), row["shards"], size, examples, **place)
-    return PartsManifest(fields["id"], ranks, fields["metadata"], parts)
+        parts[name] = SavedObject.of(
+            str(row["class"]), row["shards"], size, examples, identity, first
+        )
+    return Manifest(identity, ranks, metadata, parts, named=True)
 
 
-def _check_shared(fields: dict[str, Any]) -> None:
-    _require(re.fullmatch("[0-9a-f]{16}", fields["id"]), "id")
-    _require(isinstance(fields["metadata"], dict), "metadata")
-
-
-def _decode(fields: dict[str, Any]) -> Manifest:
-    _check_shared(fields)
+def _decode_state(fields: dict[str, Any], identity: str, first: int) -> SavedState:
     shards = _integer(fields, "shards", 1, MAX_SHARDS)
-    scale, attributes = fields["loss_scale"], fields["notes"]
-    _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
-    _require(all(type(v) in _SCALARS for row in attributes.values() for v in row.values()), "notes")
-    counts: dict[str, Any] = {
-        name: _integer(fields, name) for name in ("step", "updates", "streak", "failures")
-    }
-    counts["seed"] = _integer(fields, "seed", 0, math.inf)
     tensors = {
         key: Entry(*_form(key, row), _integer(row, "rows"))
         for key, row in fields["tensors"].items()
     }
     for key, entry in tensors.items():
         _require(entry.rows * shards >= (entry.shape[0] if entry.shape else 1), f"rows of {key}")
-    schedules = schedule.with_latest({}, fields.get("schedules", {}))
-    _require(all(map(schedule.parse, schedules.values())), "schedules")
-    groups, kept = (list(map(dict, fields.get(f, ()))) for f in ("param_groups", "group_state"))
-    _require(all(type(v) in _SCALARS for row in kept for v in row.values()), "group_state")
     exponents = {name: float(value) for name, value in fields.get("exponents", {}).items()}
     _require(all(0 <= value < math.inf for value in exponents.values()), "exponents")
-    progress = Progress(loss_scale=scale, attributes=attributes, schedules=schedules, **counts)
-    manifest = Manifest(
-        id=fields["id"],
+    saved = SavedState(
+        id=identity,
+        first=first,
         shards=shards,
-        progress=dataclasses.replace(progress, group_state=tuple(kept)),
-        param_groups=groups,
+        progress=_decode_progress(fields),
+        param_groups=list(map(dict, fields.get("param_groups", ()))),
         exponents=exponents,
-        metadata=fields["metadata"],
         trained={
             name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))
             for name, row in fields["trained"].items()
@@ -319,25 +315,43 @@ def _decode(fields: dict[str, Any]) -> Manifest:
         tensors=tensors,
         late=tuple(map(str, fields.get("late", ()))),
     )
-    _check_complete(manifest)
-    return manifest
+    _check_complete(saved)
+    return saved
 
 
-def _check_complete(manifest: Manifest) -> None:
-    trainable, frozen = map(manifest.tree, ("trainable", "frozen"))
-    _require(trainable.keys() == manifest.trained.keys(), "trained")
-    leaves = [*trainable, *frozen, *manifest.omitted]
+def _decode_progress(fields: dict[str, Any]) -> Progress:
+    scale, attributes = fields["loss_scale"], fields["notes"]
+    schedules = schedule.with_latest({}, fields.get("schedules", {}))
+    group_state = tuple(map(dict, fields.get("group_state", ())))
+    _require(scale is None or 0 < scale < 2.0**1000, "loss_scale")
+    _require(all(map(schedule.parse, schedules.values())), "schedules")
+    for name, rows in (("notes", attributes.values()), ("group_state", group_state)):
+        _require(all(type(value) in _SCALARS for row in rows for value in row.values()), name)
+    return Progress(
+        seed=_integer(fields, "seed", 0, math.inf),
+        loss_scale=scale,
+        attributes=attributes,
+        schedules=schedules,
+        group_state=group_state,
+        **{name: _integer(fields, name) for name in _COUNTERS},
+    )
+
+
+def _check_complete(saved: SavedState) -> None:
+    trainable, frozen = map(saved.tree, ("trainable", "frozen"))
+    _require(trainable.keys() == saved.trained.keys(), "trained")
+    leaves = [*trainable, *frozen, *saved.omitted]
     _require(len(set(leaves)) == len(leaves), "omitted")
-    for tree in map(average_tree, manifest.averages()):
-        _require((average := manifest.tree(tree)).keys() == trainable.keys(), tree)
+    for tree in map(average_tree, saved.averages()):
+        _require((average := saved.tree(tree)).keys() == trainable.keys(), tree)
         for name, entry in average.items():
             _require(entry.shape == trainable[name].shape, f"shape of {tree}/{name}")
-    for name, trained in manifest.trained.items():
+    for name, trained in saved.trained.items():
         for key in trained.state:
-            _require(moment_key(name, key) in manifest.tensors, f"state of {name}")
+            _require(moment_key(name, key) in saved.tensors, f"state of {name}")
 
 
-def renamed(manifest: Manifest, rename: Callable[[str], str]) -> Manifest:
+def renamed(saved: SavedState, rename: Callable[[str], str]) -> SavedState:
     """With other names for its tensors and modules. `tensors` keeps its order."""
 
     def keys(table: dict[str, Any]) -> dict[str, Any]:
@@ -347,14 +361,14 @@ def renamed(manifest: Manifest, rename: Callable[[str], str]) -> Manifest:
         tree, _, name = old.partition("/")
         return moments.get(old) or f"{tree}/{rename(name)}"
 
-    trained = manifest.trained.items()
+    trained = saved.trained.items()
     moments = {moment_key(n, k): moment_key(rename(n), k) for n, row in trained for k in row.state}
     return dataclasses.replace(
-        manifest,
-        trained=keys(manifest.trained),
-        omitted=keys(manifest.omitted),
-        tensors={key(old): entry for old, entry in manifest.tensors.items()},
-        late=tuple(map(rename, manifest.late)),
+        saved,
+        trained=keys(saved.trained),
+        omitted=keys(saved.omitted),
+        tensors={key(old): entry for old, entry in saved.tensors.items()},
+        late=tuple(map(rename, saved.late)),
     )
 
 
@@ -364,7 +378,7 @@ def average_tree(name: str) -> str:
 
 
 def moment_key(name: str, key: str) -> str:
-    """Nothing lies below a parameter's name, so the dot cannot make two keys alike."""
+    """No parameter's name is a dotted prefix of another's, so these keys cannot collide."""
     return f"opt_state/{name}.{key}"
 
 

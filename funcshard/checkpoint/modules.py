@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from funcshard.checkpoint.manifest import ENCODED, Manifest, Omitted, renamed
+from funcshard.checkpoint.manifest import ENCODED, Omitted, SavedState, renamed
 from funcshard.checkpoint.shards import Reader
 from funcshard.module.slots import Slots, Tree
 from funcshard.runtime.messages import listing
@@ -56,14 +56,14 @@ def warn_of_custom_code(storage: Storage, side: custom_io.Side) -> None:
         )
 
 
-def under_names_of(slots: Slots, manifest: Manifest) -> Manifest:
-    """`manifest` as if its model had had the wrappers, such as torch.compile's, that this has."""
-    return _with_own_scales(slots, _rewrapped(slots, manifest))
+def under_names_of(slots: Slots, saved: SavedState) -> SavedState:
+    """`saved` as if its model had had the wrappers, such as torch.compile's, that this has."""
+    return _with_own_scales(slots, _rewrapped(slots, saved))
 
 
-def _with_own_scales(slots: Slots, manifest: Manifest) -> Manifest:
+def _with_own_scales(slots: Slots, saved: SavedState) -> SavedState:
     """An old checkpoint has a quantised weight's packed values alone, for the module's scales."""
-    names, omitted = {*manifest.omitted, *manifest.tree("frozen")}, dict(manifest.omitted)
+    names, omitted = {*saved.omitted, *saved.tree("frozen")}, dict(saved.omitted)
     owners = set(map(_owner, names))
     for name, weight in slots.quantised.items():
         if name in names and name not in owners and not (own := slots.read(name)).is_meta:
@@ -71,15 +71,15 @@ def _with_own_scales(slots: Slots, manifest: Manifest) -> Manifest:
                 if suffix:
                     crc = zlib.crc32(as_bytes(part).cpu().numpy().data)
                     omitted[name + suffix] = Omitted(part.dtype, part.shape, crc)
-    return dataclasses.replace(manifest, omitted=omitted) if slots.quantised else manifest
+    return dataclasses.replace(saved, omitted=omitted) if slots.quantised else saved
 
 
-def _rewrapped(slots: Slots, manifest: Manifest) -> Manifest:
-    names = {*manifest.trained, *manifest.omitted}
-    names.update(manifest.tree("frozen"), manifest.tree("buffers"))
+def _rewrapped(slots: Slots, saved: SavedState) -> SavedState:
+    names = {*saved.trained, *saved.omitted}
+    names.update(saved.tree("frozen"), saved.tree("buffers"))
     wanted = [*slots.aliases, *(key + ENCODED for key in extra_state.holders(slots.model))]
     if names == set(wanted):
-        return manifest
+        return saved
     own_name = own_names(slots.model)
     # A wrapper comes before the module in it, which then takes its place here.
     paths = {own_name(path): path for path, _ in slots.model.named_modules(remove_duplicate=False)}
@@ -94,24 +94,24 @@ def _rewrapped(slots: Slots, manifest: Manifest) -> Manifest:
         return known.get(plain_name(name)) or join(move(_owner(name)), name.rpartition(".")[2])
 
     if len(set(map(rename, names))) < len(names):
-        return manifest
-    attributes = {move(path): row for path, row in manifest.progress.attributes.items()}
-    progress = dataclasses.replace(manifest.progress, attributes=attributes)
-    return dataclasses.replace(renamed(manifest, rename), progress=progress)
+        return saved
+    attributes = {move(path): row for path, row in saved.progress.attributes.items()}
+    progress = dataclasses.replace(saved.progress, attributes=attributes)
+    return dataclasses.replace(renamed(saved, rename), progress=progress)
 
 
-def buffer_misfits(slots: Slots, manifest: Manifest) -> tuple[list[str], list[str]]:
+def buffer_misfits(slots: Slots, saved: SavedState) -> tuple[list[str], list[str]]:
     """The buffers that the checkpoint lacks, and what it has that the model has no place for.
 
     A buffer may have any shape, and need not exist yet, since forward can replace or register it.
     """
-    stored = manifest.tree("buffers")
+    stored = saved.tree("buffers")
     modules = dict(slots.model.named_modules(remove_duplicate=False))
     known = {*slots.buffer_names, *unfilled_buffers(slots.model)}
     known |= {key + ENCODED for key in extra_state.holders(slots.model)}
-    known |= {name for name in manifest.late if _owner(name) in modules} - slots.parameter_set
+    known |= {name for name in saved.late if _owner(name) in modules} - slots.parameter_set
     unknown = [name.removesuffix(ENCODED) for name in stored if name not in known]
-    unknown += [path for path in manifest.progress.attributes if path not in modules]
+    unknown += [path for path in saved.progress.attributes if path not in modules]
     return sorted(set(slots.buffer_names) - set(stored)), unknown
 
 
@@ -119,7 +119,7 @@ def read_modules(reader: Reader, storage: Storage) -> tuple[Tree, dict[str, Any]
     """The buffers, and the extra state."""
     device, holders = storage.shard_group.device, extra_state.holders(storage.model.slots.model)
     buffers, extra = {}, {}
-    for stored in reader.manifest.tree("buffers"):
+    for stored in reader.part.tree("buffers"):
         key, name = f"buffers/{stored}", stored.removesuffix(ENCODED)
         if name == stored:
             buffers[name] = reader.full(key, device)

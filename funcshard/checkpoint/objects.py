@@ -15,7 +15,7 @@ import torch
 
 from funcshard.checkpoint import loaders
 from funcshard.checkpoint.folder import Shard
-from funcshard.checkpoint.manifest import STATE_DICT, PartsManifest, SavedObject
+from funcshard.checkpoint.manifest import STATE_DICT, Manifest, SavedObject
 from funcshard.checkpoint.parts import Parts
 from funcshard.checkpoint.shards import PartReader
 from funcshard.distributed.world import World
@@ -34,7 +34,7 @@ def plan_object(
     sizes, digests, splits = zip(*world.coordinator.exchange(mine), strict=True)
     shards = world.size if len(set(digests)) > 1 or any(splits) else 1
     kind, examples = type(part).__name__, loaders.examples(part)
-    saved = SavedObject.of(kind, shards, max(sizes), examples, id=identity, first=first)
+    saved = SavedObject.of(kind, shards, max(sizes), examples, identity, first)
     if world.rank >= shards:
         return saved, []
     data += bytes(max(sizes) - len(data))
@@ -48,8 +48,10 @@ def _encoded(name: str, state_dict: Any) -> bytearray:
     return encode_all({where: state_dict, f"{where}._metadata": versions})
 
 
-def read_objects(folder: Path, manifest: PartsManifest, parts: Parts) -> dict[str, Any]:
+def read_objects(folder: Path, manifest: Manifest, parts: Parts) -> dict[str, Any]:
     """Each object's `state_dict`. All ranks must call this."""
+    if not parts.objects:
+        return {}
     devices = (storage.shard_group.device for storage in parts.storages.values())
     device = next(devices, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     state_dicts = {}

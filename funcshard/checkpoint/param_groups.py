@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import Manifest
+from funcshard.checkpoint.manifest import SavedState
 from funcshard.distributed.world import rank
 from funcshard.optim.classes import IMPLEMENTATION, Group
 from funcshard.optim.torch_optimizer import options
@@ -47,10 +47,10 @@ def _plain(value: Any) -> Any:
 
 
 def load_groups(
-    folder: Path, manifest: Manifest, storage: Storage, on_failure: ExitStack, resumes: bool
+    folder: Path, state: SavedState, storage: Storage, on_failure: ExitStack, resumes: bool
 ) -> None:
     """If the run `resumes`, the saved settings win, as with `Optimizer.load_state_dict`."""
-    source, saved = storage.config.torch_optimizer, manifest.param_groups
+    source, saved = storage.config.torch_optimizer, state.param_groups
     if source is None or not saved:
         return
     own = saved_groups(storage)
@@ -65,7 +65,7 @@ def load_groups(
     if resumes:
         on_failure.callback(_put, source.groups, own)
         _put(source.groups, saved)
-        source.show(manifest.progress.group_state)
+        source.show(state.progress.group_state)
     elif [g.get("lr") for g in saved] != [g.get("lr") for g in own] and rank() == 0:
         message = (
             "The optimizer keeps its current rates, and not those in %s. To go back to them, load "

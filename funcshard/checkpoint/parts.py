@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from funcshard.checkpoint.manifest import MAX_SHARDS, Manifest, PartsManifest
+from funcshard.checkpoint.manifest import MAX_SHARDS, Manifest
 from funcshard.data.sampler import BatchSampler
 from funcshard.distributed.world import World, connect
 from funcshard.runtime.messages import listing
@@ -66,20 +66,16 @@ def blaming(name: str, named: bool = True) -> Iterator[None]:
         raise
 
 
-def stored_states(
-    folder: Path, manifest: Manifest | PartsManifest, parts: Parts
-) -> dict[str, Manifest]:
-    """What `manifest` says of each state, once it is known to have all the `parts`."""
-    if isinstance(manifest, Manifest):
-        if parts.named:
-            raise ValueError(
-                f"{folder} holds one State, and no named parts. Pass that State alone, and not in "
-                "a dict. The next save may have parts."
-            )
-        return {"": manifest}
-    states = {name: part for name, part in manifest.parts.items() if isinstance(part, Manifest)}
+def check_stored(folder: Path, manifest: Manifest, parts: Parts) -> None:
+    """The checkpoint must have each of the `parts`, and of the same kind."""
+    if parts.named and not manifest.named:
+        raise ValueError(
+            f"{folder} holds one State, and no named parts. Pass that State alone, and not in "
+            "a dict. The next save may have parts."
+        )
+    states = manifest.states
     held = f"{folder} holds the parts {listing(map(repr, manifest.parts))}"
-    if not parts.named:
+    if manifest.named and not parts.named:
         example = f", as in {{{next(iter(states))!r}: state}}" if states else ""
         raise ValueError(f"{held}. Pass a dict of those that you want{example}.")
     if absent := [n for n in (*parts.storages, *parts.objects) if n not in manifest.parts]:
@@ -91,7 +87,6 @@ def stored_states(
         if (name in states) != (name in parts.storages):
             then, now = ("a State", "an object") if name in states else ("an object", "a State")
             raise ValueError(f"The part {name!r} of {folder} is {then}, but {now} was passed.")
-    return {name: states[name] for name in parts.storages}
 
 
 def _check(given: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import is_checkpoint
-from funcshard.checkpoint.manifest import Manifest, average_tree, read
+from funcshard.checkpoint.manifest import average_tree, read
 from funcshard.checkpoint.run import RunFolder
 from funcshard.checkpoint.shards import Reader
 from funcshard.distributed.world import rank
@@ -67,7 +67,7 @@ def posthoc_ema(
     wanted = np.array([(known[:, 0].max(), exponent)])
     gram, overlap = _inner(known, known), _inner(known, wanted)[:, 0]
     mix = np.linalg.lstsq(gram, overlap)[0]
-    mix /= mix.sum()  # Or what the weights have had in common all along would be scaled.
+    mix /= mix.sum()  # So that a weight that never changed comes out unscaled.
     error = (1 + (mix @ gram @ mix - 2 * mix @ overlap) / _inner(wanted, wanted).item()).clip(0)
     if error**0.5 > _POOR_FIT and rank() == 0:
         logger.warning(
@@ -88,7 +88,7 @@ def _inner(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 class _Mix(Mapping[str, Tensor]):
     def __init__(self, snapshots: list[_Snapshot], mix: list[float]) -> None:
         self._terms = list(zip(snapshots, mix, strict=True))
-        self._entries = snapshots[0].reader.manifest.tree("trainable")
+        self._entries = snapshots[0].reader.part.tree("trainable")
 
     def __getitem__(self, name: str) -> Tensor:
         entry, cpu = self._entries[name], torch.device("cpu")
@@ -118,26 +118,26 @@ def _folders(checkpoints: Checkpoints) -> list[Path]:
 
 
 def _snapshots(folder: Path, part: str | None) -> list[_Snapshot]:
-    stored = read(folder)
-    parts = {part: stored} if isinstance(stored, Manifest) else {**stored.parts}
-    states = {n: p for n, p in parts.items() if isinstance(p, Manifest) and p.exponents}
-    if states and part not in states and (part is not None or len(states) > 1):
+    manifest = read(folder)
+    states = {name: saved for name, saved in manifest.states.items() if saved.exponents}
+    if not states:
+        return []
+    if not manifest.named or (part is None and len(states) == 1):
+        [part] = states
+    if part not in states:
         raise ValueError(
             f"In {folder}, the parts with power-function averages are "
             f"{listing(map(repr, states))}. Pass one of them as `part`."
         )
-    manifest = states.get(part) or next(iter(states.values()), None)
-    if manifest is None or not (updates := manifest.progress.updates):
-        return []
-    reader = Reader(folder, manifest)
-    exponents = manifest.exponents.items()
+    reader, updates = Reader(folder, states[part]), states[part].progress.updates
+    exponents = states[part].exponents.items() if updates else ()
     return [_Snapshot(reader, average_tree(name), updates, value) for name, value in exponents]
 
 
 def _check_one_run(snapshots: list[_Snapshot]) -> None:
     def form(reader: Reader) -> tuple:
-        shapes = {name: entry.shape for name, entry in reader.manifest.tree("trainable").items()}
-        return reader.manifest.progress.seed, shapes
+        shapes = {name: entry.shape for name, entry in reader.part.tree("trainable").items()}
+        return reader.part.progress.seed, shapes
 
     first, *others = dict.fromkeys(snapshot.reader for snapshot in snapshots)
     wanted = form(first)

@@ -10,7 +10,7 @@ from typing import Any, overload
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import damage, delete, is_checkpoint, revalidate
 from funcshard.checkpoint.load import load
-from funcshard.checkpoint.manifest import PartsManifest, read
+from funcshard.checkpoint.manifest import read
 from funcshard.checkpoint.parts import Parts, opened_parts
 from funcshard.checkpoint.save import checked_frozen, save_to
 from funcshard.distributed.world import rank
@@ -165,8 +165,8 @@ class RunFolder:
 def _report_left_out(folder: Path, parts: Parts) -> None:
     """A part that was forgotten would start afresh in the midst of a run."""
     manifest = read(folder)
-    saved = manifest.parts if isinstance(manifest, PartsManifest) else {}
-    if names := [n for n in saved if n not in parts.storages and n not in parts.objects]:
+    names = [n for n in manifest.parts if n not in parts.storages and n not in parts.objects]
+    if names and manifest.named:
         logger.warning("The run resumes without %s of %s.", listing(map(repr, names)), folder)
 
 

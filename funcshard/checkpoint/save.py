@@ -1,6 +1,5 @@
 """`fs.save`."""
 
-import dataclasses
 import json
 import logging
 import secrets
@@ -13,7 +12,7 @@ from torch import Tensor
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft, Shard
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Manifest, Omitted, PartsManifest, SavedObject, Trained
+from funcshard.checkpoint.manifest import Manifest, Omitted, SavedObject, SavedState, Trained
 from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_code
 from funcshard.checkpoint.objects import plan_object
 from funcshard.checkpoint.param_groups import saved_groups
@@ -93,13 +92,6 @@ def save_to(
             draft = Draft(folder, manifest)
             saving = Saving(world, parts.timeout, draft)
 
-            def write() -> None:
-                try:
-                    draft.write(shards)
-                finally:
-                    for shard in shards:
-                        shard.tensors.clear()
-
             def commit() -> None:
                 draft.commit()
                 afterwards(folder)
@@ -112,10 +104,10 @@ def save_to(
             if background:
                 shards = [_snapshot(shard) for shard in shards]
                 with coordinator.lockstep():
-                    saving._start(write, commit)
+                    saving._start(shards, commit)
                     begun = None
             else:
-                write()
+                draft.write(shards)
                 coordinator.exchange()
                 if world.rank == 0:
                     commit()
@@ -127,19 +119,17 @@ def save_to(
 
 
 def _snapshot(shard: Shard) -> Shard:
-    if isinstance(shard.part, SavedObject):  # Its bytes are a copy already.
-        return shard
     return shard._replace(tensors={k: t.to("cpu", copy=True) for k, t in shard.tensors.items()})
 
 
 def _plan_all(
     parts: Parts, metadata: object, frozen: bool | Selector, background: bool
-) -> tuple[Manifest | PartsManifest, list[Shard]]:
+) -> tuple[Manifest, list[Shard]]:
     """What the checkpoint holds, and the files that this rank writes."""
     world, metadata = parts.world, _as_json(metadata)
     world.coordinator.agree(background, _DIFFERENT)
     identity, first = world.coordinator.exchange(secrets.token_hex(8))[0], 0
-    saved: dict[str, Manifest | SavedObject] = {}
+    saved: dict[str, SavedState | SavedObject] = {}
     shards: list[Shard] = []
     for name, storage in parts.storages.items():
         with blaming(name, parts.named):
@@ -152,14 +142,12 @@ def _plan_all(
             saved[name], mine = plan_object(name, part, world, identity, first)
         shards += mine
         first += saved[name].shards
-    if not parts.named and isinstance(alone := saved[""], Manifest):
-        return dataclasses.replace(alone, metadata=metadata), shards
-    return PartsManifest(identity, world.size, metadata, saved), shards
+    return Manifest(identity, world.size, metadata, saved, parts.named), shards
 
 
 def _plan(
     storage: Storage, frozen: bool | Selector, identity: str, first: int
-) -> tuple[Manifest, dict[str, Tensor]]:
+) -> tuple[SavedState, dict[str, Tensor]]:
     """What the checkpoint holds of a state, and the views that make up this rank's shard."""
     specs, shard_group, coordinator = storage.model.leaves, storage.shard_group, storage.coordinator
     kept = _chosen_frozen(storage, frozen) | storage.altered()
@@ -170,35 +158,26 @@ def _plan(
         if name in kept
     }
     local |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
-    entries = {key: shard.entry for key, shard in local.items()}
-
-    coordinator.agree(entries, _DIFFERENT)
+    coordinator.agree({key: shard.entry for key, shard in local.items()}, _DIFFERENT)
     warn_of_custom_code(storage, SAVING)
-    extra = {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
-    if shard_group.world.rank == 0:  # Its manifest is the one that counts, and its shard is first.
-        local |= extra
-        entries |= {key: shard.entry for key, shard in extra.items()}
-    omitted = {
-        name: Omitted(specs[name].frozen, specs[name].shape, crc)
-        for name, crc in fingerprints(
-            storage, [n for n in storage.frozen.tree if n not in kept]
-        ).items()
-    }
-    manifest = Manifest(
+    # Extra state may differ by rank. Rank 0 writes both the manifest and shard 0, so its is kept.
+    local |= {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
+    entries = {key: shard.entry for key, shard in local.items()}
+    crcs = fingerprints(storage, [name for name in storage.frozen.tree if name not in kept])
+    saved = SavedState(
         id=identity,
         first=first,
         shards=shard_group.size,
         progress=storage.resolve().progress,
-        metadata={},
         trained={name: _trained(storage, name) for name in storage.names},
-        omitted=omitted,
+        omitted={n: Omitted(specs[n].frozen, specs[n].shape, crc) for n, crc in crcs.items()},
         tensors=entries,
         param_groups=saved_groups(storage),
         exponents=exponents_of(storage.config.averages),
         late=tuple(sorted(storage.buffers.keys() - storage.model.slots.buffer_names)),
     )
     mine = (key for key, entry in entries.items() if entry.piece(shard_group.index)[1].numel())
-    return manifest, {key: local[key].tensor for key in mine}
+    return saved, {key: local[key].tensor for key in mine}
 
 
 def checked_frozen(parts: Parts, frozen: bool | Selector) -> bool | Selector:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import ADVICE, Manifest, Part
+from funcshard.checkpoint.manifest import ADVICE, Part, SavedState
 from funcshard.runtime.messages import listing
 from funcshard.weights import writing
 from funcshard.weights.bounded import MAX_BYTES, parse, parsing
@@ -28,10 +28,10 @@ def shard_name(identity: str, shard: int) -> str:
     return f"funcshard-{identity}-{shard:05}.safetensors"
 
 
-def write_shard(path: Path, manifest: Part, shard: int, tensors: Mapping[str, Tensor]) -> None:
-    forms = writing.aligned({key: manifest.tensors[key].piece(shard) for key in tensors})
+def write_shard(path: Path, part: Part, shard: int, tensors: Mapping[str, Tensor]) -> None:
+    forms = writing.aligned({key: part.tensors[key].piece(shard) for key in tensors})
     # The checksums have a fixed width, so the header's room is known before they are.
-    metadata = {"id": manifest.id, "shard": str(manifest.first + shard)}
+    metadata = {"id": part.id, "shard": str(part.first + shard)}
     metadata |= {key: "0" * 8 * -(-size_of(form) // BLOCK) for key, form in forms.items()}
     with writing.synced(path) as file:
         file.seek(len(header(forms, metadata)))
@@ -59,11 +59,11 @@ class PartReader:
     """Reads rows of a part's tensors, from whichever shards hold them.
 
     Args:
-        stored: The manifest as the folder has it, if `manifest` has other names for its tensors.
+        stored: The part as the manifest describes it, if `part` has other names for its tensors.
     """
 
-    def __init__(self, folder: Path, manifest: Part, stored: Part | None = None) -> None:
-        self.folder, self.manifest, self._stored = folder, manifest, stored or manifest
+    def __init__(self, folder: Path, part: Part, stored: Part | None = None) -> None:
+        self.folder, self.part, self._stored = folder, part, stored or part
         self._pieces: dict[int, dict[str, _Piece]] = {}
         self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
 
@@ -79,7 +79,7 @@ class PartReader:
 
     def read(self, key: str, first_row: int, out: Tensor) -> Tensor:
         """Fill `out` with rows from `first_row` on."""
-        entry = self.manifest.tensors[key]
+        entry = self.part.tensors[key]
         if out.dtype != entry.dtype or not out.is_contiguous():
             stored = torch.empty(out.shape, dtype=entry.dtype, device="cpu")
             return out.copy_(self.read(key, first_row, stored))
@@ -89,25 +89,25 @@ class PartReader:
         return out
 
     def full(self, key: str, device: torch.device) -> Tensor:
-        dtype, shape, _ = self.manifest.tensors[key]
+        dtype, shape, _ = self.part.tensors[key]
         return self.read(key, 0, torch.empty(shape, dtype=dtype, device=device))
 
     def verify(self, key: str, first_row: int, count: int) -> None:
         """Check `count` elements from `first_row` on, and keep nothing."""
-        for _ in self._scan(key, first_row, count * self.manifest.tensors[key].dtype.itemsize):
+        for _ in self._scan(key, first_row, count * self.part.tensors[key].dtype.itemsize):
             pass
 
     def equals(self, key: str, first_row: int, tensor: Tensor) -> bool:
         """Whether the rows from `first_row` on have the dtype and bits of `tensor`."""
         flat = as_bytes(tensor)
-        return tensor.dtype == self.manifest.tensors[key].dtype and all(
+        return tensor.dtype == self.part.tensors[key].dtype and all(
             np.array_equal(flat[place].cpu().numpy(), data.numpy())
             for place, data in self._scan(key, first_row, len(flat))
         )
 
     def _scan(self, key: str, first_row: int, size: int) -> Iterator[tuple[slice, Tensor]]:
         """`size` verified bytes from `first_row` on, in chunks, each with its place among them."""
-        entry, done = self.manifest.tensors[key], 0
+        entry, done = self.part.tensors[key], 0
         while done < size:
             shard, low = divmod(first_row * entry.row_bytes + done, entry.rows * entry.row_bytes)
             for data in self._read_piece(shard, key, low, low + size - done):
@@ -130,14 +130,14 @@ class PartReader:
                 yield blocks[max(low - begin, 0) : high - begin]
 
     def _file(self, shard: int) -> Path:
-        return self.folder / shard_name(self.manifest.id, self.manifest.first + shard)
+        return self.folder / shard_name(self.part.id, self.part.first + shard)
 
     def _contents(self, shard: int) -> dict[str, _Piece]:
         if shard not in self._pieces:
             path = self._file(shard)
             with open(path, "rb") as file, parsing(f"{path} is damaged", ADVICE):
                 pieces = _parse(file, self._stored, shard)
-            keys = zip(self.manifest.tensors, self._stored.tensors, strict=True)
+            keys = zip(self.part.tensors, self._stored.tensors, strict=True)
             self._pieces[shard] = {key: pieces[old] for key, old in keys if old in pieces}
         return self._pieces[shard]
 
@@ -145,10 +145,10 @@ class PartReader:
 class Reader(PartReader):
     """For a part that is a state."""
 
-    manifest: Manifest
+    part: SavedState
 
 
-def _parse(file: BinaryIO, manifest: Part, shard: int) -> dict[str, _Piece]:
+def _parse(file: BinaryIO, part: Part, shard: int) -> dict[str, _Piece]:
     """Where each tensor is in a shard, which must hold just what the manifest says."""
     size = os.fstat(file.fileno()).st_size
     start = 8 + int.from_bytes(file.read(8), "little")
@@ -156,10 +156,10 @@ def _parse(file: BinaryIO, manifest: Part, shard: int) -> dict[str, _Piece]:
         raise ValueError("it was cut short, or is no safetensors file")
     table = parse(file.read(start - 8), _HEADER_SCALE)
     metadata = table["__metadata__"]
-    if (metadata["id"], metadata["shard"]) != (manifest.id, str(manifest.first + shard)):
+    if (metadata["id"], metadata["shard"]) != (part.id, str(part.first + shard)):
         raise ValueError("it is another shard, or one of another checkpoint")
     pieces = {}
-    for key, entry in manifest.tensors.items():
+    for key, entry in part.tensors.items():
         dtype, shape = entry.piece(shard)
         if count := size_of((dtype, shape)):
             row = table[key]
