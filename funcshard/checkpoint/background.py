@@ -1,4 +1,4 @@
-"""A save that goes on in a thread. The thread knows nothing of the other ranks but their files."""
+"""Background saves. The thread makes no collective calls, and only polls other ranks' files."""
 
 import atexit
 import logging
@@ -19,8 +19,8 @@ _POLL = 0.02
 _AFTER_A_LOSS = 10.0
 """Once a rank is known to be lost, how many seconds a shard may take to grow."""
 
-_unheard: list["Saving"] = []
-"""The save whose outcome the user has yet to hear. There is one at most."""
+_pending: list["Saving"] = []
+"""The background save that has not been waited for. There is one at most."""
 
 
 class Saving:
@@ -33,7 +33,7 @@ class Saving:
 
     def wait(self) -> None:
         """Return once the checkpoint is on the disk, or raise. All ranks must call this."""
-        if self not in _unheard:
+        if self not in _pending:
             return self._raise()
         try:
             with self._world.collective_call("the wait for a save", self._timeout) as coordinator:
@@ -41,25 +41,26 @@ class Saving:
                 coordinator.exchange()
                 self._all_written.set()
                 _await(self._ended)
-                if not isinstance(self._error, Abandoned):  # The rank that knows why goes first.
+                # A failed write is raised before rank 0's `Abandoned`, which only follows from it.
+                if not isinstance(self._error, Abandoned):
                     self._raise()
                 coordinator.exchange()
                 self._raise()
                 coordinator.exchange()
                 self._forget()  # Before a signal's handler can begin the next save.
         except Exception as error:
-            if self in _unheard and signal_behind(error) is None:
+            if self in _pending and signal_behind(error) is None:
                 self._all_written.set()
                 self._error = error
                 self._forget()
             raise
 
     def _forget(self) -> None:
-        _unheard[:] = [saving for saving in _unheard if saving is not self]
+        _pending[:] = [saving for saving in _pending if saving is not self]
 
     def _start(self, shards: list[Shard], commit: Callable[[], None]) -> None:
         threading.Thread(target=self._run, args=(shards, commit), name="funcshard save").start()
-        _unheard.append(self)
+        _pending.append(self)
 
     def _run(self, shards: list[Shard], commit: Callable[[], None]) -> None:
         self._attempt(lambda: self._draft.write(shards))
@@ -104,15 +105,15 @@ def _await(event: threading.Event) -> None:
 
 def wait_for_save() -> None:
     """All ranks must call this."""
-    for saving in list(_unheard):
+    for saving in list(_pending):
         saving.wait()
 
 
 def finish_alone() -> None:
-    """At the end of this rank's work, when the others can no longer be asked."""
-    while _unheard:
-        _unheard[0]._ended.wait()
-        _unheard.pop()._raise()
+    """Wait for this rank's thread without collectives, since other ranks may have exited."""
+    while _pending:
+        _pending[0]._ended.wait()
+        _pending.pop()._raise()
 
 
 def _finish_at_exit() -> None:
@@ -122,8 +123,8 @@ def _finish_at_exit() -> None:
         traceback.print_exc()
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(1)  # Nothing else that an exit handler does changes the exit status.
+        os._exit(1)  # An exception in an exit handler does not change the exit status.
 
 
 atexit.register(_finish_at_exit)  # On import, so that the program's own handlers run before it.
-os.register_at_fork(after_in_child=_unheard.clear)
+os.register_at_fork(after_in_child=_pending.clear)

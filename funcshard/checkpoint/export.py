@@ -117,7 +117,7 @@ def leaves_of(storage: Storage, weights: str) -> Tree:
 
 
 def full_leaf(storage: Storage, leaf: Tensor) -> Tensor:
-    """The ranks meet at every leaf, so that none has to wait for a whole file to be written."""
+    """Gather a leaf after a barrier, so that no rank times out while rank 0 writes a file."""
     storage.coordinator.exchange()
     return take_full(storage.shard_group, leaf)
 
@@ -200,7 +200,7 @@ def _state_dict(
 
 
 def _notes(others: Mapping[str, object], wanted: bool) -> dict[str, str]:
-    """Extra state that is no tensor goes into the header, where other loaders pass it over."""
+    """Extra state that is no tensor goes into the header, where other loaders ignore it."""
     notes = {}
     for key, value in others.items():
         if wanted and extra_state.is_key(key):

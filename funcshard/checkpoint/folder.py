@@ -61,7 +61,7 @@ class Draft:
                 "it. Move it away, or choose another path."
             )
         self._replaced = _our_files(self.folder)
-        with suppress(ValueError):  # Then there is no telling which files the manifest needs.
+        with suppress(ValueError):  # With a damaged manifest, any of the files may be needed.
             current = read(self.folder).id if is_checkpoint(self.folder) else "none"
             _remove(file for file in self._replaced if current not in file.name)  # Killed saves.
         with synced(self._pending) as file:
@@ -113,7 +113,7 @@ class Draft:
         _remove(self._replaced)
 
     def discard(self) -> None:
-        """Give the space back. After the commit point this does nothing."""
+        """Delete this save's files. After the commit point this does nothing."""
         with suppress(OSError):
             if self._pending.exists():
                 _remove(file for file in _our_files(self.folder) if self.manifest.id in file.name)
@@ -127,8 +127,7 @@ class Draft:
 def revalidate(folder: Path) -> None:
     """Let this host see what other hosts have just made in `folder`, or on the way to it.
 
-    NFS remembers for up to a minute that a name was missing. It forgets once it sees that the
-    parent has changed, and opening the parent makes it look.
+    NFS caches a failed lookup for up to a minute. Opening the parent directory revalidates it.
     """
     folder = Path(os.path.realpath(folder))
     for each in (*reversed(folder.parents), folder):
@@ -147,8 +146,8 @@ def is_checkpoint(folder: Path) -> bool:
 def damage(folder: Path) -> str | None:
     """Why `folder` is neither a checkpoint nor what a killed save leaves, if that is so.
 
-    A save's pending manifest comes before its shards and goes after them. So shards that have
-    no manifest at all belong to a checkpoint that has lost it.
+    A save writes its pending manifest before its shards, and deletes it after them. So shards
+    with no manifest at all belong to a checkpoint that has lost it.
     """
     try:
         names = os.listdir(folder)
@@ -187,7 +186,7 @@ def _our_files(folder: Path) -> list[Path]:
 
 
 def _remove(files: Iterable[Path]) -> None:
-    """A file that stays does no harm, and the next save to its folder tries again."""
+    """Ignores errors: a leftover file is harmless, and the next save tries again."""
     for file in sorted(files, key=lambda file: file.name.endswith(_PENDING)):  # See `damage`.
         with suppress(OSError):
             file.unlink()

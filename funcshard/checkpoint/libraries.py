@@ -40,7 +40,7 @@ class Plain:
         return state_dict
 
     def write_config(self, folder: Path, dtype: torch.dtype | None) -> None:
-        """`dtype` holds every floating-point parameter in the export."""
+        """`dtype` is the widest among the exported floating-point parameters."""
 
 
 class _Transformers(Plain):

@@ -19,9 +19,10 @@ from funcshard.checkpoint.manifest import Entry, Omitted, SavedState, moment_key
 from funcshard.checkpoint.modules import (
     buffer_misfits,
     read_modules,
+    rewrapped,
     set_extra_state,
-    under_names_of,
     warn_of_custom_code,
+    with_own_scales,
 )
 from funcshard.checkpoint.objects import read_objects
 from funcshard.checkpoint.param_groups import load_groups
@@ -177,7 +178,8 @@ def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Cal
 
 def _open(folder: Path, stored: SavedState, old: Storage, optimizer: bool) -> Reader:
     """Make every check that needs no memory and none of the tensors in the files."""
-    saved, world = under_names_of(old.model.slots, stored), old.shard_group.world
+    slots, world = old.model.slots, old.shard_group.world
+    saved = with_own_scales(slots, rewrapped(slots, stored))
     _check_model(folder, saved, old)
     if optimizer:
         _check_rules(folder, saved, old)
@@ -329,7 +331,7 @@ def _check_base(folder: Path, saved: SavedState, storage: Storage) -> None:
 
 
 def _convertible(stored: torch.dtype, wanted: torch.dtype, trains: bool) -> bool:
-    """Floats change width. A quantised leaf means nothing in another dtype."""
+    """Floats of 16 bits or more can be cast. A quantised leaf must keep its dtype."""
     plain = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (stored, wanted))
     return wanted.is_floating_point if trains else plain or stored == wanted
 

@@ -1,4 +1,4 @@
-"""What a data loader's `state_dict` does not tell, such as whose data its position is in."""
+"""Facts about a data loader that its `state_dict` lacks, such as whether ranks split its data."""
 
 from collections.abc import Sized
 from typing import Any
@@ -46,7 +46,7 @@ def why_reshuffled(part: Any) -> str | None:
     if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
         return f"torch's {type(sampler).__name__} does not save its order"
     shared = part.generator is not None and getattr(sampler, "generator", None) is part.generator
-    if shared and not part.num_workers:  # Each pass draws a seed from it, which a load takes back.
+    if shared and not part.num_workers:  # A load rewinds the seed that each epoch draws from it.
         return "without workers, torchdata misplaces a generator that loader and sampler share"
     return None
 
@@ -54,7 +54,7 @@ def why_reshuffled(part: Any) -> str | None:
 def loads_lazily(part: Any) -> bool:
     """Whether it is torchdata's loader, whose `load_state_dict` only notes where to begin.
 
-    Its `state_dict` is not so harmless: before the first pass, that starts the workers and draws
+    Its `state_dict` has side effects: before the first epoch, it starts the workers and draws
     from the sampler's generator.
     """
     return isinstance(part, DataLoader) and hasattr(part, "next_iter_state")

@@ -1,4 +1,4 @@
-"""The rows of a storage's tensors that this rank answers for, under their keys in a checkpoint."""
+"""The rows of a storage's tensors that this rank saves and loads, by their checkpoint keys."""
 
 import zlib
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def trained_shards(storage: Storage) -> dict[str, LocalShard]:
 
 
 def weight_shard(storage: Storage, name: str) -> LocalShard:
-    """A parameter in either role. The ranks divide one that they all hold, to share the work."""
+    """A trainable or frozen parameter. Ranks split a replicated one too, to share the work."""
     if group := storage.group_of.get(name):
         return _sharded(group.layout, name, group.shard(name, group.master))
     if flat_shard := storage.flat_shards.get(name):
@@ -71,7 +71,7 @@ def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
         for chunk in chunks(local.to(dtype)) if entry.shape or shard_group.index == 0 else ():
             crc = zlib.crc32(chunk.data, crc)
         after = (entry.shape.numel() - first_row * entry.shape[1:].numel()) - local.numel()
-        # A CRC is linear: that of a leaf is the sum of its parts', each moved to its place.
+        # As in zlib's crc32_combine: shift each shard's CRC past the bytes after it, then XOR.
         terms.append(_multiply(crc, _shift(after * dtype.itemsize)))
     everyone = storage.coordinator.exchange(terms)
     columns = zip(*(everyone[rank] for rank in shard_group.ranks), strict=True)
@@ -79,6 +79,7 @@ def fingerprints(storage: Storage, names: Sequence[str]) -> dict[str, int]:
 
 
 def _multiply(first: int, second: int) -> int:
+    """The product of two polynomials over GF(2), modulo CRC-32's."""
     product = 0
     for bit in reversed(range(32)):
         product ^= second if first >> bit & 1 else 0

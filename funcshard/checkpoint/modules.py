@@ -56,13 +56,8 @@ def warn_of_custom_code(storage: Storage, side: custom_io.Side) -> None:
         )
 
 
-def under_names_of(slots: Slots, saved: SavedState) -> SavedState:
-    """`saved` as if its model had had the wrappers, such as torch.compile's, that this has."""
-    return _with_own_scales(slots, _rewrapped(slots, saved))
-
-
-def _with_own_scales(slots: Slots, saved: SavedState) -> SavedState:
-    """An old checkpoint has a quantised weight's packed values alone, for the module's scales."""
+def with_own_scales(slots: Slots, saved: SavedState) -> SavedState:
+    """Older checkpoints lack a quantised weight's scales. Treat the module's own as omitted."""
     names, omitted = {*saved.omitted, *saved.tree("frozen")}, dict(saved.omitted)
     owners = set(map(_owner, names))
     for name, weight in slots.quantised.items():
@@ -74,14 +69,15 @@ def _with_own_scales(slots: Slots, saved: SavedState) -> SavedState:
     return dataclasses.replace(saved, omitted=omitted) if slots.quantised else saved
 
 
-def _rewrapped(slots: Slots, saved: SavedState) -> SavedState:
+def rewrapped(slots: Slots, saved: SavedState) -> SavedState:
+    """`saved` with the wrappers in its names, such as torch.compile's, that this model has."""
     names = {*saved.trained, *saved.omitted}
     names.update(saved.tree("frozen"), saved.tree("buffers"))
     wanted = [*slots.aliases, *(key + ENCODED for key in extra_state.holders(slots.model))]
     if names == set(wanted):
         return saved
     own_name = own_names(slots.model)
-    # A wrapper comes before the module in it, which then takes its place here.
+    # A wrapper and its module have the same own name. The module comes later, and so wins.
     paths = {own_name(path): path for path, _ in slots.model.named_modules(remove_duplicate=False)}
     paths |= {own_name(_owner(name)): _owner(name) for name in slots.aliases}
     known = {own_name(name): name for name in wanted}

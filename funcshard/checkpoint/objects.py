@@ -1,4 +1,4 @@
-"""The parts that are no states, such as schedulers and data loaders.
+"""The parts that are not states, such as schedulers and data loaders.
 
 An object's `state_dict` is one row of bytes. It is stored once if all ranks have the same, and
 otherwise each rank writes its own row, padded to the longest.
@@ -70,7 +70,7 @@ def read_objects(folder: Path, manifest: Manifest, parts: Parts) -> dict[str, An
 def _read(
     folder: Path, name: str, saved: SavedObject, ranks: int, part: Any, world: World
 ) -> bytes:
-    """This rank's row, if it means here what it meant on the `ranks` that saved it."""
+    """This rank's row. `ranks` is the world size of the save."""
     if ranks != world.size:
         _check_portable(folder, name, saved, ranks, part, world)
     if saved.kind != type(part).__name__ and world.rank == 0:
@@ -91,8 +91,11 @@ def _read(
 def _check_portable(
     folder: Path, name: str, saved: SavedObject, ranks: int, part: Any, world: World
 ) -> None:
-    """Ranks that each read their own data often have equal positions in it, and one rank always
-    equals itself. So being equal is not enough."""
+    """Refuse an object that depends on the world size, and warn of one that may.
+
+    Having been equal on all ranks proves little. Ranks that each read their own data often have
+    equal positions in it, and a save on one rank has nothing to compare.
+    """
     cause = None
     if saved.shards > 1:
         cause = "each rank has its own"

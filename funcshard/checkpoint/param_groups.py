@@ -1,4 +1,4 @@
-"""The settings of a torch optimizer, which most schedulers keep nowhere else but in its groups."""
+"""A torch optimizer's `param_groups`, the only place where most schedulers keep the rate."""
 
 import logging
 from contextlib import ExitStack
@@ -80,6 +80,7 @@ def _put(groups: list[Group], saved: list[dict[str, Any]]) -> None:
 
 
 def _like(old: Any, value: Any) -> Any:
+    """A value from JSON, as the list, tuple or tensor that `old` is."""
     if isinstance(value, list):
         olds = old if isinstance(old, list | tuple) else [None] * len(value)
         return (list if isinstance(old, list) else tuple)(map(_like, olds, value))

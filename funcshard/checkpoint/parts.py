@@ -41,7 +41,7 @@ def opened_parts(given: State | Mapping[str, Any], call: str) -> Iterator[Parts]
     with world.collective_call(f"{call} of parts", timeout) as coordinator, ExitStack() as stack:
         _check(given)
         for name, state in states.items():
-            with blaming(name):  # Here a state that is stale on one rank is reported as that.
+            with blaming(name):  # Name the part if a state was donated on only some ranks.
                 state._valid()
         coordinator.agree(
             (list(given), list(states)),
@@ -58,6 +58,7 @@ def opened_parts(given: State | Mapping[str, Any], call: str) -> Iterator[Parts]
 
 @contextmanager
 def blaming(name: str, named: bool = True) -> Iterator[None]:
+    """Add the part's name to any error in the block."""
     try:
         yield
     except Exception as error:

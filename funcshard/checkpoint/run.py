@@ -120,7 +120,7 @@ class RunFolder:
         folders = self._folders()
         latest = _first_checkpoint(folders)
         later = folders[: folders.index(latest)] if latest else folders
-        # A first save that is killed at once leaves one empty folder. A purge leaves them all.
+        # A killed first save leaves at most one empty folder, so several mean a disk was purged.
         if not latest and len(empty := [f.name for f in later if not os.listdir(f)]) > 1:
             raise FileNotFoundError(
                 f"{self._path} held a run, but {listing(empty, 3)} are empty. Restore their "
@@ -150,7 +150,7 @@ class RunFolder:
         return sorted(folders, key=lambda path: (_step(path), len(path.name)), reverse=True)
 
     def _prune(self, saved: Path) -> None:
-        """Delete what is too old, and what killed saves left. A link leads to someone else's."""
+        """Delete old checkpoints and what killed saves left. Symlinks are not ours to follow."""
         try:
             own = (f for f in self._folders() if f.is_dir() and not f.is_symlink())
             older = [folder for folder in own if _step(folder) < _step(saved)]
@@ -163,7 +163,7 @@ class RunFolder:
 
 
 def _report_left_out(folder: Path, parts: Parts) -> None:
-    """A part that was forgotten would start afresh in the midst of a run."""
+    """Warn, since a part that was left out by mistake would restart in the middle of a run."""
     manifest = read(folder)
     names = [n for n in manifest.parts if n not in parts.storages and n not in parts.objects]
     if names and manifest.named:

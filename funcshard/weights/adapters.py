@@ -1,4 +1,4 @@
-"""Checks that a peft adapter means in this model what it meant in its own."""
+"""Checks that a stored peft adapter computes the same in this model as where it was trained."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -60,13 +60,11 @@ def check_base(slots: Slots, found: Mapping[str, Stored]) -> None:
     files = {file: _read(file) for file in {e.file.with_name(CONFIG) for e in adapters}}
 
     def is_own(name: str) -> bool:
-        own = slots.read(name)
-        if weight := slots.quantised.get(name):
-            parts = {name + suffix: part for suffix, part in weight.take_apart(own).items()}
-        return all(
-            leaf not in found or (not part.is_meta and same_bits(part, found[leaf][...]))
-            for leaf, part in (parts if weight else {name: own}).items()
-        )
+        """Whether the files leave this weight as the module has it."""
+        own, weight = slots.read(name), slots.quantised.get(name)
+        parts = weight.take_apart(own) if weight else {"": own}
+        stored = ((part, found.get(name + suffix)) for suffix, part in parts.items())
+        return all(not part.is_meta and same_bits(part, e[...]) for part, e in stored if e)
 
     for name in slots.parameter_names if configs else ():
         layer, _, rest = name.rpartition(".lora_")

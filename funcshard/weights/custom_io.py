@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-# Theirs read old files or handle wrappers. A name that is missed for that is reported anyway.
+# These libraries' hooks only rename keys of old files or wrappers, and a missing key is reported.
 _LIBRARIES = frozenset({"diffusers", "peft", "torch", "torchvision", "transformers"})
-# Its layers store and load the scales, which are leaves of a state.
+# Its layers only save and load their scales, which a state holds as leaves.
 _QUANTISED_LAYERS = "bitsandbytes.nn.modules"
 
 
@@ -46,7 +46,7 @@ def _unwrapped(function: Any) -> Any:
     while True:
         if isinstance(function, partial):
             function = function.func
-        elif hasattr(function, "__wrapped__"):  # As torch keeps a hook that comes before a load.
+        elif hasattr(function, "__wrapped__"):  # torch wraps the pre-hooks of a load.
             function = function.__wrapped__
         else:
             named = hasattr(function, "__qualname__") and hasattr(function, "__module__")

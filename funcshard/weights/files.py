@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Protocol
@@ -24,7 +24,7 @@ PathLike = str | os.PathLike[str]
 # What transformers and diffusers call their weights, in order of preference.
 _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _INDEX = ".index.json"
-# A variant's name, such as fp16, goes before the last suffix, or in old diffusers a little earlier.
+# With a variant: `.index.fp16.json`, or `.fp16.index.json` from older diffusers.
 _ANY_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json")
 _SHARD = re.compile(r"(.*)-\d{5,}-of-(\d{5,})((?:\.[^.]+)?\.safetensors)")
 _MAX_FILES = 100_000
@@ -53,7 +53,8 @@ class Rows(Protocol):
 class OpenFiles:
     """Keeps files open between reads, since each opening parses a whole header again.
 
-    Pages that were read stay resident while their file is mapped, so it lets go now and then.
+    Pages that were read stay resident while their file is mapped, so all files are closed after
+    every `_MAPPED_BYTES`.
     """
 
     def __init__(self) -> None:
@@ -79,9 +80,9 @@ class Stored:
     shape: torch.Size
     is_float: bool
     """False for floats of one byte, which mean little without their scales."""
+    reader: OpenFiles
     dtype: torch.dtype | None = None
     """What to convert to on reading."""
-    reader: OpenFiles = field(default_factory=OpenFiles, compare=False, repr=False)
     encoded: str | None = None
     """In place of a tensor, the extra state that `fs.export` put in the header."""
 
@@ -93,7 +94,7 @@ class Stored:
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         view = self.reader.read(self.file, self.key, rows)
-        if rows is ...:  # A full leaf may be kept, while a slice is on its way into a shard.
+        if rows is ...:  # The caller may keep a full leaf, so only slices use scratch memory.
             return view.to(dtype=self.dtype, copy=True)
         return self.reader.scratch.empty(view.shape, self.dtype or view.dtype).copy_(view)
 
@@ -185,18 +186,16 @@ def _indexed_files(index: Path) -> list[Path]:
 def _contents(path: Path, reader: OpenFiles) -> dict[str, Stored]:
     try:
         with safe_open(path, "pt") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            notes = (file.metadata() or {}).items()
-            return {
-                key: Stored(path, key, torch.Size([0]), False, encoded=text)
-                for key, text in notes
+            contents = {
+                key: Stored(path, key, torch.Size([0]), False, reader, encoded=text)
+                for key, text in (file.metadata() or {}).items()
                 if is_key(key)
-            } | {
-                key: Stored(
-                    path, key, torch.Size(s.get_shape()), s.get_dtype() in _FLOATS, None, reader
-                )
-                for key, s in slices.items()
             }
+            for key in file.keys():  # noqa: SIM118
+                view = file.get_slice(key)
+                is_float = view.get_dtype() in _FLOATS
+                contents[key] = Stored(path, key, torch.Size(view.get_shape()), is_float, reader)
+            return contents
     except SafetensorError as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}). If it was cut short or is a Git "

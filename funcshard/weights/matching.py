@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from funcshard.module.slots import Slots, Tree
+from funcshard.module.slots import Slots, Tree, is_persistent
 from funcshard.runtime.messages import listing
 from funcshard.weights.adapters import check_adapter
 from funcshard.weights.extra_state import holders
 from funcshard.weights.files import Stored
 from funcshard.weights.grown import grown, has_more_rows
-from funcshard.weights.names import is_persistent, own_names, stored_names, unfilled_buffers, unwrap
+from funcshard.weights.names import own_names, stored_names, unfilled_buffers, unwrap
 from funcshard.weights.packed import stored_parts
 
 # What peft adds to the names of the model that it wraps.
@@ -41,7 +41,7 @@ class Match(NamedTuple):
 
 
 def loadable(slots: Slots) -> Tree:
-    """Old files hold buffers that are no longer saved, and may not fit today's settings."""
+    """Parameters and persistent buffers. Old files hold others too, which may be out of date."""
     buffers = slots.buffers()
     persistent = {
         id(buffer)
@@ -62,9 +62,9 @@ def match(slots: Slots, stored: Mapping[str, Stored], grow: Collection[str] = ()
         for name in (*tensors, *slots.quantised, *unfilled, *holders(model))
     }
     plain_name = stored_names(stored, [key for keys in spellings.values() for key in keys])
-    # Of two keys that then look alike, the one that had less to lose wins.
+    # If two keys are equal without their wrappers, the shorter one wins.
     plain = {plain_name(key): stored[key] for key in sorted(stored, key=len, reverse=True)}
-    known = plain | current_names(slots, plain)
+    known = plain | _current_names(slots, plain)
 
     def find(name: str, spell: Callable[[str], str] = str) -> Stored | None:
         return next((known[key] for key in map(spell, spellings[name]) if key in known), None)
@@ -118,7 +118,11 @@ def _is_float(tensor: Tensor) -> bool:
 
 
 def _spellings(aliases: list[str], prefix: str) -> Iterator[str]:
-    """transformers saves a model with or without its head, so the base's prefix comes and goes."""
+    """The keys that a file may have for a tensor, best first.
+
+    peft drops its adapter's name and wraps the base's layers. transformers saves a model with or
+    without its head, so a key may have or lack the base model's `prefix`.
+    """
     yield from aliases
     for name in aliases:
         yield (name := _ADAPTER_NAME.sub(r"\1", name))
@@ -131,7 +135,7 @@ def _spellings(aliases: list[str], prefix: str) -> Iterator[str]:
 
 
 def _check_not_renamed(absent: Tree, unused: list[Stored]) -> None:
-    """A new head or adapter may start fresh. Blocks that lack just what is left over may not."""
+    """If blocks lack exactly as many elements as are unused, the file has other names for them."""
     lacking = {name: t.numel() for name, t in absent.items() if _IN_BLOCK.search(name)}
     spare = {entry.key: entry.shape.numel() for entry in unused if _IN_BLOCK.search(entry.key)}
     if lacking and sum(lacking.values()) == sum(spare.values()):
@@ -141,7 +145,7 @@ def _check_not_renamed(absent: Tree, unused: list[Stored]) -> None:
         )
 
 
-def current_names(slots: Slots, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def _current_names(slots: Slots, stored: Mapping[str, Stored]) -> dict[str, Stored]:
     """The stored tensors that `from_pretrained` would rename, under their new names.
 
     This is the only use of transformers' table of old names, which is not public.

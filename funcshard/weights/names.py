@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from funcshard.module.slots import buffer_dicts, is_persistent
 
-# Where torch.compile and checkpoint_wrapper keep their module. DDP's `module` is a common name.
+# The child names of torch.compile and checkpoint_wrapper. DDP's `module` is too common to list.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -61,7 +61,7 @@ def own_names(model: nn.Module) -> Callable[[str], str]:
 
 
 def stored_names(stored: Collection[str], own: Collection[str]) -> Callable[[str], str]:
-    """The same for `stored` names, whose model is not at hand. `own` are those that are wanted.
+    """Like `own_names`, for `stored` names whose model is not at hand. `own` are the wanted names.
 
     A `module` is taken for DDP's unless the wanted names have one in that place.
     """
@@ -87,7 +87,7 @@ def unfilled_buffers(model: nn.Module) -> dict[str, bool]:
     return {
         join(path, key): is_persistent(module, key)
         for path, module in model.named_modules()
-        if vars(module).get("track_running_stats", True)  # Such a norm's stay `None` for good.
+        if vars(module).get("track_running_stats", True)  # Otherwise a norm never fills them.
         for buffers in buffer_dicts([module])
         for key, buffer in buffers.items()
         if buffer is None

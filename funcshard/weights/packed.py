@@ -29,7 +29,7 @@ class _Number(Stored):
 def stored_parts(
     weight: Quantised, find: Callable[[Callable[[str], str]], Stored | None]
 ) -> dict[str, Stored]:
-    """All the parts by their leaves' names, or none. Scales mean nothing beside other values.
+    """All the parts by their leaves' names, or none, since scales only fit their own values.
 
     `find(spell)` is what the files hold under `spell(name)`, for any name of the weight.
     """
@@ -56,7 +56,7 @@ def stored_parts(
 
 
 def _take_settings(weight: FourBit, entry: Stored) -> dict[str, Stored]:
-    """bitsandbytes stores these as the bytes of some JSON, and with them one part."""
+    """Check the JSON that bitsandbytes stores as a tensor. Returns the nested offset from it."""
     ours = weight.settings
     with parsing(f"{entry.key} in {entry.file} is damaged"):
         if entry.shape.numel() > _MAX_SETTINGS:

@@ -119,7 +119,7 @@ def staged(folder: Path, stem: str) -> Iterator[Path]:
     """A folder to write in. If the block succeeds, its files replace the set named `stem`."""
     make_folder(folder)
     stage = folder / f".funcshard-{stem}.partial"
-    shutil.rmtree(stage, ignore_errors=True)  # An export was killed.
+    shutil.rmtree(stage, ignore_errors=True)  # Left by an export that was killed.
     stage.mkdir()
     try:
         yield stage
@@ -129,14 +129,16 @@ def staged(folder: Path, stem: str) -> Iterator[Path]:
 
 
 def _swap(stage: Path, folder: Path, stem: str) -> None:
-    """A loader starts from the single file or the index. So those go first and come last, and
-    whenever this is killed, it finds the old weights, the new ones, or none."""
+    """Delete the entry point first and move it in last: that is the single file or the index.
+
+    After a kill at any moment, a loader then finds the old weights, the new ones, or none.
+    """
     new = {file.name for file in stage.iterdir()}
     for name in new:
         sync(stage / name)
     single, index = stem + SUFFIX, stem + _INDEX
     (folder / index).unlink(missing_ok=True)
-    if new != {single}:  # Old weights must not meet a new config either.
+    if new != {single}:  # Or old weights could be loaded with the new config.
         (folder / single).unlink(missing_ok=True)
     sync(folder)
     for name in sorted(new, key=lambda name: name in (single, index)):
@@ -185,7 +187,7 @@ def make_folder(folder: Path) -> None:
 
 
 def check_links(path: Path) -> None:
-    """Behind a dangling link, such as one to a disk that is not mounted, files may well exist."""
+    """Refuse a dangling link, which may lead to files on a disk that is not mounted."""
     for link in (path, *path.parents):
         if link.is_symlink() and not link.exists():
             raise FileNotFoundError(
