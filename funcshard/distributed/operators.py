@@ -6,7 +6,7 @@ rank keeps its rows of what was written. `View`s stand for the sharded tensors h
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import optree
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.views import Base, View
-from funcshard.module.lazy import item_of, written_arguments
+from funcshard.module.wrappers import written_arguments
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ def run(op: Any, args: tuple, kwargs: dict) -> Any:
             "all ranks already. Use fs.gather, or `.to_local()` for this rank's rows."
         )
     if op.is_view and isinstance(first, View):
-        return take_view(first, lambda tensor: op(tensor, *args[1:], **kwargs))
+        return first.then(lambda tensor: op(tensor, *args[1:], **kwargs))
     if op is aten.is_same_size.default:
         return _shape(first) == _shape(args[1])
     if isinstance(first, View) and _is_reduction(op, first, args, kwargs):
@@ -43,19 +43,12 @@ def run(op: Any, args: tuple, kwargs: dict) -> Any:
     return _Call(op, args, kwargs).run()
 
 
-def take_view(view: View, step: Callable[[Tensor], Any]) -> Any:
-    like = step(view.like)
-    if isinstance(like, Tensor):
-        return view.then(like, step)
-    return [view.then(each, partial(item_of, step, index)) for index, each in enumerate(like)]
-
-
 class _Call:
     def __init__(self, op: Any, args: tuple, kwargs: dict) -> None:
         self._op, self._name, self._arguments = op, op.overloadpacket.__name__, (args, kwargs)
         self._operands = _tensors(self._arguments)
         self._views = _views(self._operands)
-        self._written = written_arguments(op, args, kwargs, View)
+        self._written = written_arguments(op, args, kwargs)
 
     def run(self) -> Any:
         shape = self._split_shape() if _is_elementwise(self._op) else None
@@ -110,7 +103,7 @@ class _Call:
             if operand.base not in fulls:
                 blank = base.local.new_empty(base.shape) if draws_alone else None
                 fulls[operand.base] = operand.base.gather(self._name) if blank is None else blank
-            return operand.within(fulls[operand.base])
+            return operand.chain.replay(fulls[operand.base])
 
         result, inner = self._apply(full)
         targets = _views(self._written)
@@ -158,7 +151,7 @@ class _Call:
 
 
 def _one_by_one(op: Any, args: tuple, kwargs: dict) -> list[Any] | None:
-    """Or a `_foreach` operator could gather a whole model at once."""
+    """Run a `_foreach` operator item by item, so that it never gathers a whole model at once."""
     if op._overloadname == "Tensor" and len(args) == 4:  # `addcmul`, with a factor for each item.
         op, args = op.overloadpacket.ScalarList, (*args[:3], args[3].tolist())
     if len({len(arg) for arg in args if isinstance(arg, list)}) > 1:
@@ -178,7 +171,7 @@ def _one_by_one(op: Any, args: tuple, kwargs: dict) -> list[Any] | None:
 
 @cache
 def _is_elementwise(op: Any) -> bool:
-    """An operator that works in place is if its out-of-place form is."""
+    """In-place operators often lack the tag, so this also asks their out-of-place form."""
     name = op.overloadpacket.__name__.removesuffix("_")
     if name.startswith("_foreach_"):
         return name.removeprefix("_foreach_") not in ("norm", "max", "powsum", "mm")
@@ -188,13 +181,9 @@ def _is_elementwise(op: Any) -> bool:
 
 
 def _is_reduction(op: Any, view: View, args: tuple, kwargs: dict) -> bool:
-    """Whether `op` of the ranks' results is `op` of the full tensor, and rounds as little."""
-    dtype = view.like.dtype
-    if (
-        not view.is_split
-        or not view.like.numel()
-        or (dtype.is_floating_point and dtype.itemsize < 4)
-    ):
+    """Whether `op` of the ranks' results is `op` of the full tensor."""
+    rounds_twice = view.like.is_floating_point() and view.like.itemsize < 4
+    if rounds_twice or not view.is_split or not view.like.numel():
         return False
     if op is aten.linalg_vector_norm.default:
         options = dict(zip(["ord", "dim", "keepdim"], args[1:], strict=False)) | kwargs

@@ -1,6 +1,6 @@
 """The `DTensor` that users get for a leaf, which acts as the full tensor would on one rank.
 
-`DTensor`'s own rules do not serve. They lose a write to a slice of dim 0, leave a reduction pending
+`DTensor`'s own rules are not used. They lose a write to a slice of dim 0, leave a reduction pending
 so that `.item()` is one rank's part, refuse plain operands, and communicate unannounced.
 
 Importing this file is slow. It holds all uses of `DTensor`'s private parts.
@@ -22,27 +22,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from funcshard.distributed import operators
 from funcshard.distributed.shard_group import placements_on
 from funcshard.distributed.views import Base, View
-from funcshard.module.lazy import written_arguments
+from funcshard.module.wrappers import Wrapper, written_arguments
 
 aten = torch.ops.aten
 
 
-class Sharded(DTensor):
+class Sharded(Wrapper, DTensor):
     __slots__ = ["_view"]
 
     _view: View
 
-    def __new__(cls, view: View) -> "Sharded":
-        like, device = view.like, view.base.local.device
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        torch._C._set_conj(self, like.is_conj())
-        torch._C._set_neg(self, like.is_neg())
+    def __new__(cls, view: View, view_of: Tensor | None = None) -> "Sharded":
+        self = cls._blank(view.like, view.base.local.device, view_of)
         self._view = view
         return self
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, view_of: Tensor | None = None) -> None:
         pass
 
     @property
@@ -55,7 +50,7 @@ class Sharded(DTensor):
         meta = TensorMeta(like.shape, like.stride(), like.dtype)
         return DTensorSpec(self.device_mesh, self.placements, meta)
 
-    # `DTensor`'s own three build specs, which is slow for code that calls them on every leaf.
+    # `DTensor` builds a spec for each of the next three, which is slow in a loop over all leaves.
     @property
     def device_mesh(self) -> DeviceMesh:
         mesh = self._view.base.group.mesh
@@ -106,36 +101,14 @@ class Sharded(DTensor):
             return super().full_tensor(grad_placements=grad_placements)
         return self._view.full("full_tensor")
 
-    # `torch.tensor([leaf.norm()])` calls these with dispatch to Python switched off.
-    def __float__(self) -> float:
-        return float(self._view.full("float"))
-
-    def __index__(self) -> int:
-        return self._view.full("index").__index__()
-
-    def __bool__(self) -> bool:
-        return bool(self._view.full("bool"))
-
-    def tolist(self) -> Any:
-        return self._view.full("tolist").tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self._view.full("numpy").numpy(force=force)
-        if self._view.base.is_split or self._view.base.on_write:  # A write to it would be lost.
-            array.flags.writeable = False
-        return array
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._view.full("dlpack").clone().__dlpack__(**options)
+    def _full(self, what: str) -> Tensor:
+        return self._view.full(what)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._view.full("pickling").clone().__reduce_ex__(protocol)
-
-    def __format__(self, spec: str) -> str:
-        return format(repr(self) if self.ndim else self.item(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, since debuggers and tracebacks call it on one rank."""
@@ -189,10 +162,7 @@ def _dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
             return value
         if id(value) in outer:
             return outer[id(value)]
-        if op.is_view and torch.is_inference_mode_enabled() and not own[0].is_inference():
-            with torch.inference_mode(False):  # torch gives a view its base's version counter.
-                return Sharded(value)
-        return Sharded(value)
+        return Sharded(value, view_of=own[0] if op.is_view else None)
 
     args, kwargs = structure.unflatten(map(unwrap, leaves))
     return optree.tree_map(wrap, operators.run(op, args, kwargs))
@@ -227,12 +197,12 @@ def _reshape_in_place(op: Any, args: tuple, kwargs: dict) -> Tensor:
     if op is aten.detach_.default:
         return tensor
     resizes = op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
-    if resizes or (tensor._view.base.on_write and not tensor._view.steps):
+    if resizes or (tensor._view.base.on_write and not tensor._view.chain.steps):
         raise ValueError(
             f"{op} would reshape a sharded tensor in place. Use an operator that returns a new "
             "tensor, or `copy_` to set its values."
         )
-    view = operators.take_view(tensor._view, lambda t: op(aten.alias(t), *args[1:], **kwargs))
+    view = tensor._view.then(lambda t: op(aten.alias(t), *args[1:], **kwargs))
     with no_dispatch(), torch._C.DisableTorchFunctionSubclass():
         tensor.as_strided_(view.like.shape, view.like.stride(), view.like.storage_offset())
     tensor._view = view

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcshard.distributed.shard_group import ShardGroup
-from funcshard.module.lazy import viewed
+from funcshard.module.wrappers import ViewChain
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Base:
     is_split: bool
     """Whether `local` is this rank's rows, and not the full tensor."""
     name: str
-    """What it is or was computed from. Ranks that read different tensors find out by this."""
+    """The leaf that it is or comes from. Ranks compare this before they exchange rows."""
     origin: int
     """The number of the call that made it, which tells two states' leaves of one name apart."""
     timeout: float
@@ -74,33 +75,39 @@ class View:
     """A base, or a view of one. That may take rows from any rank, as `weight[:2]` does."""
 
     base: Base
-    like: Tensor
-    """A meta tensor, with the shape and strides that the view would have on one rank."""
-    steps: tuple[Callable[[Tensor], Tensor], ...]
+    chain: ViewChain
+    """From the full base, with the shape and strides that the view would have on one rank."""
     is_split: bool
     """Whether it is cut along dim 0 like any leaf, and each rank holds its own rows of it."""
 
     @staticmethod
     def of(base: Base) -> "View":
+        local = base.local
         if base.is_split:
-            like = torch.empty(base.shape, dtype=base.local.dtype, device="meta")
+            like = local.new_empty(base.shape, device="meta")
         else:
-            like = torch.empty_strided(
-                base.shape, base.local.stride(), dtype=base.local.dtype, device="meta"
-            )
-        return View(base, like, (), base.is_split)
+            like = local.new_empty_strided(base.shape, local.stride(), device="meta")
+        return View(base, ViewChain(like), base.is_split)
 
-    def then(self, like: Tensor, step: Callable[[Tensor], Tensor]) -> "View":
-        """The view that `step` takes of this one, which gave `like` for `self.like`."""
-        if _geometry(like) == _geometry(self.like):
+    @property
+    def like(self) -> Tensor:
+        return self.chain.like
+
+    def then(self, step: Callable[[Tensor], Any]) -> Any:
+        """The view, or the list of views, that `step` takes of this one."""
+        return self.chain.then(step, self._with)
+
+    def _with(self, chain: ViewChain) -> "View":
+        if chain.geometry == self.chain.geometry:
             return replace(self)
-        return View(self.base, like, (*self.steps, step), self._keeps_rows(like))
+        return View(self.base, chain, self._keeps_rows(chain))
 
-    def _keeps_rows(self, like: Tensor) -> bool:
-        base, ranks = self.base, self.base.group.size
+    def _keeps_rows(self, chain: ViewChain) -> bool:
+        """Whether each rank's rows of that view lie within its rows of the base."""
+        base, ranks, like = self.base, self.base.group.size, chain.like
         if not (base.is_split and like.ndim and like.numel()):
             return False
-        shape, strides, offset, *kind = _geometry(like)
+        shape, strides, offset, *kind = chain.geometry
         last = offset + sum((n - 1) * gap for n, gap in zip(shape[1:], strides[1:], strict=True))
         width = math.ceil(base.shape[0] / ranks) * base.shape[1:].numel()
         aligned = last < strides[0] and math.ceil(shape[0] / ranks) * strides[0] == width
@@ -116,22 +123,18 @@ class View:
         if not self.is_split:
             return self.full("a read")
         local, like = self.base.local, self.like
-        if not self.steps:
+        if not self.chain.steps:
             return local
         rows = self.base.group.rows(len(like))
         offset = local.storage_offset() + like.storage_offset()
         return local.as_strided((rows.stop - rows.start, *like.shape[1:]), like.stride(), offset)
 
     def full(self, what: str) -> Tensor:
-        return self.within(self.base.gather(what))
-
-    def within(self, tensor: Tensor) -> Tensor:
-        """The same view of `tensor`, which is a full base."""
-        return viewed(self.steps, tensor)
+        return self.chain.replay(self.base.gather(what))
 
 
 def base_of(tensor: Tensor) -> Base | None:
-    """That of a `Sharded` tensor, told without the slow import of that class."""
+    """The base of a `Sharded` tensor. This avoids the slow import of that class."""
     view = getattr(tensor, "_view", None)
     return view.base if isinstance(view, View) else None
 
@@ -141,9 +144,4 @@ def identity_of(tensor: Tensor) -> tuple:
     view = getattr(tensor, "_view", None)
     if not isinstance(view, View):
         return tensor.shape, tensor.dtype
-    return view.base.label, *_geometry(view.like)
-
-
-def _geometry(like: Tensor) -> tuple:
-    offset = like.storage_offset()
-    return like.shape, like.stride(), offset, like.dtype, like.is_conj(), like.is_neg()
+    return view.base.label, *view.chain.geometry

@@ -3,28 +3,25 @@
 Sharded weights are these, in a step and between steps. Autograd saves the lazy tensor and not its
 values, so backward fetches them again. That needs no module hooks, which is why a weight can be
 read from anywhere, returned, checkpointed or differentiated twice.
-
-This is the only use of `__torch_dispatch__`, and of the private calls that go with it.
 """
 
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import FrameType
 from typing import Any
 
-import optree
 import torch
 from torch import DispatchKey, Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from funcshard.module.tracked import DATA
+from funcshard.module.wrappers import ViewChain, Wrapper, written_arguments
 
 aten = torch.ops.aten
 
 _FLAG_KEYS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
-_STATISTICS = "running_mean", "running_var"
 
 addressed: dict[FrameType | None, dict[Callable[[], Tensor], Tensor]] = {}
 """The values whose raw address was taken, as for a Triton kernel, by the `forward` or `backward`
@@ -44,6 +41,9 @@ class Source:
 
     def fetch(self) -> Tensor:
         return self._read()
+
+    def is_cast_of(self, name: str) -> bool:
+        return self.is_cast and self.name == name and not self.writes
 
     def prepare_write(self, overwrites: bool = False) -> None:
         """A write goes to a copy that this rank keeps."""
@@ -76,21 +76,33 @@ class Source:
         )
 
 
-class Lazy(Tensor):
-    _like: Tensor
+class Lazy(Wrapper):
     _source: Source
-    _views: tuple[Callable[[Tensor], Tensor], ...]
+    _views: ViewChain
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> "Lazy":
         """`like` is a meta tensor with the shape, strides and dtype of what `source` fetches."""
-        return _wrap(like, device, source, ())
+        lazy = Lazy._blank(like, device)
+        lazy._source, lazy._views = source, ViewChain(like)
+        return lazy
+
+    def _alias(self, chain: ViewChain) -> "Lazy":
+        lazy = Lazy._blank(chain.like, self.device, view_of=self)
+        lazy._source, lazy._views = self._source, chain
+        return lazy
+
+    @property
+    def _like(self) -> Tensor:
+        return self._views.like
 
     def fetch(self) -> Tensor:
-        values = self._source.fetch()
-        return viewed(self._views, values) if self._views else values
+        return self._views.replay(self._source.fetch())
+
+    def _full(self, what: str) -> Tensor:
+        return self.fetch()
 
     @property
     def data(self) -> Tensor:
@@ -100,22 +112,20 @@ class Lazy(Tensor):
     def data(self, value: Tensor) -> None:
         if self.is_set_to(value):
             return
-        is_lazy = isinstance(value, Lazy)
         read = value.as_it_is() if isinstance(value, Lazy) else value.detach().clone
         source = Source(self._source.name, read)
-        # Offloading hooks cast a weight for each forward, and cast it back afterwards.
-        theirs = value._source if isinstance(value, Lazy) else source
-        if not (is_lazy and theirs.is_cast and theirs.name == source.name) or theirs.writes:
+        # Offloading hooks cast a weight for each forward, and cast it back. That is not a write.
+        if not (isinstance(value, Lazy) and value._source.is_cast_of(source.name)):
             source.prepare_write()
         source.writes += self._source.writes
-        self._source, self._views = source, ()
-        self._like = torch.empty_like(value, device="meta")
-        DATA.__set__(self, _wrap(self._like, value.device, source, ()))
+        new = Lazy.of(source, torch.empty_like(value, device="meta"), value.device)
+        self._source, self._views = source, new._views
+        DATA.__set__(self, new)
 
     def as_it_is(self) -> Callable[[], Tensor]:
         """Fetches the values that this has now, whatever it is given later."""
-        read = self._source.as_it_is()
-        return partial(_read_view, self._views, read) if self._views else read
+        read, chain = self._source.as_it_is(), self._views
+        return (lambda: chain.replay(read())) if chain.steps else read
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -127,7 +137,7 @@ class Lazy(Tensor):
             # Views and casts stay lazy, or autograd would save their values: `linear` saves
             # `weight.t()`, and under autocast a cast of that.
             if op is aten.detach.default:
-                return first._alias(first._like, first._views)
+                return first._alias(first._views)
             if op is aten._unsafe_view.default:  # The fast path calls this for each weight.
                 return first.fetch().view(args[1])
             if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
@@ -138,36 +148,20 @@ class Lazy(Tensor):
             if op.is_view and _is_composite(op):
                 return op.decompose(*args, **kwargs)
             if op.is_view and _takes_one_tensor(op):
-                return first._view(lambda tensor: op(tensor, *args[1:], **kwargs))
+                return first._views.then(lambda base: op(base, *args[1:], **kwargs), first._alias)
             if op is aten._to_copy.default and first._can_cast_later(kwargs):
                 like = torch.empty_like(first._like, dtype=kwargs.get("dtype"))
                 read = first.as_it_is()
                 cast = Source(first._source.name, lambda: op(read(), **kwargs))
                 cast.is_cast = True
-                return _wrap(like, first.device, cast, ())
+                return Lazy.of(cast, like, first.device)
             if op is aten._to_copy.default and kwargs.get("device") == first._like.device:
                 return op(first._like, **kwargs)  # `model.to("meta")` needs no values.
         for tensor in written_arguments(op, args, kwargs):
             if isinstance(tensor, Lazy):
-                overwrites = op is aten.copy_.default and not tensor._views
+                overwrites = op is aten.copy_.default and not tensor._views.steps
                 tensor._source.prepare_write(overwrites and not isinstance(args[1], Lazy))
         return _run(op, [*map(_fetched, args)], {key: _fetched(v) for key, v in kwargs.items()})
-
-    def _view(self, view: Callable[[Tensor], Any]) -> Any:
-        like = view(self._like)
-        if isinstance(like, Tensor):
-            return self._alias(like, (*self._views, view))
-        return [
-            self._alias(part, (*self._views, partial(item_of, view, index)))
-            for index, part in enumerate(like)
-        ]
-
-    def _alias(self, like: Tensor, views: tuple) -> "Lazy":
-        if self.is_inference() == torch.is_inference_mode_enabled():
-            return _wrap(like, self.device, self._source, views)
-        # A view is an inference tensor if its base is one, whatever mode it is taken in.
-        with torch.inference_mode(self.is_inference()):
-            return _wrap(like, self.device, self._source, views)
 
     def _can_cast_later(self, options: dict[str, Any]) -> bool:
         return (
@@ -178,38 +172,14 @@ class Lazy(Tensor):
         )
 
     def data_ptr(self) -> int:
-        return viewed(self._views, self._source.pin(self)).data_ptr()
+        return self._views.replay(self._source.pin(self)).data_ptr()
 
     def is_set_to(self, tensor: Tensor) -> bool:
         shared = isinstance(tensor, Lazy) and tensor._source is self._source
-        return shared and _geometry(tensor._like) == _geometry(self._like)  # type: ignore[attr-defined]
+        return shared and tensor._views.geometry == self._views.geometry  # type: ignore[attr-defined]
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._source.storage(self).untyped_storage()
-
-    def tolist(self) -> Any:
-        return self.fetch().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.fetch().numpy(force=force)
-        array.flags.writeable = False  # A write would go to a passing copy.
-        return array
-
-    # `torch.tensor([weight[0], ...])` calls these with `__torch_dispatch__` turned off.
-    def __float__(self) -> float:
-        return float(self.fetch())
-
-    def __complex__(self) -> complex:
-        return complex(self.fetch())
-
-    def __index__(self) -> int:
-        return self.fetch().__index__()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.fetch().__dlpack__(**options)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.fetch().clone().requires_grad_(self.requires_grad)
@@ -222,19 +192,6 @@ class Lazy(Tensor):
         return f"Lazy({self._source.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def _wrap(like: Tensor, device: torch.device, source: Source, views: tuple) -> Lazy:
-    lazy = Tensor._make_wrapper_subclass(
-        Lazy, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-    )
-    lazy._like, lazy._source, lazy._views = like, source, views
-    # `conj` and its `imag` only set these flags, and torch acts on them before `Lazy` is asked.
-    if like.is_conj():
-        torch._C._set_conj(lazy, True)
-    if like.is_neg():
-        torch._C._set_neg(lazy, True)
-    return lazy
-
-
 def _can_take_data(tensor: Tensor, data: Tensor) -> bool:
     """torch asks this in `tensor.data = data`, which would leave `tensor` with a null pointer."""
     if isinstance(data, Lazy) and not isinstance(tensor, Lazy):
@@ -245,7 +202,7 @@ def _can_take_data(tensor: Tensor, data: Tensor) -> bool:
     return aten._has_compatible_shallow_copy_type.default.decompose(tensor, data)
 
 
-# That operator never gets as far as `__torch_dispatch__`. Plain tensors do not have this key.
+# That operator never reaches `__torch_dispatch__`, so override it at a key that plain tensors lack.
 _overrides = torch.library.Library("aten", "IMPL")
 _overrides.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 
@@ -253,8 +210,8 @@ _overrides.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSS
 def _run(op: Any, args: list, kwargs: dict) -> Any:
     """Call `op` as torch would have, had its arguments been plain.
 
-    Around `__torch_dispatch__`, torch turns off all that comes before it. But kernels that call
-    other operators count on some of that: `pinv` would multiply by a matrix and not its conjugate.
+    Inside `__torch_dispatch__`, all earlier dispatch keys are off. Kernels that call other
+    operators need some of them: `pinv` would multiply by a matrix and not by its conjugate.
     """
     if torch.is_inference_mode_enabled():
         # Whole layers arrive undecomposed, and their parts need autocast too. Nothing is recorded
@@ -262,7 +219,7 @@ def _run(op: Any, args: list, kwargs: dict) -> Any:
         with enable_reentrant_dispatch():
             return op(*args, **kwargs)
     if op.namespace == "bitsandbytes" and not op._schema.is_mutable:
-        # Its kernels call `linear`, which autocast must reach. Autograd has had its turn.
+        # Its kernels call `linear`, which autocast must reach. Autograd has already run.
         with enable_reentrant_dispatch(), torch.no_grad():
             return op(*args, **kwargs)
     for key in _FLAG_KEYS:  # The dispatcher puts its own settings back afterwards.
@@ -282,49 +239,9 @@ def _takes_one_tensor(op: Any) -> bool:
     return sum("Tensor" in str(formal.type) for formal in op._schema.arguments) == 1
 
 
-def _read_view(views: tuple, read: Callable[[], Tensor]) -> Tensor:
-    return viewed(views, read())
-
-
-def viewed(views: tuple, values: Tensor) -> Tensor:
-    for view in views:
-        values = view(values)
-    return values
-
-
-def item_of(view: Callable[[Tensor], Any], index: int, tensor: Tensor) -> Tensor:
-    return view(tensor)[index]
-
-
-def _geometry(tensor: Tensor) -> tuple:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-
-
 def _fetched(value: Any) -> Any:
     if isinstance(value, Lazy):
         return value.fetch()
     if isinstance(value, list | tuple) and any(isinstance(item, Lazy) for item in value):
         return list(map(_fetched, value))
     return value
-
-
-@cache
-def _written_names(op: Any) -> list[str]:
-    formals = op._schema.arguments
-    names = [f.name for f in formals if f.alias_info is not None and f.alias_info.is_write]
-    # Batch norm's older operators update their statistics, though their schemas do not say so.
-    is_norm = any(formal.name == "running_mean" for formal in formals)
-    if is_norm and not any(w in op._schema.name for w in ("backward", "_no_", "functional")):
-        names += _STATISTICS
-    return names
-
-
-def written_arguments(op: Any, args: tuple, kwargs: dict, also: type = Tensor) -> list[Any]:
-    """The tensors that this call of an operator may write to, and `also` what stands for some."""
-    if not (names := _written_names(op)):
-        return []
-    formals = (formal.name for formal in op._schema.arguments)
-    actual = dict(zip(formals, args, strict=False)) | kwargs
-    updates_statistics = actual.get("training", actual.get("use_input_stats", True))
-    values = [actual.get(name) for name in names if updates_statistics or name not in _STATISTICS]
-    return [leaf for leaf in optree.tree_leaves(values) if isinstance(leaf, (Tensor, also))]  # type: ignore[arg-type, var-annotated]
