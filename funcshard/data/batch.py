@@ -96,7 +96,7 @@ class Splitter:
         if batch is None or self._microbatches == 1:
             parts = [(batch, rows)] if (rows := self._count(batch)) else []
             return Split(parts, len(parts))
-        parsed = parse(batch)
+        parsed = _parse(batch)
         reading = _reading_to_split(parsed, self._earlier, self._shared, self._warned)
         count = min(self._microbatches, reading.rows)
         shares = (share_of(reading.rows, index, self._microbatches) for index in range(count))
@@ -111,8 +111,9 @@ class Splitter:
     def _count(self, batch: Any) -> int:
         if batch is None:
             return 0
-        parsed = parse(batch)
-        _check_not_nested(parsed)
+        if (rows := _rows_of_tensors(batch)) is not None:
+            return rows
+        parsed = _parse(batch)
         try:
             reading = read(parsed, self._earlier)
         except Ambiguous as reason:
@@ -139,7 +140,7 @@ def shard_batch(batch: Any) -> Any:
         )
     if batch is None or world_size() == 1:
         return batch
-    parsed = parse(batch)
+    parsed = _parse(batch)
     reading = _reading_to_split(parsed, {}, _shared_by_shard_batch, _warned_by_shard_batch)
     rows = share_of(reading.rows, rank(), world_size())
     share = parsed.take(reading.cut, rows)
@@ -149,7 +150,7 @@ def shard_batch(batch: Any) -> Any:
 
 
 def _is_clear(share: Any, rows: slice) -> bool:
-    """Whether a step would find the same examples in it."""
+    """Whether a step would find the same examples in `share`, without being told."""
     try:
         reading = read(parse(share), {})
     except Ambiguous:
@@ -170,20 +171,27 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """
     if isinstance(batch, Tensor):
         return upload(batch, device)
+    if type(batch) is dict:
+        return {key: to_device(child, device) for key, child in batch.items()}
     plain = is_sequence(batch) and type(batch) is not PerExample
     if (plain and SCALARS.issuperset(map(type, batch))) or (children := fields(batch)) is None:
         return batch
     moved = {key: to_device(child, device) for key, child in children.items()}
     changes = {key: child for key, child in moved.items() if child is not children[key]}
-    if isinstance(batch, SimpleNamespace) or (plain and not any(map(is_array, moved.values()))):
-        return replaced(batch, changes) if changes else batch
-    return replaced(batch, changes)
+    is_kept = isinstance(batch, SimpleNamespace) or (plain and not any(map(is_array, batch)))
+    return batch if is_kept and not changes else replaced(batch, changes)
+
+
+def _rows_of_tensors(batch: Any) -> int | None:
+    """A tensor, or a dict of tensors of one length, can be read only one way, without parsing."""
+    columns = batch.values() if type(batch) is dict else [batch]
+    sizes = {each.size(0) if isinstance(each, Tensor) and each.ndim else None for each in columns}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _reading_to_split(
     batch: Part, earlier: dict[str, bool], shared: Shared, warned: set[str]
 ) -> Reading:
-    _check_not_nested(batch)
     try:
         reading = read(batch, earlier)
     except Ambiguous as reason:
@@ -225,19 +233,21 @@ def _may_be_data(part: Part, shared: Shared) -> bool:
 
 
 def _holds_only_settings(batch: Part) -> bool:
-    """Then it has no examples to count, and all ranks count alike."""
+    """Such a batch has no examples, so it weighs 1 on every rank, with no warning."""
     leaves = (part for part in batch.walk() if not part.children)
     return all(p.length is None and type(p.value) in {*SCALARS, dict, Tensor} for p in leaves)
 
 
-def _check_not_nested(batch: Part) -> None:
-    for part in batch.walk():
+def _parse(batch: Any) -> Part:
+    parsed = parse(batch)
+    for part in parsed.walk():
         if isinstance(part.value, Microbatches):
             raise TypeError(f"fs.Microbatches must be the whole batch, but it is at {part.path}.")
+    return parsed
 
 
 def _warn_once(warned: set[str], message: str, fix: str) -> None:
-    """On whichever rank has such a batch."""
+    """Any rank may log this, since only some may have such a batch."""
     if fix not in warned:
         warned.add(fix)
         logger.warning("%s %s", message, fix)

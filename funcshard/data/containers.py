@@ -1,6 +1,6 @@
 """The containers that batches come in: what is inside one, and a copy with something else inside.
 
-optree alone does not serve. It sorts a dict's keys, and takes other mappings, dataclasses and
+optree is not enough. It sorts a dict's keys, and takes other mappings, dataclasses and
 plain objects for leaves. The caller's containers are never written to.
 """
 
@@ -27,7 +27,7 @@ class Attribute(NamedTuple):
 
 
 class PerExample(list):
-    """A list that `shard_batch` cut by example, which what is left of it may no longer show."""
+    """Marks a list that `shard_batch` cut by example, if a step could take it for columns."""
 
 
 def is_array(node: Any) -> bool:
@@ -144,8 +144,8 @@ def _copy_with_storage(mapping: Any, depth: int = 3) -> Any:
 
 
 def _copy(node: Any) -> Any:
-    """`copy.copy` looks up `__setstate__` on an empty object, which a `__getattr__` that hands
-    on to the entries does not survive."""
+    """`copy.copy` looks up `__setstate__` on an empty object. A `__getattr__` that forwards to the
+    object's entries then recurses forever, so such a class is copied by hand."""
     kind: Any = type(node)
     if not hasattr(kind, "__getattr__") or hasattr(kind, "__copy__"):
         return copy.copy(node)

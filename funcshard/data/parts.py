@@ -32,7 +32,7 @@ class Part:
     path: str
     value: Any
     length: int | None = None
-    """If it can be cut."""
+    """Its rows or items, or `None` if it cannot be cut."""
     children: dict[Any, "Part"] = field(default_factory=dict)
     firm: bool = False
     """Whether it is or holds something that must have a row for each example."""
@@ -54,8 +54,8 @@ class Part:
         return any(is_array(part.value) for part in self.walk())
 
     def take(self, cut: set["Part"], rows: slice, mark: bool = False) -> Any:
-        """The value, with `rows` of each part in `cut`. With `mark`, a step can tell which of its
-        lists of arrays those were."""
+        """The value with only `rows` of each part in `cut`. With `mark`, each list of arrays that
+        was cut becomes a `PerExample`."""
         value = self.value
         if self not in cut:
             taken = ((key, c, c.take(cut, rows, mark)) for key, c in self.children.items())
@@ -89,15 +89,15 @@ def parse(value: Any, path: str = "batch", firm: bool = True, depth: int = _DEPT
     if type(value) in SCALARS or isinstance(value, Tensor | np.ndarray | np.generic):
         return Part(path, value)
     length = len(value) if is_sequence(value) else None
-    if length is not None and SCALARS.issuperset(map(type, value)):
-        return Part(path, value, length, firm=firm and set(map(type, value)) == {str})
     if length and all(isinstance(item, str) for item in value):
         return Part(path, value, length, firm=firm)
+    if length is not None and SCALARS.issuperset(map(type, value)):
+        return Part(path, value, length)
     declared = fields(value)
     if declared is None and _is_table(value):
         return Part(path, value, len(value))
     others = _undeclared(value, declared) if depth and length is None else {}
-    if declared is None and path == "batch":  # An object that is the batch has only those.
+    if declared is None and path == "batch":  # A plain object's attributes are the columns.
         declared, others = others, {}
     children = {k: parse(v, path + _step(k), firm, depth) for k, v in (declared or {}).items()}
     children |= {k: parse(v, path + _step(k), False, depth - 1) for k, v in others.items()}

@@ -46,7 +46,7 @@ def read(batch: Part, earlier: Earlier) -> Reading:
     if not batch.firm:
         return _read_plain(batch)
     outermost = list(_outermost(batch))
-    # A sequence of arrays is asked last, since a column beside it knows better.
+    # A column's length is the number of examples. Only without one do sequences of arrays count.
     counts = anchors = [part.length for part in outermost if not part.children][:1]
     if not anchors:
         counts = [part.length for part in outermost if _was_examples(part, earlier)]
@@ -69,7 +69,7 @@ def guess(batch: Part) -> int:
 
 
 def _read_plain(batch: Part) -> Reading:
-    """A batch without arrays. A list of lists says more than a list of numbers does."""
+    """A batch without arrays. Lists of lists give the count if there are any, else flat lists."""
     columns = list(_plain_columns(batch))
     telling = [column for column in columns if column.children or is_array(column.value)]
     if len({column.length for column in telling or columns}) != 1:
@@ -89,7 +89,7 @@ def _plain_columns(part: Part) -> Iterator[Part]:
 
 
 def _holds_plain_columns(part: Part) -> bool:
-    """As `(token_ids, labels)` does. A list of lists that are alike holds examples."""
+    """True of `(token_ids, labels)`, but not of a list of similar lists, which are examples."""
     nested = any(child.length is not None or child.children for child in part.children.values())
     return nested and (isinstance(part.value, tuple) or not _are_alike(part))
 
@@ -168,7 +168,7 @@ def _fits(part: Part, reading: Reading, earlier: Earlier) -> bool:
 
 
 def _doubt_the_anchor(batch: Part, reading: Reading, earlier: Earlier) -> None:
-    """In `{"views": [a, b], "shared": pair}`, it is the column that does not count examples."""
+    """In `{"views": [a, b], "shared": pair}`, the two views may be columns and not examples."""
     first = next(_outermost(batch))
     if first.children and first in reading.cut and not _was_examples(first, earlier):
         sizes = {column.length for column in first.columns()}
@@ -195,7 +195,7 @@ def _doubt_the_sequences(batch: Part, reading: Reading, earlier: Earlier) -> Non
 
 
 def _looks_like_examples(sequence: Part) -> bool:
-    """Rather than like the `[x, y]` or `[ids, mask, labels]` that a `DataLoader` makes."""
+    """Whether it is unlike the `[x, y]` or `[ids, mask, labels]` that a `DataLoader` makes."""
     items = list(sequence.children.values())
     arrays = [item.value for item in items if is_array(item.value)]
     is_list = not isinstance(sequence.value, tuple)

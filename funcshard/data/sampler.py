@@ -37,9 +37,6 @@ class BatchSampler(Sampler[list[int]]):
     [[2, 3, 4]]
     """
 
-    _origin = (0, 0)
-    """The step from which batches have this size, and the examples before it."""
-
     def __init__(
         self,
         dataset: Sized | int,
@@ -59,6 +56,8 @@ class BatchSampler(Sampler[list[int]]):
         self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
         self.steps_per_epoch = -(-self._examples // batch_size)
         self._is_one_epoch, self._passes = stop is None, 0
+        self._origin = 0, 0
+        """The step from which batches have this size, and the examples before it."""
         if examples_seen is not None:
             check_count("examples_seen", examples_seen, least=0)
             self._origin = int(start), int(examples_seen)
