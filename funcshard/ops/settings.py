@@ -37,16 +37,9 @@ def _coefficients(rule: FusedAdamW, step: Step) -> list[float]:
     sign = -1 if rule.maximize else 1
     correction = (1 - rule.beta2**step.count) ** -0.5
     l2, shrink = (rule.weight_decay, 1) if rule.coupled else (0, 1 - step.lr * rule.weight_decay)
+    step_size = step.lr / (1 - rule.beta1**step.count)
     moments = 1 - rule.beta1, rule.beta2, 1 - rule.beta2
-    return [
-        sign,
-        *moments,
-        correction,
-        rule.eps,
-        shrink,
-        step.lr / (1 - rule.beta1**step.count),
-        l2,
-    ]
+    return [sign, *moments, correction, rule.eps, shrink, step_size, l2]
 
 
 class Settings(NamedTuple):

@@ -9,7 +9,6 @@ from torch import Tensor
 from funcshard.ops import foreach
 from funcshard.ops.arguments import AdamW, Chunk, Segments
 from funcshard.ops.backend import chunk_size, uses_triton
-from funcshard.optim.ema import ema_update
 from funcshard.runtime.capturing import kernel
 
 
@@ -63,4 +62,4 @@ def _step(weights: Tensor, adamw: AdamW, chunk: Chunk) -> None:
     )
     decays = settings.decays(scalars.applied) if adamw.averages else ()
     for average, decay in zip(adamw.averages, decays, strict=True):
-        average[chunk.state] = ema_update(average[chunk.state], weights, decay)
+        average[chunk.state].lerp_(weights, 1 - decay)

@@ -115,7 +115,7 @@ class _AnyValue(TorchFunctionMode):
 
 
 class ClassRule:
-    """The update of the leaves that share a group, and whatever else the class tells them apart by.
+    """The update of the leaves that have the same group, attributes and overrides.
 
     Args:
         group: Returns the group as it is now.

@@ -16,7 +16,7 @@ from funcshard.runtime.randomness import seeded
 _HALF = 128  # Whole SIMD vectors, since the elements after the last one may round differently.
 _COUNTS = 1, 2, 1000  # The last is past most warm-ups.
 _ORDER = [bool(number.bit_count() % 2) for number in range(32)]
-"""Which of two trials to repeat. It has no period that a rule's own counter could fall in with."""
+"""Which of two trials to repeat. It is aperiodic, so a rule that counts calls cannot match it."""
 
 
 class _Outcome(NamedTuple):

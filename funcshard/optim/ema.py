@@ -9,9 +9,11 @@ import numpy as np
 import optree
 from torch import Tensor
 
-from funcshard.optim.schedules import Schedule, value_at
+from funcshard.optim.schedules import Range, Schedule, value_at
 
 T = TypeVar("T")
+
+_DECAYS = Range(0, 1, "a number, between 0 and 1")
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def checked_averages(ema: object) -> Averages | None:
 
 
 def decay_at(decay: float | Schedule, updates: int) -> float:
-    return value_at("EMA decay", decay, updates, most=1)
+    return value_at("EMA decay", decay, updates, _DECAYS)
 
 
 def ema_update(average: T, params: T, decay: float | Tensor) -> T:

@@ -12,34 +12,35 @@ import torch
 from torch import Tensor
 
 from funcshard.optim.rule import FusedAdamW, LeafState, Rule, Step, annotated
-from funcshard.optim.schedules import Schedule
+from funcshard.optim.schedules import NOT_NEGATIVE, Range, Schedule, value_at
 from funcshard.runtime.messages import check_choice, check_count
 
 Number = float | Schedule
 
 _COEFFICIENTS = tuple(f"ns_coefficients[{place}]" for place in range(3))
+_BETAS = "betas", Range(0, math.nextafter(1, 0), "two numbers, at least 0 and below 1")
+_FINITE = Range(-math.inf, math.inf, "a finite number")
+_CHECKS = {"beta1": _BETAS, "beta2": _BETAS} | {name: (name, _FINITE) for name in _COEFFICIENTS}
+"""The option that an error names, and its range, where that is not simply 0 or more."""
 
 
 class _Numbers:
     """A rule's numbers by name. Each is checked now if it is fixed, or else at every step."""
 
     def __init__(self, **numbers: Number) -> None:
-        self.schedules: dict[str, Schedule] = {
-            name: partial(_scheduled, name, number)
-            for name, number in numbers.items()
-            if callable(number)
-        }
-        self.fixed = {
-            name: math.nan if callable(number) else _checked(name, number)
-            for name, number in numbers.items()
-        }
+        self.fixed = dict.fromkeys(numbers, math.nan)
+        self.schedules: dict[str, Schedule] = {}
+        for name, number in numbers.items():
+            option, allowed = _CHECKS.get(name, (name, NOT_NEGATIVE))
+            if callable(number):
+                self.schedules[name] = partial(value_at, option, number, allowed=allowed)
+            else:
+                self.fixed[name] = value_at(option, number, 0, allowed)
 
     def at(self, step: Step) -> list[Any]:
-        """A rule that wraps this one passes on a `step` without them."""
-        values = self.fixed | dict(step._numbers)
-        for name, schedule in self.schedules.items():
-            if name not in step._numbers:
-                values[name] = schedule(step.updates)
+        """`step` has the schedules' values, unless a user's rule wraps this one."""
+        missing = {n: f(step.updates) for n, f in self.schedules.items() if n not in step._numbers}
+        values = {**self.fixed, **step._numbers, **missing}
         return [values[name] for name in self.fixed]
 
     def of(self, rule: Rule, *options: float) -> Rule:
@@ -211,23 +212,8 @@ def _is_sequence(value: object, length: int) -> bool:
     return isinstance(value, Sized) and len(value) == length
 
 
-def _scheduled(name: str, schedule: Schedule, updates: int) -> float:
-    return _checked(name, schedule(updates), f" (its schedule's value after {updates} updates)")
-
-
-def _checked(name: str, value: Any, source: str = "") -> float:
-    least, below, wanted = 0.0, math.inf, "a number, finite and not negative"
-    if name.startswith("beta"):
-        name, below, wanted = "betas", 1, "two numbers, at least 0 and below 1"
-    elif name in _COEFFICIENTS:
-        least, wanted = -math.inf, "a finite number"
-    if not hasattr(value, "__float__") or not (least <= value < below and math.isfinite(value)):
-        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}{source}.")
-    return float(value)
-
-
 def _never_zero(momentum: Schedule, updates: int) -> float:
-    """torch leaves out the dampening when a buffer starts, and only a leaf's count shows that."""
+    """torch skips dampening at the first momentum above 0, which the rule takes to be step 1."""
     if (value := momentum(updates)) == 0:
         raise ValueError("With dampening, a momentum that changes must stay above 0.")
     return value

@@ -2,20 +2,34 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from funcshard.runtime.messages import check_count
 
 Schedule = Callable[[int], float]
 
 
-def value_at(option: str, setting: float | Schedule, updates: int, most: float = math.inf) -> float:
-    """Evaluate a number or schedule, and check that it lies between 0 and `most`."""
+class Range(NamedTuple):
+    """The finite values that a setting may take, and how an error describes them."""
+
+    least: float
+    most: float
+    text: str
+
+
+NOT_NEGATIVE = Range(0, math.inf, "a number, finite and not negative")
+
+
+def value_at(
+    option: str, setting: float | Schedule, updates: int, allowed: Range = NOT_NEGATIVE
+) -> float:
+    """Evaluate a number or schedule, and check its value."""
     value = setting(updates) if callable(setting) else setting
-    if not hasattr(value, "__float__") or not (0 <= value <= most and math.isfinite(value)):
-        bounds = "finite and not negative" if most == math.inf else f"between 0 and {most}"
+    number = float(value) if hasattr(value, "__float__") else math.nan
+    if not (allowed.least <= number <= allowed.most and math.isfinite(number)):
         source = f" (its schedule's value after {updates} updates)" if callable(setting) else ""
-        raise ValueError(f"{option} must be a number, {bounds}, not {value!r:.60}{source}.")
-    return float(value)
+        raise ValueError(f"{option} must be {allowed.text}, not {value!r:.60}{source}.")
+    return number
 
 
 def linear(start: float, steps: int, *, end: float = 0.0) -> Schedule:

@@ -51,11 +51,12 @@ class TorchOptimizer:
         parts = [part for index in range(len(self.groups)) for part in self._parts(index)]
         self.partition = Partition(tuple((partial(_is_in, names), rule) for names, rule in parts))
         self._fixed = self._fixed_now()
-        self._still = [self._is_still(group) for group in self.groups]
+        of_sgd = enumerate(self.groups) if kind is torch.optim.SGD else ()
+        self._without_momentum = [index for index, group in of_sgd if not group["momentum"]]
 
     @property
     def groups(self) -> list[Group]:
-        """Not to be kept, since `load_state_dict` replaces them."""
+        """Read these anew each time, since `load_state_dict` replaces them."""
         return self.optimizer.param_groups
 
     def _parts(self, index: int) -> Iterable[tuple[set[str], Rule]]:
@@ -70,7 +71,7 @@ class TorchOptimizer:
         return alike.values()
 
     def _marks(self, index: int, place: int, param: Tensor) -> tuple[dict, dict]:
-        """What else the class may tell a parameter by: its attributes, and its overrides."""
+        """A parameter's attributes and bitsandbytes overrides, on which its update may depend."""
         if type(self.optimizer).__module__.startswith("torch.optim.") or self.is_prodigy:
             return {}, {}
         attributes = {k: v for k, v in vars(param).items() if isinstance(v, int | float | str)}
@@ -111,7 +112,7 @@ class TorchOptimizer:
         return {"step": 0 if self.is_prodigy else torch.zeros((), device="cpu"), **state}
 
     def strides(self) -> dict[str, dict[str, int]]:
-        """For each leaf, the state that the class keeps flat, and for every how many elements."""
+        """Prodigy keeps `s` and `p0` flat, for every `slice_p`-th element of a leaf."""
         pairs = zip(self.params, self.groups, strict=True) if self.is_prodigy else ()
         return {n: {"s": g["slice_p"], "p0": g["slice_p"]} for names, g in pairs for n in names}
 
@@ -126,10 +127,10 @@ class TorchOptimizer:
             raise refusal(optimizer, "its step needs a closure")
         params = {id(p) for group in self.groups for p in group["params"]}
         for name, value in vars(optimizer).items():
+            if name in ("param_groups", "state"):
+                continue
             inside: Any = [value, list(value) if isinstance(value, dict | set) else []]
-            held: list[Any] = (
-                optree.tree_leaves(inside) if name not in ("param_groups", "state") else []
-            )
+            held: list[Any] = optree.tree_leaves(inside)
             if any(isinstance(each, torch.optim.Optimizer) for each in held):
                 raise refusal(optimizer, "it wraps another optimizer, which fs.init may take")
             if any((each if type(each) is int else id(each)) in params for each in held):
@@ -142,15 +143,12 @@ class TorchOptimizer:
 
     def _check_no_hooks(self) -> None:
         """Private: the dicts of step hooks, and the mark on a scheduler's wrapper of `step`."""
-        optimizer, own = self.optimizer, vars(self.optimizer)
+        own = vars(self.optimizer)
         replaced = "step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")
-        if (
-            replaced
-            or own.get("_optimizer_step_pre_hooks")
-            or own.get("_optimizer_step_post_hooks")
-        ):
+        hooks = own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks")
+        if replaced or hooks:
             raise ValueError(
-                f"This {type(optimizer).__name__} has step hooks or a replaced `step`, which "
+                f"This {type(self.optimizer).__name__} has step hooks or a replaced `step`, which "
                 "funcshard would not run. Remove them, and call that code around the step."
             )
 
@@ -159,9 +157,6 @@ class TorchOptimizer:
         # Private: a scheduler warns unless the optimizer's own `step` has set this.
         vars(self.optimizer)["_opt_called"] = True
         self.optimizer.state = state
-
-    def _is_still(self, group: Group) -> bool:
-        return type(self.optimizer) is torch.optim.SGD and not group["momentum"]
 
     def _fixed_now(self) -> list[list[Any]]:
         keys = self.fixed_options()
@@ -177,7 +172,7 @@ class TorchOptimizer:
                 f"The optimizer's groups, or one of {listing(_FIXED)}, changed after fs.init. Give "
                 "it all parameters at the start, and unfreeze them with fs.set_trainable."
             )
-        if any(s and group["momentum"] for s, group in zip(self._still, self.groups, strict=True)):
+        if any(self.groups[index]["momentum"] for index in self._without_momentum):
             raise ValueError(
                 "This SGD had no momentum at fs.init, so the state has no buffer for it. Give it "
                 "one, or make the scheduler, before fs.init."

@@ -17,9 +17,9 @@ from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.randomness import seeded
 
 _SCALES = [(1.0, 1.0), (1e3, 1.0), (1e-3, 1.0), (1.0, 1e3)]
-"""Of the two gradients at each step. Large ones set off any clipping."""
+"""The scales of the two gradients at each step. Large ones trigger any clipping."""
 _MOST = 64
-"""Elements along a dimension. A matrix of that size gets 8-bit state."""
+"""The largest dimension that is tried. 8-bit optimizers quantise a matrix of this size."""
 
 
 def check_class(source: TorchOptimizer, trainable: Collection[str], device: torch.device) -> None:
@@ -30,7 +30,8 @@ def check_class(source: TorchOptimizer, trainable: Collection[str], device: torc
     for index, [param] in [pair for pair in enumerate(firsts) if pair[1]][:4]:
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                usual, sharded = (_run(way, source, index, param, device) for way in _WAYS)
+                usual = _run(lambda optimizer, _: optimizer.step, source, index, param, device)
+                sharded = _run(_as_sharded, source, index, param, device)
         except Exception as error:
             if str(error).startswith(type(source.optimizer).__name__ + " cannot"):
                 raise
@@ -68,10 +69,6 @@ def _run(
         return torch.stack([*params]) - start
 
 
-def _as_usual(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
-    return optimizer.step
-
-
 def _as_sharded(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None]:
     leaves = {str(place): param for place, param in enumerate(params)}
     source = TorchOptimizer(optimizer, leaves)
@@ -100,6 +97,3 @@ def _as_sharded(optimizer: Any, params: list[nn.Parameter]) -> Callable[[], None
             state.update({key: after[key].to(old) for key, old in state.items()})
 
     return step
-
-
-_WAYS = _as_usual, _as_sharded
