@@ -34,10 +34,10 @@ def spread_over_ranks(
     for shares in _rounds(leaves, layout.ranks):
         assignment = _Assignment(shard_group, layout, shares)
         full = [assignment.gather(buffer) for buffer in (read, *written)]
-        for leaf, *tensors in zip(shares[layout.index], *full, strict=True):
+        for leaf, *tensors in zip(shares[layout.index], *map(assignment.split, full), strict=True):
             function(leaf.name, *tensors)
-        for tensors, buffer in zip(full[1:], written, strict=True):
-            assignment.scatter(tensors, buffer)
+        for flat, buffer in zip(full[1:], written, strict=True):
+            assignment.scatter(flat, buffer)
         assignment.share(replicated)
 
 
@@ -70,19 +70,19 @@ class _Assignment:
     def _shards(self, buffer: Tensor) -> list[Tensor]:
         return [self._layout.shard(leaf, buffer).view(-1) for s in self._shares for leaf in s]
 
-    def gather(self, buffer: Tensor) -> list[Tensor]:
+    def gather(self, buffer: Tensor) -> Tensor:
+        """This rank's leaves in full, end to end."""
         flat = torch.cat(self._shards(buffer))
         flat = self._shard_group.all_to_all(flat, self._sent, self._received)
-        if len(self._mine) > 1:
-            flat = _transposed(flat, self._pieces)
+        return _transposed(flat, self._pieces)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split([leaf.shape.numel() for leaf in self._mine])
         return [part.view(leaf.shape) for part, leaf in zip(parts, self._mine, strict=False)]
 
-    def scatter(self, full: Sequence[Tensor], buffer: Tensor) -> None:
-        sizes = zip(full, zip(*self._pieces, strict=True), strict=True)
-        by_leaf = [tensor.view(-1).split(pieces) for tensor, pieces in sizes]
-        by_rank = [piece for pieces in zip(*by_leaf, strict=True) for piece in pieces]
-        flat = full[0].view(-1) if len(full) == 1 else torch.cat([buffer[:0], *by_rank])
+    def scatter(self, flat: Tensor, buffer: Tensor) -> None:
+        """The reverse of `gather`."""
+        flat = _transposed(flat, [*zip(*self._pieces, strict=True)])
         flat = self._shard_group.all_to_all(flat, self._received, self._sent)
         foreach.split_columns(flat, self._shards(buffer))
 
@@ -100,7 +100,9 @@ class _Assignment:
             foreach.split_columns(flat, everything)
 
 
-def _transposed(flat: Tensor, sizes: list[list[int]]) -> Tensor:
+def _transposed(flat: Tensor, sizes: Sequence[Sequence[int]]) -> Tensor:
     """`flat` holds pieces of these `sizes` row by row. The result has them column by column."""
+    if len(sizes) < 2 or len(sizes[0]) < 2:
+        return flat
     pieces, width = flat.split([size for row in sizes for size in row]), len(sizes[0])
     return torch.cat([piece for column in range(width) for piece in pieces[column::width]])
