@@ -52,7 +52,7 @@ class Edits:
         self._listeners: weakref.WeakSet[Leaves] = weakref.WeakSet()
 
     def listen(self, leaves: Leaves) -> None:
-        """A write to a leaf outdates what `leaves` hold of it."""
+        """Have a write to a sharded leaf drop the older copy of it in `leaves.edits`."""
         self._listeners.add(leaves)
 
     def any(self) -> bool:

@@ -126,13 +126,6 @@ class Plan(Displayed):
         return Report("Plan", facts, [memory_table("shard", self.levels, traffic=True)], notes)
 
 
-class _Default(int):
-    """A number that the caller has not given."""
-
-
-_AS_ON_A_GPU = _Default(gpu_bucket_size(0))
-
-
 def plan(
     model: nn.Module,
     optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
@@ -145,7 +138,7 @@ def plan(
     replicas: int = 1,
     microbatches: int = 1,
     keep_gathered: bool = False,
-    bucket_size: int = _AS_ON_A_GPU,
+    bucket_size: int | None = None,
 ) -> Plan:
     """Predict a rank's memory and traffic at each shard level, without allocating either.
 
@@ -169,6 +162,9 @@ def plan(
         raise ValueError(f"replicas={replicas} must divide world_size={world_size}.")
     slots = Slots(model)
     rules, source = as_rules(optimizer, slots)
+    leaves = slots.leaves()
+    names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
+    trained = sum(leaves[name].numel() for name in names)
     config = Config(
         optimizer=rules,
         torch_optimizer=source,
@@ -176,17 +172,11 @@ def plan(
         shard="grads",
         precision=as_precision(precision),
         transport="collective",
-        bucket_size=bucket_size,
+        bucket_size=gpu_bucket_size(trained) if bucket_size is None else bucket_size,
         offload=offload,
         keep_gathered=keep_gathered,
     )
     spec = ModelSpec(slots, config)
-    leaves = slots.leaves()
-    names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
-
-    trained = sum(leaves[name].numel() for name in names)
-    if isinstance(bucket_size, _Default):
-        config = replace(config, bucket_size=gpu_bucket_size(trained))
 
     def cost(shard: str) -> Cost:
         shard_group = _PlannedGroup(world_size // replicas)

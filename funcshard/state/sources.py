@@ -72,7 +72,7 @@ def fill(storage: Storage, weights: Weights | None, grow: Selector | None) -> No
 
 
 def _may_borrow(own: Tensor) -> bool:
-    """Not the memory of a weight that another state trains, or that is sharded."""
+    """A frozen leaf may share a weight's memory, unless that is sharded or a state trains it."""
     link = link_of(own)
     return is_plain(type(own)) and not (link and link.name in link.leaves.trainable)  # type: ignore[attr-defined]
 
@@ -103,7 +103,7 @@ def _values(storage: Storage, own: Tree, weights: Match | None) -> Iterator[tupl
 
 
 def _take_unpacked_dtypes(storage: Storage) -> None:
-    """Rank 0's, since a layer on the meta device cannot know what its weight was quantised from."""
+    """Use rank 0's dtypes, since a layer on `meta` does not know what it was quantised from."""
     if weights := [w for w in storage.model.slots.quantised.values() if isinstance(w, FourBit)]:
         names = [str(weight.settings.dtype).removeprefix("torch.") for weight in weights]
         for weight, name in zip(weights, storage.coordinator.exchange(names)[0], strict=True):

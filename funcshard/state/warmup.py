@@ -44,8 +44,8 @@ def compile_kernels(storage: Storage) -> None:
 
 
 def _launch(group: ParamGroup, alone: bool) -> None:
-    """Triton compiles for the arguments' dtypes and number, so these are the group's own."""
-    group.write_weights()  # Zeros over zeros.
+    """Triton specialises on the arguments' dtypes and number, so use the group's own buffers."""
+    group.write_weights()  # Harmless, since the state is not filled yet.
     # On one process, a step with one microbatch keeps its gradient in the compute dtype.
     for dtype in {group.key.master, group.key.compute} if alone else {group.key.master}:
         ops.reduce(torch.zeros(ops.ALIGN, dtype=dtype, device=group.device))
@@ -54,7 +54,7 @@ def _launch(group: ParamGroup, alone: bool) -> None:
 
 
 def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
-    """The kernel reads the flag and returns, so a moment can stand in for the gradient."""
+    """A skipped update reads no gradient, so a moment can stand in for it."""
     exp_avg, exp_avg_sq = group.moments["exp_avg"], group.moments["exp_avg_sq"]
     updated = exp_avg.new_zeros(len(group.rules), dtype=torch.bool)
     factor = exp_avg.new_ones((), dtype=torch.float64)
@@ -68,7 +68,7 @@ def _skipped_step(group: ParamGroup, dtype: torch.dtype) -> ops.AdamW:
 
 
 def warm_collectives(storage: Storage) -> None:
-    """Call each on values that are thrown away. This also compiles the reduction."""
+    """Run each collective once on scratch values. This also compiles the reduction kernel."""
     shard_group = storage.shard_group
     if shard_group.world.size == 1 or not storage.buckets:
         return
