@@ -44,6 +44,8 @@ def run(op: Any, args: tuple, kwargs: dict) -> Any:
 
 
 class _Call:
+    """One call of an operator that is neither a view nor a reduction to one number."""
+
     def __init__(self, op: Any, args: tuple, kwargs: dict) -> None:
         self._op, self._name, self._arguments = op, op.overloadpacket.__name__, (args, kwargs)
         self._operands = _tensors(self._arguments)
@@ -88,6 +90,7 @@ class _Call:
         return self._finish(*self._apply(rows), lambda local: base.derive(local, shape))
 
     def _in_full(self) -> Any:
+        """Gather the operands, and run the operator on every rank."""
         first, is_random = self._views[0], torch.Tag.nondeterministic_seeded in self._op.tags
         base, group, is_new = first.base, first.base.group, self._name.startswith("new_")
         fills = len(self._operands) == 1 and (self._written or self._name.endswith("_like"))
@@ -106,20 +109,16 @@ class _Call:
             return operand.chain.replay(fulls[operand.base])
 
         result, inner = self._apply(full)
-        targets = _views(self._written)
-        if resized := [view for view in targets if inner[id(view)].shape != _shape(view)]:
+        written = {view: inner[id(view)] for view in _views(self._written)}
+        if resized := [view for view, values in written.items() if values.shape != _shape(view)]:
             raise ValueError(f"{self._name} cannot resize the sharded {resized[0].base.name}.")
         plain = self._gives_plain
-        if is_random and not draws_alone and (targets or not plain):
+        if is_random and not draws_alone and (written or not plain):
             with base.together(self._name):  # The ranks' seeds may differ.
-                for tensor in [inner[id(view)] for view in targets] or _tensors(result):
+                for tensor in written.values() or _tensors(result):
                     tensor.copy_(group.broadcast([tensor], 0).view(tensor.shape))
-        for view in targets:
-            target, rows = view.base, view.base.group.rows
-            if view.is_split:
-                view.local().copy_(inner[id(view)][rows(len(view.like))])
-            elif target.is_split:
-                target.local.copy_(fulls[target][rows(target.shape[0])])
+        for view, values in written.items():
+            _keep_own_rows(view, values, fulls[view.base])
 
         def wrap(tensor: Tensor) -> View | Tensor:
             if plain or tensor.layout != torch.strided:
@@ -148,6 +147,15 @@ class _Call:
             return wrap(value) if isinstance(value, Tensor) else value
 
         return optree.tree_map(restore, result)
+
+
+def _keep_own_rows(view: View, values: Tensor, full_base: Tensor) -> None:
+    """`values` is `view` of `full_base`, after an operator has written to it."""
+    base = view.base
+    if view.is_split:
+        view.local().copy_(values[base.group.rows(len(values))])
+    elif base.is_split:
+        base.local.copy_(full_base[base.group.rows(len(full_base))])
 
 
 def _one_by_one(op: Any, args: tuple, kwargs: dict) -> list[Any] | None:

@@ -60,7 +60,7 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
 
 
 def _count(name: str, state: LeafState) -> int:
-    """torch's optimizers keep theirs as a float."""
+    """A leaf's number of updates, which torch's optimizers keep as a float."""
     count = float(state.get("step", 0))
     if count < 0 or not count.is_integer():
         raise ValueError(f"opt_state[{name!r}]['step'] must be a count of updates, not {count}.")
@@ -93,7 +93,7 @@ def _check_leaves(model: ModelSpec, trees: Trees, averages: dict[str, Tree]) -> 
     late = [name for name in trees.buffers if model.slots.may_be_late(name)]
     check_names("The `buffers`", trees.buffers, [*model.slots.buffer_names, *late])
     emas = [("ema", tree) for tree in averages.values()]
-    keyed: list[tuple[str, Iterable[str]]] = [("opt_state", trees.opt_state or ()), *emas]
+    keyed: list[tuple[str, Iterable[str]]] = [("opt_state", trees.opt_state), *emas]
     for field, keys in keyed:
         if odd := set(keys) - trees.trainable.keys():
             raise ValueError(
