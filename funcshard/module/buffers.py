@@ -5,14 +5,14 @@ Each stays the object that it was, so a list that holds it keeps up with forward
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
 
 from funcshard.module.live import views_of
-from funcshard.module.slots import Slots, Tree
+from funcshard.module.slots import Slots, Tree, writes_to_each
 from funcshard.module.tracked import DATA, into_transform, is_same_view
 
 _SHAPE = attrgetter("shape")
@@ -24,6 +24,7 @@ class LiveBuffers:
         self._views = views_of(slots, self._own)
         self._last: tuple[list[Tensor], list] = [], []
         """What was `put` last, and the `_facts` after that."""
+        self._writes = self._count_writes()
         self._homes = {name: (buffer.device, buffer.dtype) for name, buffer in self._own.items()}
 
     def home(self, name: str) -> tuple[torch.device, torch.dtype] | None:
@@ -49,7 +50,15 @@ class LiveBuffers:
             for view in views if buffers[name].is_contiguous() else ():
                 view.follow(self._own[name])
         self._slots.put_buffers(tensors)
-        self._last = list(buffers.values()), self._facts()
+        self._last, self._writes = (list(buffers.values()), self._facts()), self._count_writes()
+
+    def _count_writes(self) -> list[int]:
+        return list(writes_to_each(filterfalse(Tensor.is_inference, self._own.values())))
+
+    def note_writes(self) -> bool:
+        """Whether any has been written to in place since the last call."""
+        before, self._writes = self._writes, self._count_writes()
+        return before != self._writes
 
     def _facts(self) -> list:
         """They change when a buffer of the module is replaced, added or moved."""
@@ -78,7 +87,7 @@ class LiveBuffers:
         try:
             yield
         finally:
-            self._last = last
+            self._last, self._writes = last, self._count_writes()
             for name, own, memory in before:
                 if not (own.is_meta or own.is_inference()):
                     DATA.__set__(own, memory)

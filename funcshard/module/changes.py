@@ -1,11 +1,17 @@
 """Noticing that the user has added, removed or replaced a module's members after `fs.init`."""
 
 import sys
+from collections.abc import Iterable
 from functools import reduce
-from itertools import chain
-from operator import methodcaller
+from itertools import chain, compress
+from operator import methodcaller, ne
+from typing import NoReturn
+
+import torch
+from torch import Tensor
 
 from funcshard.module.slots import Slots, children_of, member_dicts
+from funcshard.module.tracked import unwatched
 from funcshard.runtime.messages import listing
 
 ADVICE = "A state keeps the layers that fs.init was given. Call fs.init again after such a change."
@@ -16,6 +22,8 @@ class Changes:
 
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
+        self._plain = [name for name in slots.own if name not in slots.quantised]
+        self._shapes = self._read_shapes()
         self._remember()
 
     def _remember(self) -> None:
@@ -27,12 +35,18 @@ class Changes:
         self._parameters = {name for name, _ in self._slots.model.named_parameters()}
         self._definitions = {cls: _definition(cls) for cls in set(map(type, modules))}
 
+    def _read_shapes(self) -> list[torch.Size]:
+        with unwatched():
+            return list(map(Tensor.size, map(self._slots.own.__getitem__, self._plain)))
+
     def _read_members(self) -> list[int]:
         members = chain.from_iterable(map(methodcaller("values"), self._filled))
         return [sum(map(len, self._dicts)), *map(id, members)]
 
     def check(self) -> list[str]:
         """What has changed since the last call. Raises if the state no longer fits the module."""
+        if (shapes := self._read_shapes()) != self._shapes:
+            _refuse(compress(self._plain, map(ne, shapes, self._shapes)))
         if not self._slots.has_its_buffers():
             self._check_places(self._slots.buffer_names)
         found = [
@@ -65,7 +79,7 @@ class Changes:
                 f"new ones would not train. {ADVICE}"
             )
         if odd := [name for name in slots.parameter_names if not self._still_fits(name)]:
-            raise ValueError(f"{listing(odd, 3)} were resized or untied after fs.init. {ADVICE}")
+            _refuse(odd)
         slots.take_over_hooks()
         own = set(slots.identities())
         added = [n for n, p in now.items() if id(p) not in own and n not in self._parameters]
@@ -84,6 +98,10 @@ class Changes:
         gone = [n for n in names if any(k not in h or h[k] is None for h, k in places[n])]
         if gone:
             raise ValueError(f"The model has lost {listing(gone, 3)} since fs.init. {ADVICE}")
+
+
+def _refuse(names: Iterable[str]) -> NoReturn:
+    raise ValueError(f"{listing(names, 3)} were resized, tied or untied after fs.init. {ADVICE}")
 
 
 def _definition(cls: type) -> object:

@@ -43,6 +43,11 @@ class LazyWeight(InModule, Lazy):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return outside_the_graph(_call_as_lazy, func, args, kwargs or {})
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "torch.jit cannot trace a sharded weight. Trace the module that "
+                "fs.to_module(state) returns."
+            )
         # Functions that are written in Python also list the class of plain tensors.
         if not all(each is Tensor or issubclass(each, LazyWeight) for each in classes):
             return _call_as_lazy(func, args, kwargs or {})

@@ -188,7 +188,9 @@ class Lazy(Wrapper):
         return self.fetch().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        """Prints no values, so that looking at a weight never communicates."""
+        """In a step it prints no values, so that a debugger never communicates."""
+        if not self._source.casts_later:
+            return repr(self.fetch())
         return f"Lazy({self._source.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

@@ -8,6 +8,7 @@ No parameter refers to a state or to its module. So a state that is dropped free
 weights, with no wait for the garbage collector.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from funcshard.module.aliases import move_off, on_own_storage
 from funcshard.module.gathered import LazyWeight
 from funcshard.module.lazy import Lazy, Source
 from funcshard.module.overlaps import views_in_attributes
@@ -71,7 +73,7 @@ class Window(Source):
     def tensor(self) -> Tensor:
         """A new tensor that shows the leaf."""
         if (memory := self.leaves.memory(self.name)) is not None:
-            return memory.data
+            return on_own_storage(memory) if type(memory) is Tensor else memory.data
         return Lazy.of(self, self.leaves.template(self.name), self.leaves.device)
 
 
@@ -85,8 +87,24 @@ class Link(Window):
         self.marks: tuple[int, int, int] | None = None
         """Those of the parameter when its writes were last noted."""
         self.views: list[View] = []
-        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        """What `.data` has returned."""
+        self.storage_in_use: Callable[[], torch.UntypedStorage | None] = lambda: None
+        """That of a plain parameter as it was shown, for as long as any tensor is on it."""
+
+    def freeze(self) -> None:
+        """The lazy tensors that still have this source keep the values that they have now."""
+        values = self.fetch().clone()
+        self.__class__ = _Frozen  # type: ignore[assignment]
+        vars(self).clear()
+        Source.__init__(self, "an alias", lambda: values)
+
+
+class _Frozen(Source):
+    casts_later, writes = False, 1
+
+    def pin(self, holder: Tensor) -> Tensor:
+        return self.fetch()
+
+    storage = pin
 
 
 class View:
@@ -141,10 +159,7 @@ class _Shown(Tensor):
 
     @property
     def data(self) -> Tensor:
-        alias = super().data
-        if link := link_of(self):
-            link.aliases[id(alias)] = alias
-        return alias
+        return super().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -152,12 +167,13 @@ class _Shown(Tensor):
         if self.is_set_to(value) if isinstance(self, Lazy) else is_same_view(self, value):
             return
         value = value.detach().clone() if isinstance(value, Lazy) else value.detach()
-        # As in torch, a `.data` that was taken before keeps the old values, to be assigned back.
-        aliases = link.aliases if (link := link_of(self)) else {}
-        while aliases:
-            become(alias := aliases.popitem()[1], alias.clone(), Tensor)
+        old = weakref.ref(self._source) if isinstance(self, Lazy) else lambda: None
+        if old() is not None:
+            vars(self)["_link"] = copy.copy(link_of(self))
         become(self, value, class_for(_ShownPlain, type(self)))
         self._moves += 1
+        if isinstance(source := old(), Link):  # As in torch, its aliases keep the old values.
+            source.freeze()
 
 
 class _ShownPlain(_Shown, Tracked):
@@ -194,7 +210,10 @@ class LiveParameters:
         own = self._plain().values()
         try:
             links = [vars(each)["_link"] for each in own]
-            return [self._slots.identities(), marks_of(own), [link.leaves for link in links]]
+            with unwatched():
+                addresses = list(map(Tensor.data_ptr, own))  # `share_memory` changes only those.
+            leaves = [link.leaves for link in links]
+            return [self._slots.identities(), marks_of(own), addresses, leaves]
         except KeyError:  # Some are plain parameters again, or are gone.
             return []
 
@@ -204,11 +223,15 @@ class LiveParameters:
         if last() is leaves and facts and self._facts() == facts:
             return
         self._shown = last, []
+        left = []
         for name, own in self._plain().items():
             if (link := link_of(own)) is not None and link.leaves is leaves:
                 _note_write(own, link)
                 if (new := self._slots.replacement(name)) is not None:
                     leaves.edits[link.name] = new.detach()
+                if not _is_on(own, link):
+                    left.append(link.storage_in_use())
+        move_off(left)
 
     def show(self, leaves: Leaves) -> None:
         """Every call that gets here has begun with `note_writes`."""
@@ -239,6 +262,8 @@ class LiveParameters:
         for view in link.views:
             view.follow(own)
         [link.marks] = marks_of([own])
+        if is_plain(type(own)):
+            link.storage_in_use = weakref.ref(own.untyped_storage())
 
     def _point_quantised(self, name: str, leaves: Leaves) -> None:
         weight, own = self._slots.quantised[name], self._slots.own[name]

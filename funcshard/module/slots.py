@@ -278,6 +278,8 @@ class Slots:
         new, own = now[0], self.own[name]
         if new is own or not isinstance(new, nn.Parameter) or new.is_meta or new.shape != own.shape:
             return None
+        if self.name_of(new) is not None:  # The user has tied the two.
+            return None
         return new if all(each is not None and each.is_set_to(new) for each in now[1:]) else None
 
     def put_own(self) -> None:

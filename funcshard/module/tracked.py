@@ -28,7 +28,7 @@ is_in_transform = torch._C._are_functorch_transforms_active
 unsafe_view = torch.ops.aten._unsafe_view.default
 """The same memory, in a tensor that autograd takes for a copy."""
 
-PRIVATE = frozenset({"_is_param", "_like", "_link", "_moves", "_shadow", "_source", "_views"})
+PRIVATE = frozenset({"_is_param", "_link", "_moves", "_shadow", "_source", "_views"})
 """The attributes that funcshard keeps on a weight. The others are the user's tags."""
 
 before_write: list[Callable[[Tensor], None]] = []
@@ -157,6 +157,11 @@ def is_plain(cls: Any) -> bool:
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """A sparse tensor has none, and neither has a wrapper of `torch.func`."""
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
 def is_same_view(first: Tensor, second: Tensor) -> bool:
     def place(tensor: Tensor) -> tuple:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -188,7 +193,7 @@ def become(tensor: Tensor, other: Tensor, cls: type) -> None:
         else:
             torch.clear_autocast_cache()  # Its weak references would forbid the swap.
             torch._C._swap_tensor_impl(tensor, other)
-            for key in ("_like", "_source", "_views", "_shadow"):
+            for key in ("_source", "_views", "_shadow"):
                 vars(tensor).pop(key, None)
             vars(tensor).update(vars(other))
             tensor.__class__, other.__class__ = cls, type(tensor)

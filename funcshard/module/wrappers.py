@@ -116,6 +116,8 @@ def written_arguments(op: Any, args: tuple, kwargs: dict) -> list[Any]:
 def _written_names(op: Any) -> list[str]:
     formals = [formal for formal in op._schema.arguments if "Tensor" in str(formal.type)]
     names = [f.name for f in formals if f.alias_info is not None and f.alias_info.is_write]
+    if op.namespace == "c10d" and op._schema.name.endswith("_"):  # Collectives are not annotated.
+        names.append(formals[0].name)
     # Batch norm's older operators update their statistics, though their schemas do not say so.
     is_norm = any(formal.name == "running_mean" for formal in formals)
     if is_norm and not any(w in op._schema.name for w in ("backward", "_no_", "functional")):

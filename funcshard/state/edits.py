@@ -14,9 +14,10 @@ from torch import Tensor
 
 from funcshard.distributed.shard_group import ShardGroup, is_distributed
 from funcshard.distributed.views import Base, View, base_of
+from funcshard.module.aliases import on_own_storage
 from funcshard.module.slots import Tree, alias, writes_to, writes_to_each
 from funcshard.ops import foreach
-from funcshard.state.leaves import Leaves, on_own_storage
+from funcshard.state.leaves import Leaves
 
 Key = tuple[str, ...]
 """The way from a `State` to a leaf, such as `("opt_state", "weight", "exp_avg")`."""

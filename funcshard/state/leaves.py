@@ -109,10 +109,3 @@ class Leaves:
                 break
             if (size := size + value.nbytes) > CACHE_BYTES and self.memory(name) is None:
                 self.edits[name] = value.cpu()
-
-
-def on_own_storage(view: Tensor) -> Tensor:
-    """The same memory. Libraries take views of one storage for tied, and torch saves all of it."""
-    start = view.storage_offset() * view.itemsize
-    storage = view.untyped_storage()[start : start + view.nbytes]
-    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())

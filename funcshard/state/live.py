@@ -13,7 +13,7 @@ from funcshard.module import bind
 from funcshard.module.live import link_of
 from funcshard.module.slots import Attributes, Slots, Tree
 from funcshard.module.tracked import is_same_view
-from funcshard.state.leaves import Leaves, Place, on_own_storage
+from funcshard.state.leaves import Leaves, Place
 from funcshard.state.storage import Storage
 from funcshard.state.torch_state import show_optimizer_state
 
@@ -114,6 +114,7 @@ def note_edits(storage: Storage) -> None:
         storage.set_buffers(storage.buffers, storage.attributes | merged)
         model.attributes.put(storage.attributes)
         storage.has_new_buffers = True
+    storage.has_new_buffers |= model.buffers.note_writes()
     if not model.buffers.are_on(storage.buffers):
         _note_buffers(storage)
 
@@ -157,9 +158,9 @@ def _leaves_of(storage: Storage) -> Leaves:
         for name in group.rules:
             has_master = group.key.master == dtypes[name] and not (group.is_split or group.offload)
             if group.is_full and group.key.compute == dtypes[name] and not has_master:
-                local: torch.Tensor | None = on_own_storage(group.full_weights[name])
+                local: torch.Tensor | None = group.full_weights[name]
             else:
-                local = None if group.is_split else on_own_storage(group.shard(name, group.master))
+                local = None if group.is_split else group.shard(name, group.master)
             places[name] = place(name, local, shards if group.is_split else None)
 
     flats = dict.fromkeys(storage.frozen.flat_shards.values())

@@ -22,7 +22,7 @@ from funcshard.module.select import Selector
 from funcshard.module.slots import Tree
 from funcshard.ops import foreach
 from funcshard.optim.rule import LeafState, all_rules
-from funcshard.runtime.interrupts import guarded, held
+from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
@@ -269,7 +269,9 @@ def storage_of(state: State) -> Storage:
 def _storage_of(state: State) -> Storage:
     _check_valid(state)
     if isinstance(state._content, _Loose):
-        with guarded():  # Or Ctrl-C could give it a storage on some ranks only.
+        origin = state._content.origin.storage
+        # The assignment is part of the call, or Ctrl-C could leave it out on some ranks.
+        with origin.shard_group.world.collective_call("copying a state", origin.config.timeout):
             state._content = state.clone()._content
     assert isinstance(state._content, Storage)
     return state._content

@@ -103,7 +103,7 @@ def _take_up_module(storage: Storage) -> None:
         storage.has_new_buffers = False
         return
     edits = dict(storage.leaves.edits) if storage.leaves else {}
-    # Writes to buffers are not tracked, so they travel with those to weights, as in a load.
+    # Version counters miss some writes to buffers, so those also travel with any to weights.
     has_buffers = storage.has_new_buffers or bool(edits)
     for name, value in from_lowest_rank(storage, edits):
         _write_weight(storage, name, value)
@@ -112,6 +112,7 @@ def _take_up_module(storage: Storage) -> None:
         is_source = source == storage.shard_group.world.rank
         new = dict(from_lowest_rank(storage, storage.buffers if is_source else {}))
         _set_buffers(storage, new, offers[source])
+        storage.model.buffers.note_writes()  # That copy is no edit of the user's.
     if storage.leaves:
         storage.leaves.edits.clear()
         storage.leaves.absorbed.clear()

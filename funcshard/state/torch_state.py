@@ -1,5 +1,6 @@
 """A torch optimizer's `state`: showing a storage's in it, and importing the user's changes."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.reads import Readable
+from funcshard.module.lazy import Lazy
 from funcshard.module.live import Window
 from funcshard.module.select import Selector
 from funcshard.module.slots import Slots, Tree
@@ -17,7 +19,7 @@ from funcshard.optim.classes import as_tensors, flatten, unflatten
 from funcshard.optim.rule import Optimizer
 from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.messages import listing
-from funcshard.state.leaves import Leaves, Place, on_own_storage
+from funcshard.state.leaves import Leaves, Place
 from funcshard.state.progress import Ledger
 from funcshard.state.storage import Storage
 
@@ -66,17 +68,25 @@ class ShownState(MutableMapping):
     def _facts(self) -> list:
         """The values themselves are kept, so that no other can take their ids."""
         return [
-            (id(param), key, float(value) if key == "step" else id(value), [_Kept(value)])
+            (id(param), key, float(value) if key == "step" else _place_of(value), [_Kept(value)])
             for param, entry in self.entries.items()
             for key, value in entry.items()
         ]
 
     def is_changed(self) -> bool:
         """Apart from writes to its tensors, which reach the moments by themselves."""
-        return self._entries is not None and self._facts() != self._as_filled
+        return self._entries is not None and self._facts() != (self._as_filled or [])
 
     def reset(self) -> None:
-        self._entries = None
+        """After a step. An entry that the user holds, as in a `state_dict`, is filled at once."""
+        entries, self._entries = self._entries or {}, None
+        [unheld] = map(sys.getrefcount, {None: dict[str, Any]()}.values())
+        counts = list(map(sys.getrefcount, entries.values()))
+        for (param, held), count in zip(entries.items(), counts, strict=True):
+            if count > unheld:
+                held.update(self.entries.get(param, {}))
+                self.entries[param] = held
+        self._as_filled = self._entries and self._facts()
 
     def __getitem__(self, param: Tensor) -> dict[str, Any]:
         return self.entries[param]
@@ -104,6 +114,13 @@ class ShownState(MutableMapping):
 
     def __reduce__(self) -> tuple:
         return defaultdict, (dict,), None, None, iter(self.entries.items())
+
+
+def _place_of(value: object) -> tuple:
+    """It changes when `value` is replaced, or its `.data` is assigned."""
+    if isinstance(value, Lazy):
+        return id(value), value._source
+    return id(value), isinstance(value, Tensor) and value.data_ptr()
 
 
 class _Kept:
@@ -158,7 +175,7 @@ def _moments_of(storage: Storage, source: TorchOptimizer) -> Leaves:
                 # Schedule-free's `eval` mixes the weights with a moment of the same dtype.
                 dtype = storage.model.parameters.dtypes[name] if source.has_modes else flat.dtype
                 template = torch.empty(leaf.shape, dtype=dtype, device="meta")
-                local = None if group.is_split else on_own_storage(group.shard(name, flat))
+                local = None if group.is_split else group.shard(name, flat)
                 places[f"{name}/{entry}"] = Place(
                     name, template, local, shards if group.is_split else None
                 )

@@ -371,3 +371,90 @@ def test_a_load_that_assigns_new_parameters_reaches_the_state(shard):
     state, _ = step(state, regression())
     step(fs.init(expected := mlp(1), shard=shard), regression())
     assert_identical(dict(model.state_dict()), dict(expected.state_dict()))
+
+
+BACKUPS = {
+    "state_dict": lambda model: list(model.state_dict().values()),
+    "data": lambda model: [p.data for p in model.parameters()],
+    "views of aliases": lambda model: [p.detach().view(p.shape)[:] for p in model.parameters()],
+}
+
+
+@pytest.mark.ranks(1, 2)
+@every_level
+@pytest.mark.parametrize("alias", BACKUPS)
+def test_aliases_keep_the_old_values_when_other_weights_are_swapped_in(alias, shard):
+    twins = Twins(with_a_frozen_layer, shard=shard).train()
+    backups = [BACKUPS[alias](model) for model in twins.models]
+    twins.do(lambda model: [setattr(p, "data", torch.ones_like(p)) for p in model.parameters()])
+    twins.train()
+    assert_close(*backups)
+    for model, backup in zip(twins.models, backups, strict=True):
+        for param, old in zip(model.parameters(), backup, strict=True):
+            param.data = old
+    twins.check().train()
+
+
+@pytest.mark.ranks(1, 2)
+@every_level
+def test_a_module_that_was_moved_to_shared_memory_goes_on_following(shard):
+    Twins(with_a_frozen_layer, shard=shard).do(nn.Module.share_memory).train().train()
+
+
+@pytest.mark.ranks(2)
+@every_level
+def test_a_collective_on_a_parameter_is_a_write(shard):
+    twins = Twins(with_a_frozen_layer, shard=shard).train()
+    for ours, plain in zip(*(model.parameters() for model in twins.models), strict=True):
+        torch.distributed.all_reduce(ours.data)
+        plain.data.mul_(2)
+    twins.train()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("writer", [0, 1])
+def test_a_buffer_that_one_rank_writes_to_reaches_the_others_before_forward(writer):
+    twins = Twins(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(3)).eval()).train()
+    for model in twins.models if fs.rank() == writer else [twins.plain]:
+        model[1].running_mean.fill_(2.0)
+    twins.train()
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_entry_of_the_optimizers_state_may_be_kept_and_given_other_data():
+    twins = Twins().train()
+    pairs = zip(twins.models, twins.optimizers, strict=True)
+    entries = [optimizer.state[model[2].weight] for model, optimizer in pairs]
+    twins.train()
+    assert_close(*entries)
+    for entry in entries:
+        entry["exp_avg"].data = torch.ones(7, 10)
+    twins.train()
+    for entry in entries:
+        entry["exp_avg_sq"] = torch.ones(7, 10)
+    twins.train()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("change", ["resize", "tie"])
+def test_a_weight_that_is_resized_or_tied_afterwards_is_refused_until_the_next_init(change):
+    twins = Twins(lambda: mlp(sizes=(6, 3, 3))).train()
+    for model in twins.models:
+        if change == "tie":
+            model[0].bias = model[2].bias
+        else:
+            model[2].bias.data = model[2].bias.data[:1].clone()
+    with pytest.raises(ValueError, match="resized, tied or untied"):
+        twins.train()
+    twins.optimizers = [adamw(model.parameters()) for model in twins.models]
+    twins.state = fs.init(twins.model, twins.optimizers[0])
+    twins.train()
+
+
+@pytest.mark.ranks(2)
+def test_a_sharded_module_prints_its_values_and_refuses_to_be_traced():
+    twins = Twins(shard="params")
+    assert repr(twins.model.state_dict()) == repr(twins.plain.state_dict())
+    with pytest.raises(RuntimeError, match=r"fs\.to_module"):
+        torch.jit.trace(twins.model, torch.ones(1, 6))
+    twins.train()
