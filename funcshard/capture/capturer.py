@@ -11,16 +11,16 @@ transcript, and ranks whose shapes vary need no graph for each combination of th
 
 import gc
 import logging
+import pickle
 import random
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
@@ -67,8 +67,10 @@ class _Entry:
     """The graphs for one kind of input, and the tensors that they take it from."""
 
     tensors: list[Tensor]
-    kept: list[object]
-    others: list[Callable[[], Static | None]]
+    others: Sequence[Callable[[], Static | None]]
+    """Weak references to the memory of the further states that the graphs read."""
+    kept: list[object] = field(default_factory=list)
+    """The objects whose ids are in the key."""
     replays: dict[str, Any] = field(default_factory=dict)
     """By the digest of their transcript."""
     written: list[int] = field(default_factory=list)
@@ -191,7 +193,7 @@ class Capturer:
     def _capture(
         self, program: Program[Any, Any], inputs: Inputs, call: str, changes: Callable[[], list]
     ) -> None:
-        entry = _Entry([], [], [])
+        entry = _Entry([], [])
         try:
             with opened(State(inputs.storage), f"the capture of {call}"):
                 if any(inputs.storage.coordinator.exchange(self._note_changes(changes()))):
@@ -277,9 +279,9 @@ class Capturer:
         """A generator may be anywhere: in a closure, a global, a module or an argument."""
         own = [each for each in gc.get_objects() if type(each) in HOST_GENERATORS]
         getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
-        before = [digest(optree.tree_map(_plain, get())) for get in getters]
+        before = [pickle.dumps(get()) for get in getters]
         yield
-        if before != [digest(optree.tree_map(_plain, get())) for get in getters]:
+        if before != [pickle.dumps(get()) for get in getters]:
             self._warn_once(
                 "draws",
                 "The loss function draws from Python's or NumPy's generator. With capture=True it "
@@ -316,12 +318,7 @@ def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:
     with torch.inference_mode(False):
         tensors = [torch.empty_like(tensor, device=device) for tensor in kind.tensors]
     others = [weakref.ref(static.memory_of(each)) for each in arguments.storages[1:]]
-    return _Entry(tensors, kind.kept, list(others))
-
-
-def _plain(value: Any) -> Any:
-    """The `repr` of a long array leaves most of it out."""
-    return value.tobytes() if isinstance(value, np.ndarray) else value
+    return _Entry(tensors, others)
 
 
 def _listed(split: Callable[[], Split]) -> Split:

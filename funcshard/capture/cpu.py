@@ -22,7 +22,7 @@ from funcshard.capture import operators
 from funcshard.capture.graph import Graph, Key, Recorder
 from funcshard.capture.operators import aten, is_dense, storages_in
 from funcshard.module.tracked import unwatched
-from funcshard.runtime.capturing import refuse, setting
+from funcshard.runtime.capturing import refuse, setting, unseen
 from funcshard.runtime.device import as_array
 from funcshard.runtime.randomness import seed_of
 
@@ -141,13 +141,17 @@ class _Recorder(Recorder):
     def call(self, function: Callable[..., Any], args: tuple, kwargs: dict, transfer: bool) -> Any:
         if not self.sees_operators:
             return function(*args, **kwargs)
-        return super().call(self._note, (function, args, kwargs), {"transfer": transfer}, transfer)
+        with unseen():
+            return self._note(function, args, kwargs, transfer=transfer)
 
     def compiled(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap an Inductor graph, which takes its inputs as one list and empties that."""
+
         def run(inputs: list[Any]) -> Any:
-            args: tuple = partial(_call_compiled, call), tuple(inputs), {}
+            args = tuple(inputs)
             inputs.clear()
-            return Recorder.call(self, self._note, args, {"draws": True}, transfer=False)
+            with unseen():
+                return self._note(lambda *values: call(list(values)), args, {}, draws=True)
 
         return run
 
@@ -246,10 +250,6 @@ def _note_compiled_code(recorder: "_Recorder", stack: ExitStack) -> None:
     if callbacks := sys.modules.get("torch._dynamo.callback"):  # More may be compiled meanwhile.
         callbacks.callback_handler.register_end_callback(look)
         stack.callback(callbacks.callback_handler.remove_end_callback, look)
-
-
-def _call_compiled(call: Callable[..., Any], *inputs: Any) -> Any:
-    return call(list(inputs))
 
 
 def _and_wait(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -69,8 +69,5 @@ class Recorder(Guard):
         self.made.update(storages_in(result) - given)
         return result
 
-    def constant(self, tensor: Tensor) -> Tensor:
-        return tensor
-
     def record(self, op: Any, args: tuple, kwargs: dict) -> Any:
         raise NotImplementedError

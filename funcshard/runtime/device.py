@@ -20,13 +20,11 @@ Event = torch.cuda.Event | torch.cpu.Event
 on_download: list[Callable[[Event], Event]] = []
 """Each may stand something in for a download's event, as `fs.profile` does to count the waits."""
 
-_numpy = Tensor.numpy
-
 
 def as_array(tensor: Tensor) -> np.ndarray:
     """For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
     with torch._C.DisableTorchFunction():
-        return _numpy(tensor)
+        return Tensor.numpy(tensor)
 
 
 class Streams:
