@@ -8,9 +8,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import wait
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,7 +43,7 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int) -> list[T]:
     as the cause. However this call ends, the ranks and their child processes end with it.
     """
     job = pack_job(fn, args)  # First, so that a mistake costs no start-up.
-    with cancellable(), Ranks(nprocs) as ranks:
+    with cancellable(), closing(Ranks(nprocs)) as ranks:
         return ranks.run_packed(*job)
 
 
@@ -154,12 +154,6 @@ class Ranks:
             if self._monitor is not None:
                 with self._monitor:
                     self._monitor.kill()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 def host_store() -> dist.TCPStore:
