@@ -88,7 +88,8 @@ class Coordinator:
         self.openings: list[Any] = []
         """What each rank had to tell as it began the innermost call."""
         self._channel = channel
-        self._intact = True
+        self._is_cut_short = False
+        """Whether serving a request has raised."""
         self._names = [name]
         self._servers: dict[str, Server] = {"read": reads}
         self._inherited = 1
@@ -96,14 +97,16 @@ class Coordinator:
         self._schedule: Schedule | None = None
         self._owed: deque[Request] = deque()
         """What the last round has asked for, and this rank has not served yet."""
-        self._verdict: BaseException | None = None
+        self._error: BaseException | None = None
+        """What a round has raised on all ranks. Every later request raises it again."""
         self._transcript: list[object] | None = None
 
     @property
     def intact(self) -> bool:
         """Whether the error in hand may be answered with another attempt. It may not once a rank
         has failed or a request was cut short, or if it is that of a signal's handler."""
-        return self._intact and signal_behind(sys.exception()) is None
+        has_failed = self._error is not None or bool(self._channel and self._channel.lost)
+        return not (has_failed or self._is_cut_short or signal_behind(sys.exception()))
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -119,7 +122,7 @@ class Coordinator:
         outer = self._servers
         self._servers = {**outer, kind: server}
         try:
-            with self._paying_debts(server):
+            with self._settling_on_error(server):
                 yield
         finally:
             self._servers = outer
@@ -130,7 +133,7 @@ class Coordinator:
         outer, self._schedule = self._schedule, schedule
         self.note(schedule.text)
         try:
-            with self._paying_debts(*list(self._servers.values())[self._inherited :]):
+            with self._settling_on_error(*list(self._servers.values())[self._inherited :]):
                 yield
         finally:
             self._schedule = outer
@@ -165,7 +168,7 @@ class Coordinator:
 
     def request(self, needs: Collection[Request]) -> None:
         """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
-        self._raise_verdict()
+        self._raise_again()
         deliver()
         if (schedule := self._schedule) is not None:
             distances = {need: schedule.distance(need) for need in needs}
@@ -176,13 +179,12 @@ class Coordinator:
 
     def pass_by(self, request: Request) -> None:
         """This rank has what it would `request`, but may have to keep up with the schedule."""
-        if (
-            self._schedule is not None
-            and next(self._schedule.to_come(request[0]), None) == request[1]
-        ):
+        if (schedule := self._schedule) is None:
+            return
+        if next(schedule.to_come(request[0]), None) == request[1]:
             self.request([request])
-        elif self._schedule is not None:
-            self._schedule.record(request)
+        else:
+            schedule.record(request)
 
     def settle(self) -> None:
         """Issue the rest of the schedule, and leave no other rank waiting for this one."""
@@ -223,7 +225,7 @@ class Coordinator:
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks of `error`. Raises in its place unless all ranks have their own."""
         channel = self._channel
-        if channel is None or self._verdict is not None:
+        if channel is None or self._error is not None:
             return
         if channel.lost:  # A collective of the user's says only that its connection was closed.
             if isinstance(error, RuntimeError) and not str(error).startswith(channel.lost):
@@ -231,13 +233,13 @@ class Coordinator:
             return
         body = {"failed": relay.as_message(channel.rank, error), "signal": signal_behind(error)}
         messages = None
-        with self._having_failed(error), held():
+        with self._keeping_cause(error), held():
             messages = self._exchange(body)
         if messages and body["signal"] is None and not all("failed" in m for m in messages):
             raise _relayed(messages)
 
     @contextmanager
-    def _having_failed(self, error: BaseException) -> Iterator[None]:
+    def _keeping_cause(self, error: BaseException) -> Iterator[None]:
         """If the other ranks are lost in this block, the first cause is not."""
         assert self._channel is not None
         self._channel.failure = failure = relay.summary(self._channel.rank, error)
@@ -253,7 +255,7 @@ class Coordinator:
             self._channel.failure = None
 
     @contextmanager
-    def _paying_debts(self, *servers: Server) -> Iterator[None]:
+    def _settling_on_error(self, *servers: Server) -> Iterator[None]:
         """The other ranks count on this one's transfers, even after an error in the block."""
         try:
             yield
@@ -264,16 +266,16 @@ class Coordinator:
                 server.abandon()
             if isinstance(error, torch.OutOfMemoryError):  # Its frames hold the activations.
                 traceback.clear_frames(error.__traceback__)
-            with self._having_failed(error):
+            with self._keeping_cause(error):
                 try:
                     self.settle()
                 except Exception as second:
                     raise channel.abandon(_TORN.format(channel.failure)) from second
             raise
 
-    def _raise_verdict(self) -> None:
-        if self._verdict is not None:  # The user's code swallowed it.
-            raise self._verdict
+    def _raise_again(self) -> None:
+        if self._error is not None:  # The user's code swallowed it.
+            raise self._error
 
     def _issue(self, count: int) -> None:
         """Serve what the last round asked for, and the next `count` entries of the schedule."""
@@ -292,53 +294,48 @@ class Coordinator:
 
     @contextmanager
     def _transferring(self) -> Iterator[None]:
-        channel = self._channel
-        intact, self._intact = self._intact, False
         try:
             with held():
                 yield
-        except NotBegun as failure:
-            raise failure.error from None
         except Exception as error:
-            if channel is None or channel.lost:
+            self._is_cut_short = True
+            if isinstance(error, NotBegun):
+                raise error.error from None
+            if (channel := self._channel) is None or channel.lost:
                 raise
             # The others may be waiting for this rank's part of a transfer, and not listening.
             raise channel.abandon(_TORN.format(relay.summary(channel.rank, error))) from error
-        self._intact = intact
 
     def _round(self, body: dict[str, Any], followed: bool = False) -> _Round:
-        self._raise_verdict()
+        self._raise_again()
         deliver()
         if self._channel is None:
             return _Round([body], set())
         self.settle()
         with held():
-            intact, self._intact = self._intact, False
             messages = self._exchange(body)
             distinct = _distinct(messages)
             if any("failed" in message for message in distinct):
-                self._verdict = _relayed(messages)
-                raise self._verdict
+                self._error = _relayed(messages)
+                raise self._error
             needs = {tuple(need) for message in distinct for need in message.get("need", ())}
             # While some rank still needs serving, the others may wait in an inner call.
-            calls = [message["in"][: 2 if needs else None] for message in distinct]
+            depth = 2 if needs else None
+            calls = [message["in"][:depth] for message in distinct]
             if calls.count(calls[0]) == len(calls):
                 first = min(needs, default=None)
                 served = {need for need in needs if first and need[0] == first[0]}
                 self._owed.extend(sorted(served))
                 if self._transcript is not None:
                     self.note([message.get("need", message.get("value")) for message in messages])
-                self._intact = intact
                 self._issue(0)
                 return _Round(messages, served)
             # A handler that ran between two microbatches may have made an inner call.
             inner = not needs and all(call[:2] == calls[0][:2] for call in calls)
             missed = missed_signal(self._channel, self.timeout, inner and not followed)
             if not missed.by_any:
-                calls = [message["in"][: 2 if needs else None] for message in messages]
-                self._verdict = _mismatch(calls, missed.number)
-                raise self._verdict
-            self._intact = intact
+                self._error = _mismatch([m["in"][:depth] for m in messages], missed.number)
+                raise self._error
         if missed.by_this:
             follow(missed.number, now=True)
         return self._round(body, followed=missed.by_this or followed)

@@ -11,6 +11,7 @@ needed for a while. It is kept as text, which is how ranks compare it and checkp
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import lru_cache, reduce
 from operator import and_
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
 
 class _Index(NamedTuple):
     entries: list[Entry]
-    places: dict[Request, list[int]]
+    requests: list[Request]
     of_kind: dict[str, list[int]]
     """The positions of the entries of each kind."""
 
@@ -62,25 +63,25 @@ class Schedule:
 
     def upcoming(self) -> Request | None:
         """The next entry, or `None` at the end of the list."""
-        entries, position = self._index.entries, self._position
-        return entries[position].request if position < len(entries) else None
+        requests, position = self._index.requests, self._position
+        return requests[position] if position < len(requests) else None
 
     def to_come(self, kind: str, skip: int = 0) -> Iterator[int]:
         """The numbers of the entries of `kind` that have not been issued, but the first `skip`."""
         positions = self._index.of_kind.get(kind, ())
         for at in range(bisect_left(positions, self._position) + skip, len(positions)):
-            yield self._index.entries[positions[at]].request[1]
+            yield self._index.requests[positions[at]][1]
 
     def distance(self, request: Request) -> int | None:
         """How many entries must be issued to get to `request` and issue that, if it is to come."""
-        places = self._index.places.get(request, ())
-        at = bisect_left(places, self._position)
-        return places[at] - self._position + 1 if at < len(places) else None
+        with suppress(ValueError):
+            return self._index.requests.index(request, self._position) - self._position + 1
+        return None
 
     def advance(self, needed: bool) -> None:
         if needed:
             self._needed |= 1 << self._position
-            self.record(self._index.entries[self._position].request)
+            self.record(self._index.requests[self._position])
         self._position += 1
 
     def record(self, request: Request, missed: bool = False) -> None:
@@ -136,12 +137,9 @@ def _indexed(text: str, sizes: tuple[tuple[str, int], ...]) -> _Index:
     entries = [
         entry for entry in parse(text) if entry.request[1] < size_of.get(entry.request[0], 0)
     ]
-    places: dict[Request, list[int]] = {}
-    of_kind: dict[str, list[int]] = {}
-    for position, (request, _) in enumerate(entries):
-        places.setdefault(request, []).append(position)
-        of_kind.setdefault(request[0], []).append(position)
-    return _Index(entries, places, of_kind)
+    requests = [entry.request for entry in entries]
+    of_kind = {kind: [at for at, r in enumerate(requests) if r[0] == kind] for kind in size_of}
+    return _Index(entries, requests, of_kind)
 
 
 def _merged(paths: Sequence[list[Entry]], limit: int) -> tuple[list[Entry], bool]:

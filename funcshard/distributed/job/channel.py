@@ -82,22 +82,20 @@ class Channel:
         A rank that has left might as well never have come, and the others wait for it to come
         again. Whether a meeting counts is decided by the first rank to leave it or to complete it.
         """
-        while self._pipes is not None:
+        is_valid = False
+        while not is_valid:
             sent, self._left = self._left, None
-            has_left = sent is not None
-            if not has_left:
+            # The frames of a meeting that this rank has left are read first, and thrown away.
+            if is_valid := sent is None:
                 sent, self._meetings = self._post(message), self._meetings + 1
-            with self.waiting("round"):
-                stayed = self._pipes.wait(timeout, leaving)
-                counts = not has_left and self._decisions.decide(self._meetings, stayed, timeout)
-            if not (stayed or counts):
-                self._left = sent
-                return None
+            if self._pipes is not None:
+                with self.waiting("round"):
+                    stayed = self._pipes.wait(timeout, leaving)
+                    is_valid = is_valid and self._decisions.decide(self._meetings, stayed, timeout)
+                if not (stayed or is_valid):
+                    self._left = sent
+                    return None
             messages = self._collect(sent, timeout)
-            if counts:
-                break
-        else:
-            messages = self.exchange(message, timeout)
         self._counted = count_collectives(self.groups)
         self._lengths.append(0)
         return messages
@@ -139,7 +137,7 @@ class Channel:
     def give_up(self, suspects: Collection[int], stalled_for: float | None = None) -> RuntimeError:
         """End all communication for good. Returns the error, which names the rank at fault."""
         with self._giving_up:
-            self.lost = self.lost or self.detector.take(suspects, stalled_for, self.hang_up)
+            self.lost = self.lost or self.detector.diagnose(suspects, stalled_for, self.hang_up)
         return RuntimeError(self.lost)
 
     def abandon(self, reason: str) -> RuntimeError:

@@ -57,7 +57,7 @@ class FailureDetector:
         except dist.DistError:  # The rank that hosts the store is gone.
             return True
 
-    def take(
+    def diagnose(
         self, suspects: Collection[int], stalled_for: float | None, hang_up: Callable[[], None]
     ) -> str:
         """The error message, which is the same on all ranks that can reach the store."""
