@@ -4,9 +4,10 @@ The first call with a new kind of input is an ordinary step. That compiles what 
 fills the model's caches and learns the schedule, none of which a graph can do. A second call, which
 changes nothing, then records the same code.
 
-The ranks record together, with real rounds. What a rank queues depends only on its own input and on
-what it hears in those rounds. So the graphs of two recordings fit together if both had the same
-transcript, and ranks whose shapes vary need no graph for each combination of them.
+The ranks record together, and exchange messages as in any step. The kernels that a rank queues
+depend only on its own input and on those messages, which are its transcript. So graphs with the
+same transcript can be replayed together, even if the ranks recorded them at different times, and
+ranks whose shapes vary need no graph for each combination of shapes.
 """
 
 import gc
@@ -50,16 +51,19 @@ R = TypeVar("R", bound=Replay)
 
 MAX_GRAPHS = 16
 """For one step function and one state, on a rank. Further kinds of input run eagerly."""
-_PATIENCE = 5
+_MISSES_TO_WARN = 5
 """How many calls in a row may be of a new kind before that gets a warning."""
 
 
 class Program(NamedTuple, Generic[T, R]):
+    """The three ways to make a call: eagerly, into a graph, and from a graph."""
+
     run: Callable[[Inputs], T]
     record: Callable[[Inputs], R]
     replay: Callable[[Inputs, R], T]
     consumes: bool
-    """Then an error in recording has to wait for the next call, whose state is still whole."""
+    """Whether `run` donates the state. If so, its result must be returned, and an error in
+    recording is raised by the next call."""
 
 
 @dataclass
@@ -74,10 +78,10 @@ class _Entry:
     replays: dict[str, Any] = field(default_factory=dict)
     """By the digest of their transcript."""
     written: list[int] = field(default_factory=list)
-    """The tensors that the loss function changes in place."""
+    """The positions of the tensors that the loss function changes in place."""
     error: str | None = None
     is_refused: bool = False
-    """Other errors may pass, such as a second compilation or a lack of memory."""
+    """Whether `error` is permanent. After one such as running out of memory, it is tried again."""
     has_failed: bool = False
 
     def fill(self, tensors: list[Tensor]) -> None:
@@ -142,7 +146,8 @@ class Capturer:
                 has_room,
             ]
 
-        # An error or a handler that came in between would find the first call's result lost.
+        # A signal's handler that raised between the eager run and the recording would lose the
+        # eager run's result.
         with guarded():
             with self._open_call(
                 state, call, cache(partial(_listed, split)), args, kwargs, offer
@@ -167,7 +172,7 @@ class Capturer:
         return result
 
     def _entries(self, arguments: Arguments) -> dict[Hashable, _Entry]:
-        """Without those that read a further state whose memory is gone."""
+        """This step's graphs for the state. Those that read a freed further state are dropped."""
         entries = static.memory_of(arguments.storages[0]).graphs.setdefault(self, {})
         for key in [key for key, e in entries.items() if not all(ref() for ref in e.others)]:
             del entries[key]
@@ -204,7 +209,7 @@ class Capturer:
                 entries.pop(kind.key, None)
                 try:
                     signature, replay = self._record(program, inputs, kind, entry)
-                finally:  # The run may have shown more attributes to be forward's own.
+                finally:  # The key leaves out attributes that forward sets, so it may have changed.
                     kind = self._kinds(inputs.arguments, inputs.split)
                     entries[kind.key], entry.kept = entry, kind.kept
         except Exception as error:
@@ -226,7 +231,10 @@ class Capturer:
             self._warn_once("update", "%s", replay.note)
 
     def _note_changes(self, paths: list[str]) -> bool:
-        """A replay would not repeat such a change. Once, it is only the argument's setting up."""
+        """Whether the loss function changed its arguments, which a replay could not repeat.
+
+        One such call may be lazy initialisation, so only the second in a row gets a warning.
+        """
         if paths and self._changed_arguments:
             self._warn_once(
                 "arguments",
@@ -256,7 +264,7 @@ class Capturer:
         return digest(transcript), replay
 
     def _check_attributes(self, changes: dict[str, Any], replay: Replay) -> None:
-        """Of those that forward changed when it ran for the second time, so they are no cache."""
+        """`changes` are the attributes that forward set again in its second run: not caches."""
         tensors = {name: old for name, old in changes.items() if isinstance(old, Tensor)}
         dense = (
             (name, torch.func.debug_unwrap(old)) for name, old in tensors.items() if is_dense(old)
@@ -276,7 +284,7 @@ class Capturer:
 
     @contextmanager
     def _noticing_draws(self) -> Iterator[None]:
-        """A generator may be anywhere: in a closure, a global, a module or an argument."""
+        """Warn of draws on the host. A generator may be anywhere, so all objects are searched."""
         own = [each for each in gc.get_objects() if type(each) in HOST_GENERATORS]
         getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
         before = [pickle.dumps(get()) for get in getters]
@@ -293,7 +301,7 @@ class Capturer:
         last, self._last_facts, self._misses = self._last_facts, kind.facts, self._misses + 1
         facts = kind.facts.items()
         changed = next((n for n, fact in facts if last.get(n, fact) != fact), "its structure")
-        if self._misses >= _PATIENCE or not has_room:
+        if self._misses >= _MISSES_TO_WARN or not has_room:
             self._warn_once(
                 "kinds",
                 "This step's input keeps changing, lately in %s: %.80s after %.80s. Each kind is "
@@ -307,7 +315,7 @@ class Capturer:
             )
 
     def _warn_once(self, topic: str, message: str, *args: object) -> None:
-        """On whichever rank has the cause."""
+        """Any rank may warn, since the cause may be on that rank alone."""
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning(message, *args)
@@ -327,7 +335,7 @@ def _listed(split: Callable[[], Split]) -> Split:
 
 
 def _check_no_outliers(arguments: Arguments) -> None:
-    """bitsandbytes reads the device inside an operator of its own, where the guard cannot see."""
+    """bitsandbytes reads the device inside a custom operator, where `Guard` cannot see it."""
     for weight in (w for each in arguments.storages for w in each.model.slots.quantised.values()):
         if isinstance(weight, Int8) and weight.finds_outliers():
             refuse(

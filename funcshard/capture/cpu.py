@@ -33,7 +33,7 @@ Slots = dict[int, Any]
 class _Argument(NamedTuple):
     slot: int
     view: tuple | None
-    """Of a storage: dtype, offset, shape, strides, and whether it is conjugated and negated."""
+    """For a dense tensor: its dtype, offset, shape, strides, and conjugate and negative bits."""
 
     def value(self, slots: Slots) -> Any:
         if self.view is None:
@@ -49,7 +49,7 @@ class _Call(NamedTuple):
     leaves: list[Any]
     structure: optree.PyTreeSpec
     results: dict[int, int]
-    """The slots of the leaves of its result that are new."""
+    """For each newly allocated output, its position in the flattened result and its slot."""
     draws: tuple[int, int] | None
     """The numbers of the generator's states before and after it."""
     grad_enabled: bool
@@ -71,14 +71,15 @@ class CpuGraph(Graph):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.calls: list[_Call | int] = []
-        """A number frees that slot."""
+        """In order. An integer means that this slot is freed."""
         self.given: Slots = {}
+        """The inputs, which existed before the recording."""
         self.results: dict[int, UntypedStorage] = {}
-        """What was made in the recording and outlived it."""
+        """The outputs: storages that were allocated in the recording and outlived it."""
         self.states: dict[int, Tensor] = {}
-        """Those that the loss function itself gave the generator."""
+        """The generator states that were set in the recording, rather than reached by a draw."""
         self.seeded: list[int] = []
-        """The state that each key gives."""
+        """For each key, the number of the generator state that it seeds."""
 
     @contextmanager
     def _recording(self, seeds: int) -> Iterator[Recorder]:
@@ -119,10 +120,10 @@ class _Recorder(Recorder):
         super().__init__(graph.device)
         self._graph, self._count = graph, 0
         self._slots: dict[int, tuple[int, weakref.finalize]] = {}
-        """By the id of what each holds."""
+        """The slot of each live storage, sparse tensor or transfer, by its `id`."""
         self._states: dict[bytes, int] = {}
         self._before: dict[UntypedStorage, UntypedStorage] = {}
-        """Copies of the given memory that the recording has written to."""
+        """Backups of the inputs that the recording has written to, which `end` restores."""
 
     def end(self) -> None:
         for storage, before in self._before.items():
@@ -218,7 +219,11 @@ class _Recorder(Recorder):
         self._graph.calls.append(self._slots.pop(key)[0])
 
     def _state(self, is_drawn: bool = False) -> int:
-        """Activation checkpointing sets the generator back, unseen. Its state tells to where."""
+        """A number for the generator's current state.
+
+        Activation checkpointing rewinds the generator without an operator. Equal states get one
+        number, so a replay rewinds it to the same point.
+        """
         state = torch.get_rng_state()
         if (contents := as_array(state).tobytes()) not in self._states:
             self._states[contents] = len(self._states)
@@ -235,7 +240,7 @@ def _identity(leaf: Any) -> Any:
 
 
 def _note_compiled_code(recorder: "_Recorder", stack: ExitStack) -> None:
-    """Inductor's kernels are no operators, so each compiled graph is noted as a whole."""
+    """Inductor's kernels bypass the dispatcher, so record each compiled graph as one call."""
     noted: set[int] = set()
 
     def look(*_: object) -> None:
@@ -253,7 +258,7 @@ def _note_compiled_code(recorder: "_Recorder", stack: ExitStack) -> None:
 
 
 def _and_wait(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """The user's own wait for a collective is no operator."""
+    """Run a collective to its end. The user's `wait()` is not an operator, so a replay lacks it."""
     result = op(*args, **kwargs)
     for work in optree.tree_leaves(result):
         if isinstance(work, torch.ScriptObject):
@@ -262,7 +267,7 @@ def _and_wait(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _spoiled(op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """NaN, so that it shows if code that is no operator was meant to fill it."""
+    """Fill an `empty` tensor with NaN, so that a write which was not recorded shows."""
     result = op(*args, **kwargs)
     if is_dense(result) and not result.is_meta:
         result.untyped_storage().fill_(255)

@@ -29,7 +29,7 @@ class CudaGraph(Graph):
         self.generators: list[torch.Generator] = []
         """One for each key. A generator cannot be seeded in the midst of a graph."""
         self.constants: list[tuple[Tensor, Tensor]] = []
-        """Each place on the device for a tensor from the host, with that tensor."""
+        """The host tensors that the graph reads, as pairs of a device copy and the values."""
 
     @contextmanager
     def _recording(self, seeds: int) -> Iterator[Recorder]:
@@ -73,7 +73,7 @@ class CudaGraph(Graph):
             self._graph.replay()
 
     def lend(self, result: Tensor) -> Tensor:
-        """It owns no memory, so the next graph that is recorded can use that too."""
+        """The alias does not own its memory, so graphs that are recorded later can reuse it."""
         memory = result.untyped_storage()
         lent = torch._C._construct_storage_from_data_pointer(
             memory.data_ptr(), result.device, memory.nbytes()
@@ -100,7 +100,7 @@ class _Recorder(Recorder):
             default.graphsafe_set_state(outer)
 
     def record(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        """A copy from the host would read its memory at each replay, long after it was freed."""
+        """Replace host inputs with device constants, or a replay would read freed host memory."""
         if op is operators.aten._to_copy.default:
             target, sources = kwargs.get("device"), slice(0, 1)
         elif op in (*operators.COPIES, *operators.PUTS, operators.aten.index.Tensor):
@@ -134,7 +134,10 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """Some kernels wait for the device inside. This raises before they spoil the capture."""
+    """Raise before a synchronisation invalidates the capture, which CUDA may not recover from.
+
+    torch's debug mode covers kernels that synchronise, but not `torch.cuda.synchronize` itself.
+    """
 
     def synchronize(*args: Any, **kwargs: Any) -> None:
         refuse("waits for the GPU. Move torch.cuda.synchronize() out of the step")

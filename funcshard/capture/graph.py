@@ -14,22 +14,22 @@ from funcshard.capture.guard import Guard
 from funcshard.capture.operators import aten, storages_in
 
 Key = tuple[int, ...]
-"""What the random draws of a block depend on."""
+"""The numbers that seed a block's random draws, such as the step and the microbatch."""
 
 
 class Graph(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.keys: list[Key] = []
-        """Of the blocks that draw, as they were when it was recorded."""
+        """The key of each seeded block, at the time of recording."""
         self.reads: set[UntypedStorage] = set()
-        """The memory from before the recording that it uses, and so keeps from being freed."""
+        """The storages from before the recording that the graph uses. This keeps them alive."""
 
     @contextmanager
     def recording(self, seeds: int = 0) -> Iterator[None]:
-        """The block changes no tensor that was there before it, unless a `kernel` does.
+        """Record the block, which may contain up to `seeds` seeded blocks.
 
-        It may have up to `seeds` blocks of seeded draws.
+        Tensors that existed before it keep their values, except those that a `kernel` writes to.
         """
         was_enabled = gc.isenabled()
         gc.disable()  # CUDA refuses to free an old graph in the midst of a capture.
@@ -46,21 +46,23 @@ class Graph(ABC):
 
     @abstractmethod
     def replay(self, rekey: Callable[[Key], Key] = tuple) -> None:
-        """`rekey` gives each of the `keys` as it is now."""
+        """`rekey` maps each of the recorded `keys` to the one for this replay."""
 
     def lend(self, result: Tensor) -> Tensor:
-        """`result`, for use until any other graph is replayed."""
+        """An alias of the graph's output `result`, valid until any other graph is replayed."""
         return result
 
 
 class Recorder(Guard):
+    """A guard that also passes each operator to `record`, and notes which storages it reads."""
+
     records = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.made: WeakSet[UntypedStorage] = WeakSet()
         self.reads: WeakSet[UntypedStorage] = WeakSet()
-        """Weak, since what compiled code allocates is seen here too, and must be freed."""
+        """Weak, since compiled code's temporaries look like inputs here, and must be freed."""
 
     def run(self, op: Any, args: tuple, kwargs: dict) -> Any:
         given = set() if op is aten.lift_fresh.default else storages_in((args, kwargs))

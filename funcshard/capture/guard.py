@@ -44,7 +44,7 @@ class Guard(TorchDispatchMode):
         super().__init__()
         self.device, self.refuses_reads, self.sees_operators = device, True, True
         self._varies: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()
-        """Memory that it has not seen written to varies if it is on the device."""
+        """Whether a storage may differ between replays. By default, those on the device may."""
         self._seed = torch.initial_seed()
         self._uniform: UntypedStorage | None = None
         """The result of the last operator, if that was a single draw between 0 and 1."""
@@ -64,7 +64,7 @@ class Guard(TorchDispatchMode):
             # Or `torch.tensor(..., device=...)` would copy to a GPU unseen.
             stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
             torch._C._set_only_lift_cpu_tensors(True)
-            # That holds for this thread alone, so backward has to recompute on it too.
+            # That flag is thread-local, so backward must run its recomputation on this thread.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             with self:
                 yield
@@ -82,7 +82,7 @@ class Guard(TorchDispatchMode):
         return nullcontext()
 
     def run(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        """For an operator that has passed."""
+        """Run an operator that has passed the checks."""
         return op(*args, **kwargs)
 
     def __torch_dispatch__(
@@ -102,10 +102,10 @@ class Guard(TorchDispatchMode):
             self._uniform = result.untyped_storage() if is_uniform else None
             for tensor in filter(is_dense, operators.written(op, args, kwargs) if varies else ()):
                 self._varies[tensor.untyped_storage()] = True
-            # What a GPU's kernel returns on the host, such as attention's seed, is not its data.
+            # A host tensor from a GPU kernel, such as attention's seed, holds no device values.
             on_gpu = op not in operators.COPIES and not all(each.is_cpu for each in inputs)
             for tensor in filter(is_dense, tensors_in(result)):
-                # Only a CPU that stands in for a GPU has constants on the device.
+                # A GPU tensor always counts as varying. On a CPU, constants may be read.
                 unknown = not tensor.is_cpu or operators.leaves_unwritten(op)
                 fact = varies or (unknown and tensor.device == self.device)
                 fact &= not (on_gpu and tensor.is_cpu)
@@ -143,7 +143,7 @@ class Guard(TorchDispatchMode):
         return operators.is_random(op) or op.namespace == "c10d" or any(map(self.varies, inputs))
 
     def check_call(self, function: Any, args: tuple, kwargs: dict) -> None:
-        """Of the functions that read a tensor without calling an operator."""
+        """Check the functions that read a tensor without calling an operator."""
         if not (self.refuses_reads and self.sees_operators):
             return
         with unwatched():
@@ -155,6 +155,8 @@ class Guard(TorchDispatchMode):
 
 
 class _Calls(TorchFunctionMode):
+    """Shows a guard the calls that never reach the dispatcher, such as `tolist`."""
+
     def __init__(self, guard: Guard) -> None:
         super().__init__()
         self._guard = guard
@@ -166,7 +168,7 @@ class _Calls(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         self._guard.check_call(function, args, kwargs)
-        # On a CPU it reads its input only to check it, which a GPU leaves to the kernel.
+        # Given `num_classes`, `one_hot` reads its input only for a range check, and only on a CPU.
         only_checks = function is F.one_hot and [*args[1:], *kwargs.values(), -1][0] >= 0
         with capturing.reading() if only_checks else nullcontext():
             return function(*args, **kwargs)

@@ -37,12 +37,12 @@ class Kind:
     def __init__(self, arguments: Arguments, split: Split) -> None:
         self._arguments, self._split = arguments, split
         self.facts: dict[str, Any] = {}
-        """By the words that a warning would use for each."""
+        """Keyed by descriptions, which a warning quotes."""
         self.kept: list[object] = []
-        """What has its id among the facts, and so must not be freed."""
+        """The objects that are compared by `id`, kept alive so that no other gets that `id`."""
         self.tensors: list[Tensor] = []
         self.paths: list[str] = []
-        """Of the tensors."""
+        """Where each of the `tensors` is in the inputs."""
         self._walk(self._note)
 
     @property
@@ -99,14 +99,14 @@ class Kind:
 
 
 def watch_arguments(arguments: Arguments) -> Callable[[], list[str]]:
-    """The result names what has changed in them since, other than the values of tensors."""
+    """Returns a function that lists what has changed in them since, other than tensors' values."""
 
     def read() -> tuple[dict[str, Any], Kind]:
         kind = Kind(arguments, Split([], 0))
         tensors = zip(kind.paths, kind.tensors, strict=True)
         return kind.facts | {path: (kind.facts[path], id(t)) for path, t in tensors}, kind
 
-    before = read()  # With its kind, which keeps what the ids stand for.
+    before = read()  # The `Kind` in it keeps the objects alive, so their ids stay unique.
 
     def changes() -> list[str]:
         old, new = before[0], read()[0]
@@ -155,7 +155,7 @@ def _identity(value: Any, kept: list[object]) -> Hashable:
 
 
 class Kinds:
-    """Tells the kinds of one step function's calls."""
+    """Works out the `Kind` of each call of one step function, including its models' facts."""
 
     def __init__(self) -> None:
         self._models: WeakKeyDictionary[Slots, _Attributes] = WeakKeyDictionary()
@@ -170,7 +170,7 @@ class Kinds:
         return kind
 
     def _of(self, storage: Storage, kind: Kind) -> Iterator[tuple[str, Hashable]]:
-        """No Python runs for each module or leaf, as long as they stay as they were."""
+        """The facts of a model. While it is unchanged, they take no Python call per module."""
         slots = storage.model.slots
         hooks = [(name, *map(list, each)) for name, each in of_trainable(storage).items()]
         yield "the memory", static.memory_of(storage).serial
@@ -199,8 +199,8 @@ class _Attributes:
     """The plain attributes of a model's modules, such as a dropout's rate, and the items of those
     that are lists and dicts, such as an adapter's scale.
 
-    What forward has set more than once is its own record, such as the last shape or activation.
-    That is left out, or each run would make the next call a new kind.
+    An attribute that forward has set more than once is an output, such as the last shape or
+    activation. It is left out, or each run would make the next call a new kind.
     """
 
     def __init__(self) -> None:

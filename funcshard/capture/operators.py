@@ -17,13 +17,13 @@ _EMPTY = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.n
 
 
 def pass_on(op: Any, types: Any, args: tuple, kwargs: dict) -> tuple[Any] | None:
-    """What a dispatch mode returns for an operator that runs no kernel, or else `None`."""
+    """If a dispatch mode should ignore this call, a tuple of what it returns. Otherwise `None`."""
     if any(hasattr(each, "_mode_key") for each in types):  # Fake tensors, as in compiling.
         return (op(*args, **kwargs),)
     # Any other subclass goes on to call operators on plain tensors, which the mode then sees.
     if not all(map(is_plain, types)):
         return (NotImplemented,)
-    # For `.data`, torch calls this from outside `torch.func`, whose tensors have no storage.
+    # `.data` calls `detach` on the wrappers of `torch.func`, which have no storage to look at.
     return (op(*args),) if op is aten.detach.default and is_dense(args[0]) else None
 
 

@@ -50,7 +50,7 @@ class _Piece:
         group, world = storage.shard_group, storage.shard_group.world
         traffic = world.traffic + self._traffic
         with held():
-            world.count_transfer()  # A rank that fails before it gets here is found out by this.
+            world.count_transfer()  # Unequal counts reveal a rank that failed before its replay.
             self.graph.replay(rekey)
         world.traffic = traffic
         if group.backend == "nccl":
@@ -58,11 +58,12 @@ class _Piece:
 
 
 class Replay:
-    """Forward, and backward if there is one, up to the totals. It does not keep its storage."""
+    """The graph of forward, any backward, and the totals. It holds no reference to its storage."""
 
     is_current = True
+    """False once it has to be recorded again."""
     note = ""
-    """What the user should know of it."""
+    """A warning for the user, if there is one."""
 
     def __init__(self, inputs: Inputs, compute: Callable[[], Totals]) -> None:
         storage, self._piece = inputs.storage, _Piece(inputs.storage)
@@ -76,7 +77,7 @@ class Replay:
         self._piece.replay(storage, rekey)
 
     def totals(self, storage: Storage) -> Totals:
-        """With a download of their own, which the next replay cannot overwrite."""
+        """Start to copy the totals to the host, where the next replay cannot overwrite them."""
         return self._totals.downloaded(storage)
 
 
@@ -149,7 +150,9 @@ class TrainReplay(Replay):
         return totals, rates
 
     def _fits(self, table: Tensor) -> bool:
-        """Whether the recorded update is still right. It runs an element-wise rule once over
-        adjacent leaves with equal settings, which fails if only some of those were used."""
+        """Whether leaves that had equal settings in the recording still do.
+
+        An element-wise rule was recorded as one launch for each run of such leaves.
+        """
         labels, (_, firsts, places) = ops.Settings(as_array(table), table).labels, self._firsts
         return not self._joins_leaves or bool((labels == labels[firsts][places]).all())

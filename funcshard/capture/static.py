@@ -1,4 +1,4 @@
-"""What a step otherwise makes anew, at the fixed addresses that its graphs read and write."""
+"""Fixed addresses for the buffers and the loss scale, which an eager step allocates anew."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _serials = count()
 
 
 class Static:
-    """A storage has one for as long as it `fits`, and the graphs go with it."""
+    """A storage's static tensors and graphs. All are replaced once they no longer fit it."""
 
     def __init__(self, storage: Storage) -> None:
         self.serial, frozen = next(_serials), storage.frozen
@@ -25,9 +25,9 @@ class Static:
             self.buffers = foreach.clone(storage.buffers)
             self.loss_scale = None if storage.loss_scale is None else storage.loss_scale.clone()
         self.graphs: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        """Those of each step function."""
+        """By step function, and then by kind of input."""
         self._addresses = frozen.addresses()
-        # While these hold the memory, no other tensor can have its address.
+        # Keep the memory alive, so that no new tensor can get one of these addresses.
         self._frozen = [t.detach() for n, t in frozen.tree.items() if n not in frozen.flat_shards]
 
     def fits(self, storage: Storage) -> bool:
@@ -42,7 +42,7 @@ def memory_of(storage: Storage) -> Static:
 
 
 def fill(storage: Storage) -> Static:
-    """Call this before a replay."""
+    """Copy the storage's buffers and loss scale to their static tensors, before a replay."""
     storage.full_weights.wait()
     static = memory_of(storage)
     if storage.buffers is not static.buffers:
@@ -54,7 +54,7 @@ def fill(storage: Storage) -> Static:
 
 @contextmanager
 def recording_on(storage: Storage) -> Iterator[None]:
-    """For the block that records a graph."""
+    """In this block the storage holds its static tensors, so a graph records their addresses."""
     static, own = fill(storage), (storage.buffers, storage.loss_scale)
     storage.buffers, storage.loss_scale = static.buffers, static.loss_scale
     try:

@@ -121,7 +121,7 @@ def _worth_opening(root: Node) -> dict[Node, list[Node]]:
         opened[node] = [_flattened(child) for child in node.children]
         for child in opened[node]:
             uniform = len(child.sizes) == 1
-            # A layer's weight and bias are not news, unless they are treated differently.
+            # Show a layer's weight and bias only if their roles differ.
             if not uniform or any(grandchild.children for grandchild in child.children):
                 heapq.heappush(waiting, (uniform, -child.sizes.total(), next(order), child))
     return opened

@@ -45,7 +45,7 @@ class Report:
         ]
         parts += map(_html_table, self.tables)
         parts += [f'<div style="opacity:.75">{_markup(note)}</div>' for note in self.notes]
-        # Or Jupyter would typeset what stands between two dollar signs in a name.
+        # These classes keep Jupyter from typesetting a name with dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -118,7 +118,7 @@ def _html_table(table: Table) -> str:
 
 
 def _bar(row: Row) -> str:
-    """A part that is there at all gets two pixels, or adapters would never show."""
+    """Each non-empty part gets at least two pixels, or adapters would never show."""
     blocks = (_block(colour, max(share * _BAR_PIXELS, 2)) for colour, share in row.bar if share)
     return f'<div style="text-align:left">{"".join(blocks)}</div>'
 

@@ -12,8 +12,8 @@ All ranks then serve the union of the requests in sorted order, so their collect
 A rank that is done keeps serving until all are. A failure is raised on all ranks in that round.
 A round serves one kind of request, and gathers go before reductions.
 
-**No rank enters a round while it owes a transfer**, of the schedule or of the round before. So a
-rank that waits for a transfer never waits for one that is in a round.
+**No rank enters a round before it has issued all its transfers**, both the schedule's and those of
+the round before. So a rank that is blocked in a transfer never waits for a rank that is in a round.
 
 Ctrl-C is raised before a rank asks for something, so it reaches the others like any failure. Other
 signals' handlers run between calls, or between an evaluation's microbatches. Where one makes a
@@ -47,7 +47,7 @@ _TORN = "The ranks cannot go on, and must restart from a checkpoint. In the mids
 
 
 class NotBegun(Exception):
-    """From a server that has met an `error`, but could serve the same request again."""
+    """A server hit `error` before it communicated, so the same request can be served again."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -86,7 +86,7 @@ class Coordinator:
         self.serial = serial
         self.timeout = timeout
         self.openings: list[Any] = []
-        """What each rank had to tell as it began the innermost call."""
+        """The value that each rank sent as it began the innermost call."""
         self._channel = channel
         self._is_cut_short = False
         """Whether serving a request has raised."""
@@ -103,8 +103,8 @@ class Coordinator:
 
     @property
     def intact(self) -> bool:
-        """Whether the error in hand may be answered with another attempt. It may not once a rank
-        has failed or a request was cut short, or if it is that of a signal's handler."""
+        """Whether the step may be retried after the exception that is being handled. It may not if
+        a rank has failed, a transfer has raised, or the exception comes from a signal's handler."""
         has_failed = self._error is not None or bool(self._channel and self._channel.lost)
         return not (has_failed or self._is_cut_short or signal_behind(sys.exception()))
 
@@ -162,7 +162,7 @@ class Coordinator:
             self._transcript = None
 
     def note(self, agreed: object) -> None:
-        """For what the ranks have agreed on earlier, and act on now."""
+        """Add a value that the ranks agreed on earlier to the transcript, if one is being kept."""
         if self._transcript is not None:
             self._transcript.append(agreed)
 
@@ -178,7 +178,8 @@ class Coordinator:
             pass
 
     def pass_by(self, request: Request) -> None:
-        """This rank has what it would `request`, but may have to keep up with the schedule."""
+        """This rank has the result of `request` cached. Still issue it if it is next of its kind in
+        the schedule, so that other ranks which need it do not wait."""
         if (schedule := self._schedule) is None:
             return
         if next(schedule.to_come(request[0]), None) == request[1]:
@@ -223,7 +224,7 @@ class Coordinator:
             yield
 
     def fail(self, error: BaseException) -> None:
-        """Tell the other ranks of `error`. Raises in its place unless all ranks have their own."""
+        """Tell the other ranks of `error`. Unless all failed, raise the copy that they raise."""
         channel = self._channel
         if channel is None or self._error is not None:
             return
@@ -240,13 +241,13 @@ class Coordinator:
 
     @contextmanager
     def _keeping_cause(self, error: BaseException) -> Iterator[None]:
-        """If the other ranks are lost in this block, the first cause is not."""
+        """If the connection fails in this block, its message still names `error`."""
         assert self._channel is not None
         self._channel.failure = failure = relay.summary(self._channel.rank, error)
         try:
             yield
         except RuntimeError as lost:
-            if signal_behind(error) is not None:  # Such as an exit, which others were quicker with.
+            if signal_behind(error) is not None:  # The others may have exited on the same signal.
                 return
             if failure not in str(lost):
                 raise RuntimeError(f"{lost} Before that, {failure}") from error
@@ -345,7 +346,7 @@ class Coordinator:
         assert channel is not None
         message = {"in": [self.serial, *self._names], "transfers": channel.transfers, **body}
         messages = channel.exchange(message, self.timeout)
-        # Ranks that fell out of step raise now, and start their next call level again.
+        # Ranks whose serials differ are about to raise. They start the next call with equal ones.
         distinct = _distinct(messages)
         self.serial = max(message["in"][0] for message in distinct)
         if any("failed" in message for message in distinct):
@@ -382,8 +383,8 @@ class Missed(NamedTuple):
 
 
 def missed_signal(channel: Channel, timeout: float, may_follow: bool) -> Missed:
-    """For ranks that find themselves in different calls: whether a signal has led some to theirs,
-    which others have yet to act on."""
+    """The ranks are in different calls. Find out whether some are in a signal's handler, which the
+    others have yet to run."""
     mine = being_handled()
     answers = channel.exchange([mine, mine is None and may_follow], timeout)
     number = next((number for number, _ in answers if number), 0)

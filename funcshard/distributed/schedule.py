@@ -85,7 +85,7 @@ class Schedule:
         self._position += 1
 
     def record(self, request: Request, missed: bool = False) -> None:
-        """This rank has needed `request`. It `missed` it if that had to be announced."""
+        """Note that this rank needed `request`. It is `missed` if it took a round to get it."""
         if self.recording and len(self._trace) < MAX_ENTRIES:
             self._trace.append(request)
             self._missed |= missed
@@ -115,7 +115,7 @@ class Schedule:
 
 
 def with_latest(schedules: Schedules, latest: Schedules) -> Schedules:
-    """Both in one, without those that are empty or have not been used for longest."""
+    """Merge the two, and drop the empty schedules and the least recently used."""
     older = {key: text for key, text in schedules.items() if key not in latest}
     return dict([item for item in (older | dict(latest)).items() if item[1]][-_MAX_SCHEDULES:])
 

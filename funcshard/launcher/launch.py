@@ -107,7 +107,7 @@ class Ranks:
             self._listen(None, receive)
         self.wait(_GRACE, receive)
         if failures := [outcome for outcome in outcomes.values() if outcome.trace is not None]:
-            raise min(failures, key=lambda outcome: outcome.time).value  # The rest follow from it.
+            raise min(failures, key=lambda outcome: outcome.time).value  # The first is the cause.
         return [outcomes[rank].value for rank in sorted(outcomes)]
 
     def wait(self, seconds: float, handle: Handler) -> None:

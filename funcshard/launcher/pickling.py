@@ -90,7 +90,7 @@ def unpack(packed: bytes) -> tuple[Any, Definitions]:
     unpickler = pickle.Unpickler(io.BytesIO(packed))
     value = unpickler.load()
     definitions, cells = unpickler.load()
-    for name, lines in cells.items():  # With no time of change, linecache never looks for a file.
+    for name, lines in cells.items():  # With no mtime, linecache never looks for a file.
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
     scopes = {id(f.__globals__): f.__globals__ for f in definitions if inspect.isfunction(f)}
     for variables in scopes.values():

@@ -72,7 +72,7 @@ class Worker:
         """Signal the rank and its children. Returns whether there were any."""
         self.process.poll()
         try:
-            if not self._gone:  # After that, the number may be another's.
+            if not self._gone:  # Once the group is gone, its id may be reused.
                 os.killpg(self.process.pid, number)
         except (ProcessLookupError, PermissionError):  # macOS raises the second for zombies.
             self._gone = True

@@ -1,1 +1,1 @@
-"""Displays, and ranks that live between the cells of a notebook."""
+"""Ranks that live between the cells of a notebook."""

@@ -59,7 +59,7 @@ def _perform(job: bytes) -> bytes:
         with suppress(BaseException), connect().collective_call(_END, math.inf):
             raise  # Ranks that wait in a step hear of it, and raise too.
     while True:
-        with suppress(KeyboardInterrupt):  # That of another rank.
+        with suppress(KeyboardInterrupt):  # It was relayed from another rank.
             wait_for_others(_END)
             break
     if (channel := connect().channel) is not None and channel.lost:
@@ -68,7 +68,7 @@ def _perform(job: bytes) -> bytes:
 
 
 def _follow_switch(filtering: str | None) -> None:
-    """Take up a change in the kernel. Until there is one, what a `%%px` cell has set stays."""
+    """Copy the kernel's setting only when it changes, so that one from a `%%px` cell lasts."""
     global _kernels_filtering
     if filtering != _kernels_filtering:
         _kernels_filtering, os.environ[SWITCH] = filtering, filtering or "on"

@@ -22,10 +22,10 @@ class Watcher(Protocol):
     sees_operators: bool
 
     def call(self, function: Callable[..., Any], args: tuple, kwargs: dict, transfer: bool) -> Any:
-        """Take the call as one operator."""
+        """Run the call as one opaque operator."""
 
     def constant(self, tensor: Tensor) -> Tensor:
-        """A tensor from the host, on the device for as long as the graph lasts."""
+        """A device copy of a host tensor, which lives as long as the CUDA graph."""
 
     def seeded(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
         """The block's random draws depend on `key` alone, which each replay gives anew."""
@@ -44,13 +44,13 @@ def refuse(cause: str) -> NoReturn:
 
 
 def reading() -> AbstractContextManager[None]:
-    """The host reads the device in this block, for nothing that a replay would have to repeat."""
+    """Allow host reads in this block. Their results must not affect what is recorded."""
     return _switched_off("refuses_reads")
 
 
 @contextmanager
 def unseen() -> Iterator[None]:
-    """The block's operators are the host's own business, and no part of a graph."""
+    """The block's operators are neither checked nor recorded."""
     with _switched_off("sees_operators"):
         yield
 
@@ -80,10 +80,10 @@ def _opaque(function: Callable[..., Any], transfer: bool) -> Any:
 
 
 def kernel(function: F) -> F:
-    """For a function that works on its tensors other than through torch's operators."""
+    """Marks a function that bypasses torch's dispatcher, so that it is recorded as one call."""
     return _opaque(function, transfer=False)
 
 
 def transfer(function: F) -> F:
-    """For a `kernel` that other ranks count on."""
+    """Marks a `kernel` that other ranks wait for. A CPU replays it even after an error."""
     return _opaque(function, transfer=True)

@@ -1,7 +1,7 @@
 """Streams, events and pinned memory: all that a step does differently on a GPU.
 
 A GPU runs behind its host, so a transfer to or from it has only been queued when its call returns.
-On the CPU the same calls finish at once. Tests put a hostile stand-in in their place.
+On the CPU the same calls finish at once, so tests replace them with ones that finish late.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,11 +18,11 @@ from funcshard.runtime import capturing
 Event = torch.cuda.Event | torch.cpu.Event
 
 on_download: list[Callable[[Event], Event]] = []
-"""Each may stand something in for a download's event, as `fs.profile` does to count the waits."""
+"""The last of these wraps each download's event. `fs.profile` counts the waits that way."""
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """For host memory. Where `fs.profile` counts the reads of tensors, it does not count this."""
+    """A NumPy view of a host tensor, which `fs.profile` does not count as a host read."""
     with torch._C.DisableTorchFunction():
         return Tensor.numpy(tensor)
 
@@ -94,14 +94,14 @@ def has_passed(event: Event) -> bool:
 
 
 def on_a_stream_of_its_own(after: Event | None) -> AbstractContextManager[object]:
-    """For another thread, on the GPU of an event that has passed. It waits for no other stream."""
+    """Run a background thread's block on a new stream, on the GPU of the finished event `after`."""
     if not isinstance(after, torch.cuda.Event):
         return nullcontext()
     return torch.cuda.stream(torch.cuda.Stream(after.device))
 
 
 def timestamp(device: torch.device) -> torch.cuda.Event | None:
-    """When the current stream gets here. The CPU is never behind, and has none."""
+    """A timing event on the current stream, or `None` on the CPU."""
     if device.type != "cuda":
         return None
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
@@ -113,7 +113,7 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[list[int]]:
-    """Afterwards, what it yields has the most that the block allocated, if the allocator counts."""
+    """Yields a list. On CUDA, the block's peak allocation is appended to it at the end."""
     found: list[int] = []
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -177,7 +177,7 @@ def on_this_stream(device: torch.device, function: Callable[..., Any]) -> Callab
 
 
 def _record(stream: torch.cuda.Stream, *values: object) -> None:
-    """Or the allocator could reuse a tensor's memory while `stream` still reads it."""
+    """Keep the allocator from reusing these tensors' memory while `stream` still reads it."""
     for value in values:
         if isinstance(value, Tensor):
             value.record_stream(stream)

@@ -29,8 +29,8 @@ T = TypeVar("T")
 
 _PATIENCE = 3.0
 _SIGNALS = sorted(map(int, signal.valid_signals()))
-# Cut short, the first two would leave torch in `no_grad`. Python drops what a finalizer raises.
-_DELICATE = frozenset({"__enter__", "__exit__", "__del__"})
+# Interrupting the first two could leave torch in `no_grad`. Python drops what a finalizer raises.
+_UNINTERRUPTIBLE = frozenset({"__enter__", "__exit__", "__del__"})
 
 
 class _Pending(NamedTuple):
@@ -60,7 +60,8 @@ os.register_at_fork(after_in_child=lambda: vars(_this).update(guarding=False, pe
 
 
 class _Guard:
-    """Stands in for a handler. The user's code may keep it, so it also works outside a guard."""
+    """Wraps a handler and defers it. `signal.signal` may hand this to the user's code, so outside
+    `guarded()` it just calls the handler."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -95,10 +96,10 @@ def guarded() -> Iterator[None]:
 
 
 def guard_new_handlers() -> None:
-    """The user's code may have installed some since the guard began."""
+    """Wrap the handlers that are not wrapped yet, such as one that the loss function installed."""
     for number in _handled() if _this.guarding else ():
         if not isinstance(handler := _signal.getsignal(number), _Guard):
-            _signal.signal(number, _Guard(sparing(handler)))  # It stays so after the guard.
+            _signal.signal(number, _Guard(sparing(handler)))  # `sparing` outlasts the guard.
 
 
 def _handled() -> Iterator[int]:
@@ -132,7 +133,7 @@ class held:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """`held()`, where there may be no guard yet."""
+    """`held()`, for code that may be outside `guarded()`."""
     with guarded(), held():
         yield
 
@@ -173,7 +174,7 @@ def follow(number: int, *, now: bool) -> None:
 
 
 def being_handled() -> int | None:
-    """The signal that this thread acts on: in its handler, or after that has raised."""
+    """The signal whose handler this thread is running, or is unwinding from."""
     error = sys.exception()
     return (
         _handler_in(sys._getframe())
@@ -194,7 +195,10 @@ def _handler_in(frame: FrameType) -> int | None:
 
 
 def _signal_of(frames: Iterable[tuple[FrameType, int]]) -> int | None:
-    """Between calls a handler runs unguarded. It is known by its arguments: a signal, a frame."""
+    """The signal of the first handler among `frames`.
+
+    Between calls handlers are not wrapped, so one is recognised by its (signal, frame) arguments.
+    """
     for frame, _ in frames:
         if frame.f_code is _Guard.__call__.__code__:
             continue
@@ -215,7 +219,7 @@ def _keep(number: int, handler: Handler) -> _Pending:
 def _is_users_code(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code is not interruptible.__code__:
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        if module.startswith(("funcshard.", "weakref")) or function in _DELICATE:
+        if module.startswith(("funcshard.", "weakref")) or function in _UNINTERRUPTIBLE:
             return False
         if (module, function) == ("__main__", "<module>"):
             break  # A notebook's cell, which a live rank runs from funcshard's own code.
@@ -224,7 +228,7 @@ def _is_users_code(frame: FrameType | None) -> bool:
 
 
 def _run(numbers: list[int]) -> None:
-    """In the order of the signals' numbers, which is the same on all ranks."""
+    """Run pending handlers by signal number, so that all ranks run them in the same order."""
     for number in () if _this.holds else sorted(numbers):
         if (pending := _this.pending.pop(number, None)) is not None:
             try:

@@ -17,8 +17,8 @@ from funcshard.runtime.device import as_array
 
 # Smaller holes do little harm, and glibc hands larger blocks straight back to the system.
 _REUSED_BYTES = range(128 << 10, (32 << 20) + 1)
-_PATIENCE = 16
-"""A free block is let go after this many requests for others, as an embedding's should be."""
+_MAX_IDLE = 16
+"""A free block that fits none of this many requests, such as an embedding's, is released."""
 
 
 class Scratch:
@@ -31,7 +31,7 @@ class Scratch:
         """Each block, with the number of requests that there had been when it came back."""
 
     def keep_blocks(self, keeps: bool) -> None:
-        """While it keeps none, the memory of a freed tensor goes back to the allocator."""
+        """Turn the cache on or off. While it is off, freed blocks go back to the allocator."""
         self._keeps, self._free = keeps, self._free if keeps else []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -42,10 +42,10 @@ class Scratch:
         free = self._free
         fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= 2 * size]
         block = free.pop(min(fitting, key=lambda i: free[i][0].size))[0] if fitting else None
-        free[:] = [entry for entry in free if self._requests - entry[1] < _PATIENCE]
+        free[:] = [entry for entry in free if self._requests - entry[1] < _MAX_IDLE]
         if block is None:
             block = as_array(torch.empty(size, dtype=torch.uint8, device="cpu"))  # Aligned.
-        lease = block[:size]  # The new storage owns it, and so it outlives every view.
+        lease = block[:size]  # The tensor's storage owns this, so it dies with the last view.
         weakref.finalize(lease, self._give_back, block)
         return torch.frombuffer(lease, dtype=dtype).view(shape)
 

@@ -1,4 +1,4 @@
-"""Marks where each stage of a step begins. They cost nothing much unless `fs.profile` listens."""
+"""Marks where each stage of a step begins. They do nothing unless `fs.profile` listens."""
 
 from collections.abc import Callable
 

@@ -170,7 +170,7 @@ def _is_our_raise(entry: TracebackType) -> bool:
 def _may_be_our_fault(error: BaseException, entries: list[TracebackType]) -> bool:
     if isinstance(error, KeyboardInterrupt | SyntaxError) or _is_our_raise(entries[-1]):
         return False
-    # A line that only passes the user's arguments on is not at fault: the call itself failed.
+    # If our last line only forwards `*args, **kwargs`, the user's arguments were wrong.
     last = [entry for entry in entries if _is_ours(entry.tb_frame)][-1]
     return not re.search(r"args, \**kwargs", _line(last))
 

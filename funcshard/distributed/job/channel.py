@@ -62,7 +62,7 @@ class Channel:
         """The longest message of each recent call."""
         self._meetings = 0
         self._left: Any = None
-        """The message of a meeting that this rank has left."""
+        """What this rank sent to a meeting that it left, whose frames it has yet to read."""
         self._pipes: Pipes | None = None
         self._barriers: dict[Partition, Pipes] = {}
         exchange = partial(self.exchange, timeout=timeout)
@@ -79,8 +79,8 @@ class Channel:
     def meet(self, message: Any, timeout: float, leaving: Callable[[], bool]) -> list[Any] | None:
         """Like `exchange`, but on one host it returns `None` if it is `leaving()` as it waits.
 
-        A rank that has left might as well never have come, and the others wait for it to come
-        again. Whether a meeting counts is decided by the first rank to leave it or to complete it.
+        A meeting that a rank has left is void, and the others wait for that rank to come again. In
+        a race, the first rank to leave the meeting or to complete it decides for all.
         """
         is_valid = False
         while not is_valid:
@@ -101,7 +101,7 @@ class Channel:
         return messages
 
     def barrier_pipes(self, partition: Partition, exchange: Exchange) -> Pipes:
-        """Those of this rank's group, which must be on one host. All ranks ask together."""
+        """Pipes within this rank's group, which must be on one host. All ranks must call this."""
         if partition not in self._barriers:
             ranks = next(ranks for ranks in partition if self.rank in ranks)
             self._barriers[partition] = Pipes(self.rank, ranks, exchange)
@@ -126,12 +126,12 @@ class Channel:
             self.waits_for = None
 
     def collectives(self) -> Counts:
-        """The user's since the ranks last met, as earlier sends may have been uneven."""
+        """The user's collectives since the last meeting. Totals differ after `send` and `recv`."""
         counts = count_collectives(self.groups)
         return {name: count - self._counted.get(name, 0) for name, count in counts.items()}
 
     def ended(self) -> list[int]:
-        """The ranks that are known to have died or hung up. Only pipes tell that unasked."""
+        """The ranks that are known to have died or hung up. Without pipes, none is known."""
         return self._pipes.ended() if self._pipes else []
 
     def give_up(self, suspects: Collection[int], stalled_for: float | None = None) -> RuntimeError:
@@ -171,7 +171,7 @@ class Channel:
         return [parsed[each] for each in frames]
 
     def _frame(self, text: bytes, size: int | None = None) -> bytes:
-        if size is None:  # Through gloo, it grows to what the recent steps have had to say.
+        if size is None:  # Through gloo, a frame fits the longest message of the recent calls.
             needed = max(_GLOO_FRAME, 1 << (max(self._lengths) + 32).bit_length())
             size = _PIPE_FRAME if self._pipes else min(needed, _PIPE_FRAME)
         return (len(text).to_bytes(4) + text)[:size].ljust(size)

@@ -21,7 +21,7 @@ class Launcher(NamedTuple):
     size: str
     local_rank: str
     job: tuple[str, ...] = ()
-    """Those that tell this job from others on the same host."""
+    """The variables that tell this job from others on the same host."""
 
 
 TORCH = Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -123,7 +123,7 @@ def store_address() -> tuple[str, int]:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list in SLURM's notation, such as `gpu[08-11,14],login2`."""
+    """The first host of a list in SLURM's notation, such as `gpu[08-11,14],login2`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
 
 

@@ -34,11 +34,11 @@ class FailureDetector:
         self.ask_for_help(-1)
 
     def report(self, report: Any) -> None:
-        """Replace what this rank has to tell those that cannot reach it by a round."""
+        """Publish this rank's status in the store, for ranks that are blocked outside a round."""
         _ask(lambda: self._store.set(f"report {self._rank}", json.dumps(report)), GRACE)
 
     def reports(self) -> dict[int, Any]:
-        """Those of the other ranks. A store that does not answer counts as rank 0's silence."""
+        """The other ranks' statuses. If the store does not answer, rank 0 counts as silent."""
         others = [rank for rank in range(self._size) if rank != self._rank]
         texts = _ask(lambda: self._store.multi_get([f"report {rank}" for rank in others]), GRACE)
         return dict(zip(others, map(json.loads, texts), strict=True)) if texts else {0: None}
@@ -52,6 +52,7 @@ class FailureDetector:
         return _ask(lambda: self._store.get("help"), GRACE) == str(call).encode()
 
     def has_begun(self) -> bool:
+        """Whether some rank has noticed a failure."""
         try:
             return self._store.check(["present"])
         except dist.DistError:  # The rank that hosts the store is gone.
@@ -60,7 +61,7 @@ class FailureDetector:
     def diagnose(
         self, suspects: Collection[int], stalled_for: float | None, hang_up: Callable[[], None]
     ) -> str:
-        """The error message, which is the same on all ranks that can reach the store."""
+        """Check in, hang up, and return a message that all ranks which reach the store share."""
         checked_in = _ask(lambda: self._check_in(stalled_for), GRACE)
         hang_up()
         if not checked_in:  # The store is in rank 0, or in the launcher on its host.
@@ -68,14 +69,14 @@ class FailureDetector:
         return _ask(lambda: self._verdict(suspects), GRACE * 1.5) or _explain(suspects, stalled_for)
 
     def declare(self, verdict: str) -> None:
-        """Spare the other ranks their search."""
+        """Publish a known cause, so that the other ranks need not wait for check-ins."""
         _ask(lambda: (self._store.compare_set("verdict", "", verdict), self._check_in(None)), GRACE)
 
     def _check_in(self, stalled_for: float | None) -> bool:
         if stalled_for is not None:
             self._store.set("stalled for", str(stalled_for))
         self._store.append("present", f"{self._rank} ")
-        return self._store.check(["present"])  # Only a read waits for it.
+        return self._store.check(["present"])  # Writes are asynchronous, and a read flushes them.
 
     def _verdict(self, suspects: Collection[int]) -> str:
         store, deadline = self._store, time.monotonic() + GRACE
@@ -102,7 +103,7 @@ def hang_up(groups: Collection[dist.ProcessGroup]) -> None:
 
 
 def _ask(question: Callable[[], T], patience: float) -> T | None:
-    """The store may be hosted by the very rank that has died or stalled."""
+    """Call the store, or return `None` after `patience` seconds: its host may be the dead rank."""
     answers = []
 
     def ask() -> None:

@@ -22,7 +22,7 @@ def count_collectives(excluded: Collection[dist.ProcessGroup]) -> Counts:
         group.group_name: sum(
             backend._get_sequence_number_for_group()
             for backend in _backends(group)
-            if backend.name() in ("gloo", "nccl")  # The others need not count.
+            if backend.name() in ("gloo", "nccl")  # Others may have no sequence number.
         )
         for group in all_groups()
         if group not in excluded
@@ -30,12 +30,15 @@ def count_collectives(excluded: Collection[dist.ProcessGroup]) -> Counts:
 
 
 def is_ahead(counts: Counts, others: Counts) -> bool:
-    """Whether one rank has begun a collective that needs another, which has not."""
+    """Whether the rank with `counts` has begun a collective that the one with `others` has not."""
     return any(count > others.get(name, count) for name, count in counts.items())
 
 
 class _Closing:
-    """`destroy_process_group` shuts this down before all groups, since its name sorts last."""
+    """Poses as a process group, to get a callback from `destroy_process_group`.
+
+    torch shuts groups down in reverse order of their names, so this one goes first.
+    """
 
     def shutdown(self) -> None:
         for release in before_closing:

@@ -110,7 +110,7 @@ def _uses_nccl() -> bool:
 
 
 def _all_are_leaving(store: dist.Store) -> bool:
-    """The same on all ranks. One that exits alone, or much earlier, decides for the rest."""
+    """Whether all ranks exit within the grace period. Every rank gets the same answer."""
     size = dist.get_world_size()
 
     def wait_until(is_over: Callable[[], bool]) -> None:

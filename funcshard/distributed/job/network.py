@@ -29,7 +29,7 @@ def prepare_gloo() -> None:
 
 
 def _choose_interface() -> str | None:
-    """NCCL's, unless the user has named none and gloo's own choice will do."""
+    """The interface that NCCL would use, or `None` if none is named and gloo's default works."""
     wanted = os.environ.get("NCCL_SOCKET_IFNAME")
     if not wanted and _host_name_is_routable():
         return None
@@ -64,7 +64,7 @@ def _host_name_is_routable() -> bool:
 
 
 def _interfaces() -> list[str]:
-    """Those that are up and have an address, in NCCL's order, which has IPv4 first."""
+    """The interfaces that are up and have an address, in NCCL's order, which has IPv4 first."""
     names = [name for _, name in socket.if_nameindex() if _is_running(name)]
     found = [name for name in names if _ioctl(_SIOCGIFADDR, name)]
     with suppress(OSError):

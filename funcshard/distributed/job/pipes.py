@@ -14,11 +14,13 @@ from funcshard.distributed.job import descriptors
 Exchange = Callable[[Any], list[Any]]
 """Sends a value to all ranks of the job, and returns every rank's."""
 
-_GLANCE = 0.1
-"""How many seconds apart a waiting rank looks whether it should leave."""
+_POLL = 0.1
+"""How many seconds apart a waiting rank checks whether it should leave."""
 
 
 class Unanswered(RuntimeError):
+    """`ranks` have died, or have been silent for `stalled_for` seconds."""
+
     def __init__(self, ranks: list[int], stalled_for: float | None = None) -> None:
         self.ranks, self.stalled_for = ranks, stalled_for
 
@@ -52,7 +54,7 @@ class Pipes:
             poller.register(reader, select.POLLIN)
         deadline = time.monotonic() + timeout
         while waiting:
-            ready = poller.poll(_GLANCE * 1000)
+            ready = poller.poll(_POLL * 1000)
             for reader, events in ready:
                 if not events & select.POLLIN:
                     raise Unanswered(self.ended())
@@ -81,7 +83,7 @@ class Pipes:
 
 
 class Decisions:
-    """A yes or no for each of a series of rounds, set by the first rank of the host to say one.
+    """A boolean in shared memory for each round, set by the first rank to propose a value.
 
     A rank can be one round ahead of another, so two are kept.
     """

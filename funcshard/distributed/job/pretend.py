@@ -1,4 +1,4 @@
-"""Other ranks that are only pretended, on torch's fake backend. This is the only use of that."""
+"""The pretended ranks of `fs.rehearse`, on torch's fake backend, which nothing else uses."""
 
 import importlib
 import inspect
@@ -15,7 +15,7 @@ from funcshard.distributed.job.pipes import Exchange
 
 def pretend_ranks(world_size: int) -> None:
     """From now on this process is rank 0, and every process group that it makes is a fake one."""
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # It registers that.
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
     dist.init_process_group("fake", rank=0, world_size=world_size, store=dist.HashStore())
     # A real backend would wait for the other ranks, and a script may well ask for one.
     distributed_c10d._new_process_group_helper = _faked(distributed_c10d._new_process_group_helper)

@@ -1,4 +1,4 @@
-"""Ending the waits that no timeout of funcshard's applies to. A thread does that, by hanging up.
+"""A thread that ends the waits which have no timeout of funcshard's, by closing the connections.
 
 NCCL only queues a collective. If a rank never joins it, the others' hosts block later, in whatever
 next reads a result. So the thread watches the queue. When it gives up, the collectives are
@@ -7,7 +7,8 @@ aborted, and the host goes on. Its next round raises, and so does reading a resu
 The user's code may call `torch.distributed` too. A rank that is blocked there makes no
 announcement, so it cannot hear that another has failed or has taken another path. So ranks that
 have been without a round for a while tell the rendezvous store how many collectives they have
-begun. One that is ahead of a rank that waits for it is in a deadlock. One that is level is slow.
+begun. A rank that has begun more than one that waits for it is deadlocked. With equal counts, it is
+only slow.
 """
 
 import logging
@@ -45,7 +46,7 @@ _SKIPPED = (
 
 
 class Watchdog:
-    """Its thread also calls `when_idle` while this rank stays away from the others."""
+    """Its thread also calls `when_idle` periodically, while this rank is between calls."""
 
     def __init__(self, channel: Channel, when_idle: Callable[[], None]) -> None:
         self._channel, self._when_idle = channel, when_idle
@@ -90,8 +91,8 @@ class Watchdog:
             self._standstill = _Standstill(channel, counts)
             return
         self._standstill.report()
-        if channel.waits_for != "round":  # That wait has a timeout, and the others look.
-            self._standstill.look()
+        if channel.waits_for != "round":  # A round has its own timeout.
+            self._standstill.check_others()
 
 
 class _Standstill:
@@ -107,13 +108,16 @@ class _Standstill:
         channel = self._channel
         waits_for, counts = channel.waits_for, dict(self.counts)
         waits_in = channel.call.name if waits_for and channel.call else None
-        if waits_for != "round":  # Until then, a rank may well be behind with the schedule.
+        if waits_for != "round":  # Outside a round, ranks may be at different places in a schedule.
             del counts[_OWN]
         report = {"counts": counts, "waits in": waits_in, "failure": channel.failure}
         channel.detector.report(report | {"time": time.monotonic()})
 
-    def look(self) -> None:
-        """A report counts once it is seen to change, since a rank leaves its last one behind."""
+    def check_others(self) -> None:
+        """Give up if the other ranks' reports show a deadlock or a stall.
+
+        Old reports stay in the store, so one is trusted only after it has been seen to change.
+        """
         channel, now = self._channel, time.monotonic()
         timeout = channel.call.timeout if channel.call else float("inf")
         if now - self._looked < min(_PATIENCE, timeout / 2):
