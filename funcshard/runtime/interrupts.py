@@ -90,7 +90,8 @@ def guarded() -> Iterator[None]:
                 for number in _handled():
                     if isinstance(guard := _signal.getsignal(number), _Guard):
                         _signal.signal(number, guard.handler)
-            finally:
+                _this.guarding = False
+            finally:  # A restored handler may raise at any line, so the flag is cleared twice.
                 _this.guarding = False
                 deliver()
 
