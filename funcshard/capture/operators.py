@@ -6,8 +6,8 @@ import optree
 import torch
 from torch import Tag, Tensor
 
-from funcshard.module.lazy import written_arguments
 from funcshard.module.tracked import is_plain
+from funcshard.module.wrappers import written_arguments
 
 aten = torch.ops.aten
 
