@@ -62,7 +62,7 @@ class Changes:
     def undo(self) -> None:
         """Take back what a forward that was cut short has left, such as a parametrization."""
         for module, cls, children in self._children:
-            if children_of(module).keys() != children.keys():
+            if list(children_of(module).keys()) != list(children):
                 module.__class__ = cls
                 children_of(module).clear()
                 children_of(module).update(children)
