@@ -4,6 +4,7 @@ It runs on all GPUs, or on 2 CPU ranks if there are none.
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -25,6 +26,8 @@ def weigh(workload: str, names: list[str], device_type: str) -> list[int]:
     """This rank's peak bytes in a step, with the model and activations, for each contender."""
 
     def peak(name: str) -> int:
+        gc.collect()
+        fs.barrier()  # The last contender's weights stay until all ranks have dropped them.
         idle = resident.reset_peak() if device.type == "cpu" else _reset_gpu_peak()
         step = CONTENDERS[name](WORKLOADS[workload], device)
         step(batch)()

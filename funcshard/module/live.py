@@ -11,6 +11,7 @@ weights, with no wait for the garbage collector.
 import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -209,12 +210,11 @@ class LiveParameters:
         """They change when any parameter is written to, moved, replaced, or shows other leaves."""
         own = self._plain().values()
         try:
-            links = [vars(each)["_link"] for each in own]
             with unwatched():
                 addresses = list(map(Tensor.data_ptr, own))  # `share_memory` changes only those.
-            leaves = [link.leaves for link in links]
+            leaves = list(map(attrgetter("_link.leaves"), own))
             return [self._slots.identities(), marks_of(own), addresses, leaves]
-        except KeyError:  # Some are plain parameters again, or are gone.
+        except (AttributeError, KeyError):  # Some are plain parameters again, or are gone.
             return []
 
     def note_writes(self, leaves: Leaves) -> None:
