@@ -11,6 +11,7 @@ from operator import attrgetter, is_
 import torch
 from torch import Tensor
 
+from funcshard.module.lazy import Lazy
 from funcshard.module.live import views_of
 from funcshard.module.slots import Slots, Tree, writes_to_each
 from funcshard.module.tracked import DATA, into_transform, is_same_view
@@ -140,7 +141,7 @@ class LiveBuffers:
 
 def _alias(tensor: Tensor, like: Tensor | None = None) -> Tensor:
     """Without a graph, or the wrapper of `torch.func`."""
-    tensor = tensor.clone() if hasattr(tensor, "fetch") else tensor  # A view of a sharded weight.
+    tensor = tensor.clone() if isinstance(tensor, Lazy) else tensor  # A view of a sharded weight.
     alias = torch.func.debug_unwrap(tensor).detach()
     vars(alias).update(vars(like) if like is not None else {})
     return alias

@@ -161,7 +161,7 @@ class Lazy(Wrapper):
             if isinstance(tensor, Lazy):
                 overwrites = op is aten.copy_.default and not tensor._views.steps
                 tensor._source.prepare_write(overwrites and not isinstance(args[1], Lazy))
-        return _run(op, [*map(_fetched, args)], {key: _fetched(v) for key, v in kwargs.items()})
+        return _run(op, [*map(fetched, args)], {key: fetched(v) for key, v in kwargs.items()})
 
     def _can_cast_later(self, options: dict[str, Any]) -> bool:
         return (
@@ -241,9 +241,10 @@ def _takes_one_tensor(op: Any) -> bool:
     return sum("Tensor" in str(formal.type) for formal in op._schema.arguments) == 1
 
 
-def _fetched(value: Any) -> Any:
+def fetched(value: Any) -> Any:
+    """`value`, with its values in place of a lazy tensor."""
     if isinstance(value, Lazy):
         return value.fetch()
     if isinstance(value, list | tuple) and any(isinstance(item, Lazy) for item in value):
-        return list(map(_fetched, value))
+        return list(map(fetched, value))
     return value

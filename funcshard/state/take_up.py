@@ -10,6 +10,7 @@ from operator import attrgetter, getitem
 import torch
 from torch import Tensor
 
+from funcshard.module.lazy import fetched
 from funcshard.module.slots import Tree
 from funcshard.module.tracked import is_same_view
 from funcshard.ops import foreach
@@ -166,15 +167,11 @@ def from_lowest_rank(storage: Storage, mine: Tree) -> Iterator[tuple[str, Tensor
         for batch in foreach.batches(blanks):
             is_source = source == shard_group.world.rank
             # A lazy tensor is read here, where the other ranks still serve.
-            sent = [local_copy(mine[name]) if is_source else batch[name] for name in batch]
+            sent = [fetched(mine[name]) if is_source else batch[name] for name in batch]
             with coordinator.lockstep():
                 flat = shard_group.broadcast(sent, source)
             parts = flat.split([blank.numel() for blank in batch.values()])
             yield from ((n, p.view(batch[n].shape)) for n, p in zip(batch, parts, strict=True))
-
-
-def local_copy(tensor: Tensor) -> Tensor:
-    return tensor.fetch() if hasattr(tensor, "fetch") else tensor
 
 
 def _write_weight(storage: Storage, name: str, value: Tensor) -> None:
