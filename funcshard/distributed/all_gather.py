@@ -17,10 +17,10 @@ FullBuffers = Sequence[tuple[Layout, Tensor]]
 class _Transfer(NamedTuple):
     names: Collection[str]
     rows: Tensor
-    own_shards: list[tuple[Tensor, Tensor]]
-    """Places in this rank's row, each with its source."""
-    copy_out: Callable[[], None] | None
-    """`None` if the rows are the leaf itself."""
+    copy_in: Callable[[], None] | None = None
+    """Fills this rank's row."""
+    copy_out: Callable[[], None] | None = None
+    """Both are `None` if the rows are the leaf itself."""
 
 
 class Arrivals:
@@ -63,7 +63,7 @@ class AllGather:
                 full = layout.full(leaf, buffer)
                 large = is_large(leaf, buffer.device) or full.nbytes > staging[0].nbytes
                 if large and len(full) % shard_group.size == 0:
-                    self._transfers.append(_Transfer([name], full.view(layout.ranks, -1), [], None))
+                    self._transfers.append(_Transfer([name], full.view(layout.ranks, -1)))
                 else:
                     small[name] = full
             self._transfers += self._plan(small, *staging.view(buffer.dtype))
@@ -77,7 +77,8 @@ class AllGather:
             for name, piece in bucket.pieces.items():
                 shard = leaves[name].view(-1)[layout.span(piece.leaf)][piece.low : piece.high]
                 own.append((rows[layout.index, piece.at :][: len(shard)], shard))
-            yield _Transfer(bucket.pieces, rows, own, copy_out(layout, bucket, leaves, rows, spare))
+            out = copy_out(layout, bucket, leaves, rows, spare)
+            yield _Transfer(bucket.pieces, rows, foreach.planned_copy(own), out)
 
     def reorder(self, first_use: Mapping[str, Any]) -> None:
         """From now on, gather in this order. It must be the same on all ranks."""
@@ -105,7 +106,8 @@ class AllGather:
             for batch in self._batches():
                 shares_staging = in_flight and _is_staged(batch) and _is_staged(in_flight[-1][0])
                 land(keep=0 if shares_staging else 1)
-                foreach.copy_(pair for transfer in batch for pair in transfer.own_shards)
+                for copy in filter(None, (transfer.copy_in for transfer in batch)):
+                    copy()
                 pairs = [(transfer.rows, transfer.rows[group.index]) for transfer in batch]
                 in_flight.append((batch, group.start_all_gathers(pairs)))
             land(keep=0)

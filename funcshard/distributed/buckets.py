@@ -73,8 +73,10 @@ def copy_out(
         if stop > piece.at + width:
             targets.append(through_spare(piece.at + width, stop - piece.at - width))
 
+    widths, copy_padded = [target.shape[-1] for target in targets], foreach.planned_copy(pairs)
+
     def write() -> None:
-        foreach.split_columns(rows, targets)
-        foreach.copy_(pairs)
+        foreach.split_columns(rows, targets, widths)
+        copy_padded()
 
     return write

@@ -11,7 +11,7 @@ weights, with no wait for the garbage collector.
 import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +33,8 @@ from funcshard.module.tracked import (
     own_class,
     unwatched,
 )
+
+_LINK = methodcaller("get", "_link")
 
 
 class Leaves(Protocol):
@@ -186,7 +188,7 @@ class _ShownLazy(_Shown, LazyWeight):
 
 
 def link_of(tensor: Tensor) -> Link | None:
-    return vars(tensor).get("_link")
+    return _LINK(vars(tensor))
 
 
 class LiveParameters:
@@ -305,7 +307,8 @@ class LiveParameters:
         self._shown = lambda: None, []
 
     def views(self) -> Mapping[str, Collection[View]]:
-        links = ((name, link_of(own)) for name, own in self._slots.own.items())
+        own = self._slots.own
+        links = zip(own, map(_LINK, map(vars, own.values())), strict=True)
         return self._views | {name: link.views for name, link in links if link and link.views}
 
 

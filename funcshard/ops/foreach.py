@@ -3,7 +3,7 @@
 On a GPU they fall back to a launch for each tensor unless all are contiguous and of one dtype.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,18 @@ Pairs = Iterable[tuple[Tensor, Tensor]]
 
 def copy_(pairs: Pairs) -> None:
     """Copy the second tensor of each pair into the first."""
-    for targets, sources in _alike(pairs):
-        torch._foreach_copy_(targets, sources)
+    planned_copy(pairs)()
+
+
+def planned_copy(pairs: Pairs) -> Callable[[], None]:
+    """`copy_`, for pairs that every step copies. Sorting them costs the host more than the copy."""
+    lists = _alike(pairs)
+
+    def copy() -> None:
+        for targets, sources in lists:
+            torch._foreach_copy_(targets, sources)
+
+    return copy
 
 
 def add_(pairs: Pairs) -> None:

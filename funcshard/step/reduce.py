@@ -91,19 +91,21 @@ class Reducer:
             grad = grad.detach().to_dense().contiguous()
         due = []
         for index in self._storage.buckets_of[name]:
-            pieces = self._storage.buckets[index][1].pieces
             waiting = self._waiting.setdefault(index, {})
             if name in waiting:
                 waiting[name] = waiting[name] + grad
                 continue
             waiting[name] = grad
+            if not self._overlaps:
+                continue
+            pieces = self._storage.buckets[index][1].pieces
             self._widths[index] = self._widths.get(index, 0) + pieces[name].high - pieces[name].low
             if len(waiting) == len(pieces):
                 due.append(index)
         # A bucket with an unused leaf never fills up. It goes when it holds too much memory.
         if self._overlaps and not due and sum(self._widths.values()) > self._limit:
             due.append(max(self._widths, key=self._widths.__getitem__))
-        if self._overlaps and due:
+        if due:
             self._dispatch(due)
 
     def flush(self) -> None:
