@@ -1,15 +1,14 @@
 """Batches: dealing them out to ranks, cutting them into microbatches, and moving them."""
 
-import logging
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcshard.data import fingerprints
 from funcshard.data.containers import SCALARS, PerExample, fields, is_array, is_sequence, replaced
 from funcshard.data.parts import Part, parse
 from funcshard.data.rows import Ambiguous, Reading, guess, read
@@ -18,24 +17,19 @@ from funcshard.runtime.device import upload
 from funcshard.runtime.interrupts import interruptible
 from funcshard.runtime.messages import check_count
 
-logger = logging.getLogger("funcshard")
-
 _TO_SPLIT = (
     "Stack the examples along dim 0 and pass what they share as a further argument of the step, or "
     "split the batch yourself and pass fs.Microbatches(parts)."
 )
-_TO_COUNT = (
-    "Return fs.Weighted(loss, count) from the loss function, and pass packed or ragged data in "
-    "parts of your own, as fs.Microbatches(parts)."
-)
 _END = object()
 
 Shared = MutableMapping[str, str]
-"""By path, the `repr` of the sequence that was last found to be shared. It stays so in a batch
-that happens to have as many rows, such as a rank's share or the last of an epoch."""
+"""By path, the `repr` of the sequence that was last found to be shared, or else `_CUT`. It stays so
+in a batch that could be read either way, such as a rank's share or the last of an epoch."""
+_CUT = ""
 
 _shared_by_shard_batch: dict[str, str] = {}
-_warned_by_shard_batch: set[str] = set()
+_earlier_in_shard_batch: dict[str, bool] = {}
 
 
 class Microbatches:
@@ -65,9 +59,13 @@ class Microbatches:
 
 
 class Guess(int):
-    """A number of examples that may be wrong. That matters only if the loss has no weight."""
+    """A number of examples that may be wrong. That matters only for a mean over the examples."""
 
-    warn: Callable[[], None]
+    doubt: str
+
+
+class NoExamples(int):
+    """The 1 that a batch of mere settings weighs."""
 
 
 class Split(NamedTuple):
@@ -79,7 +77,7 @@ class Split(NamedTuple):
 
 
 class Splitter:
-    """Splits one step function's batches. It warns once of each kind of doubt."""
+    """Splits one step function's batches."""
 
     def __init__(self, microbatches: int) -> None:
         check_count("microbatches", microbatches)
@@ -87,17 +85,18 @@ class Splitter:
         self._earlier: dict[str, bool] = {}
         # A step sees only a rank's share, so it also goes by what `shard_batch` saw in the whole.
         self._shared: Shared = ChainMap({}, _shared_by_shard_batch)
-        self._warned: set[str] = set()
 
     def __call__(self, batch: Any) -> Split:
         if isinstance(batch, Microbatches):
             drawn = self._drawn(batch)
-            return Split(list(drawn) if isinstance(batch._iterable, list | tuple) else drawn, None)
+            if not isinstance(batch._iterable, list | tuple):
+                return Split(drawn, None)
+            return Split(parts := list(drawn), len(parts))
         if batch is None or self._microbatches == 1:
             parts = [(batch, rows)] if (rows := self._count(batch)) else []
             return Split(parts, len(parts))
         parsed = _parse(batch)
-        reading = _reading_to_split(parsed, self._earlier, self._shared, self._warned)
+        reading = _reading_to_split(parsed, self._earlier, self._shared)
         count = min(self._microbatches, reading.rows)
         shares = (share_of(reading.rows, index, self._microbatches) for index in range(count))
         return Split([(parsed.take(reading.cut, s), s.stop - s.start) for s in shares], count)
@@ -117,18 +116,18 @@ class Splitter:
         try:
             reading = read(parsed, self._earlier)
         except Ambiguous as reason:
-            return 1 if _holds_only_settings(parsed) else self._guess(guess(parsed), str(reason))
+            return NoExamples(1) if _holds_only_settings(parsed) else _guess(guess(parsed), reason)
         self._earlier |= reading.learned
         lists = (part for part in parsed.walk() if _may_be_data(part, self._shared))
         if not reading.rows and (left := next(lists, None)):
-            return self._guess(left.length or 0, f"{left.path} has items, but the rest has none")
-        return self._guess(reading.rows, reading.doubt) if reading.doubt else reading.rows
+            return _guess(left.length or 0, f"{left.path} has items, but the rest has none")
+        return _guess(reading.rows, reading.doubt) if reading.doubt else reading.rows
 
-    def _guess(self, rows: int, reason: str) -> Guess:
-        count = Guess(rows)
-        message = f"The batch is ambiguous, since {reason}. Its loss is given a weight of {rows}."
-        count.warn = partial(_warn_once, self._warned, message, _TO_COUNT)
-        return count
+
+def _guess(rows: int, doubt: object) -> Guess:
+    count = Guess(rows)
+    count.doubt = str(doubt)
+    return count
 
 
 def shard_batch(batch: Any) -> Any:
@@ -141,7 +140,8 @@ def shard_batch(batch: Any) -> Any:
     if batch is None or world_size() == 1:
         return batch
     parsed = _parse(batch)
-    reading = _reading_to_split(parsed, {}, _shared_by_shard_batch, _warned_by_shard_batch)
+    reading = _reading_to_split(parsed, _earlier_in_shard_batch, _shared_by_shard_batch)
+    fingerprints.note_columns([part for part in parsed.walk() if part in reading.cut])
     rows = share_of(reading.rows, rank(), world_size())
     share = parsed.take(reading.cut, rows)
     if any(part.firm and part.children for part in reading.cut) and not _is_clear(share, rows):
@@ -182,6 +182,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if is_kept and not changes else replaced(batch, changes)
 
 
+def tensors_of(batch: Any) -> list[Tensor]:
+    if _rows_of_tensors(batch) is not None:
+        return list(batch.values()) if type(batch) is dict else [batch]
+    return [part.value for part in parse(batch).walk() if isinstance(part.value, Tensor)]
+
+
 def _rows_of_tensors(batch: Any) -> int | None:
     """A tensor, or a dict of tensors of one length, can be read only one way, without parsing."""
     columns = batch.values() if type(batch) is dict else [batch]
@@ -189,25 +195,24 @@ def _rows_of_tensors(batch: Any) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _reading_to_split(
-    batch: Part, earlier: dict[str, bool], shared: Shared, warned: set[str]
-) -> Reading:
+def _reading_to_split(batch: Part, earlier: dict[str, bool], shared: Shared) -> Reading:
     try:
         reading = read(batch, earlier)
     except Ambiguous as reason:
         raise ValueError(f"The batch cannot be split, since {reason}. {_TO_SPLIT}") from None
-    earlier |= reading.learned
     doubts = [reading.doubt, *reading.ties]
     for part in _beside_arrays(batch, reading) if batch.firm else ():
         if part not in reading.cut:
             shared[part.path] = repr(part.value)
         elif part.path in shared and shared[part.path] == repr(part.value):
             reading.cut.remove(part)
-            doubts.append(f"{part.path} has an item for each example, but is shared as before")
-        elif reading.rows in (2, 3) and _is_numbers(part):  # Such as a size, or a colour.
-            doubts.append(f"{part.path} is split by example, but may be one value that all share")
+        elif reading.rows in (2, 3) and _is_numbers(part) and shared.get(part.path) != _CUT:
+            doubts.append(f"{part.path} may have an item for each example, or be a size or colour")
+        elif reading.rows > 1:
+            shared[part.path] = _CUT
     if doubt := next(filter(None, doubts), None):
-        _warn_once(warned, f"The batch is ambiguous: {doubt}.", _TO_SPLIT)
+        raise ValueError(f"The batch cannot be split, since {doubt}. {_TO_SPLIT}")
+    earlier |= reading.learned
     return reading
 
 
@@ -233,7 +238,7 @@ def _may_be_data(part: Part, shared: Shared) -> bool:
 
 
 def _holds_only_settings(batch: Part) -> bool:
-    """Such a batch has no examples, so it weighs 1 on every rank, with no warning."""
+    """Such a batch has no examples, so it weighs 1 on every rank."""
     leaves = (part for part in batch.walk() if not part.children)
     return all(p.length is None and type(p.value) in {*SCALARS, dict, Tensor} for p in leaves)
 
@@ -244,10 +249,3 @@ def _parse(batch: Any) -> Part:
         if isinstance(part.value, Microbatches):
             raise TypeError(f"fs.Microbatches must be the whole batch, but it is at {part.path}.")
     return parsed
-
-
-def _warn_once(warned: set[str], message: str, fix: str) -> None:
-    """Any rank may log this, since only some may have such a batch."""
-    if fix not in warned:
-        warned.add(fix)
-        logger.warning("%s %s", message, fix)

@@ -142,7 +142,9 @@ def _fits(part: Part, reading: Reading, earlier: Earlier) -> bool:
         if whole:
             reading.cut.add(part)
         elif is_array(part.value) and not part.firm:
-            reading.ties.append(f"{part.path} has {part.length} rows, and is taken as shared")
+            reading.ties.append(
+                f"{part.path} has {part.length} rows, which may be shared or packed"
+            )
         return whole or not part.firm
 
     inner = Reading(reading.rows)
@@ -153,8 +155,8 @@ def _fits(part: Part, reading: Reading, earlier: Earlier) -> bool:
         examples = _was_examples(part, earlier) or not part.firm
         if part.path not in earlier and not part.is_batch and reading.rows > 1:
             inner.ties.append(
-                f"{part.path} has as many items as each item has rows, and is taken as "
-                f"{reading.rows} columns rather than {reading.rows} examples"
+                f"{part.path} has as many items as each item has rows, and may hold "
+                f"{reading.rows} columns or {reading.rows} examples"
             )
     elif part.length is not None:
         reading.learned[part.path] = examples
@@ -173,7 +175,7 @@ def _doubt_the_anchor(batch: Part, reading: Reading, earlier: Earlier) -> None:
     if first.children and first in reading.cut and not _was_examples(first, earlier):
         sizes = {column.length for column in first.columns()}
         if len(sizes) == 1 and sizes != {reading.rows} and not _looks_like_examples(first):
-            reading.doubt = f"{first.path} is taken as {reading.rows} examples, but may be columns"
+            reading.doubt = f"{first.path} may hold {reading.rows} examples, or columns"
 
 
 def _doubt_the_sequences(batch: Part, reading: Reading, earlier: Earlier) -> None:
@@ -189,8 +191,8 @@ def _doubt_the_sequences(batch: Part, reading: Reading, earlier: Earlier) -> Non
     for part in [] if cut else [batch, *sequences]:
         if part.length is not None and _are_alike(part) and _looks_like_examples(part):
             reading.doubt = (
-                f"{part.path} is taken as {part.length} columns of {reading.rows} examples, but "
-                f"may be {part.length} examples"
+                f"{part.path} may hold {part.length} columns of {reading.rows} examples, or "
+                f"{part.length} examples"
             )
 
 

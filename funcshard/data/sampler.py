@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler, default_collate
 
+from funcshard.data import fingerprints
 from funcshard.data.batch import share_of
 from funcshard.distributed.world import rank, world_size
 from funcshard.runtime.messages import check_count
@@ -91,6 +92,9 @@ class BatchSampler(Sampler[list[int]]):
                 "A BatchSampler gives the same order on every pass. For several epochs, make one "
                 "pass with `stop=`, or a new sampler with `start=state.step` for each."
             )
+        fingerprints.note(
+            (self._examples, self._batch_size, self._shuffle and self._seed, self._steps)
+        )
         order = np.arange(self._examples)
         for step in self._steps:
             epoch, offset = divmod(self.examples_seen(step), self._examples)

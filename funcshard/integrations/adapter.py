@@ -3,7 +3,6 @@
 The gradient is DDP's: the sum over microbatches, and the mean over ranks.
 """
 
-import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -111,7 +110,7 @@ class Adapter:
         loss = loss.float() if loss.itemsize < 4 else loss  # The loss scale does not fit in fp16.
         pull_back = partial(pull_back_with_autograd, self._call, loss)
         with torch.autocast(self._call.storage.shard_group.device.type, enabled=False):
-            self._accumulator.backward(loss, LossOutput(math.nan, 1.0, {}), pull_back)
+            self._accumulator.backward(loss, LossOutput.of(1.0), pull_back)
 
     @contextmanager
     def unbound(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from funcshard.distributed.world import TIMEOUT, rank
 from funcshard.module.attributes import LiveAttributes
-from funcshard.module.blocks import ModuleSelector, assign_units
+from funcshard.module.blocks import ModuleSelector, assign_units, find_blocks
 from funcshard.module.buffers import LiveBuffers
 from funcshard.module.changes import Changes
 from funcshard.module.compiler import blocks_to_compile
@@ -22,6 +22,7 @@ from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.messages import check_choice, check_count, check_flag
+from funcshard.weighing.tracer import Forwards
 
 logger = logging.getLogger("funcshard")
 
@@ -73,7 +74,7 @@ class ModelSpec:
         self.attributes = LiveAttributes(slots)
         self.follows = True
         """Whether the module shows each state that is updated or loaded."""
-        self.changes = Changes(slots)
+        self.changes, self.forwards = Changes(slots), Forwards()
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str, *args: object) -> None:
@@ -95,3 +96,12 @@ class ModelSpec:
         """What is compiled when a step cannot be one graph."""
         config = self._config
         return blocks_to_compile(self.slots.model, config.units, sharded=config.shard == "params")
+
+    @cached_property
+    def compiled_apart(self) -> list[nn.Module]:
+        """The same, for a loss function that has to run eagerly to be weighed."""
+        return self.compiled or blocks_to_compile(self.slots.model, None, sharded=True)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return list(find_blocks(self.slots.model).values())

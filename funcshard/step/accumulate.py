@@ -105,7 +105,7 @@ class Accumulator:
         storage, self._inputs = self.storage, inputs
         reduces_each = storage.config.shard != "optimizer" and storage.shard_group.size > 1
         self._add = on_this_stream(storage.shard_group.device, self.reducer.add)
-        with calling(inputs.arguments, role="trains", compiler=compiler) as self._call:
+        with calling(inputs, role="trains", compiler=compiler) as self._call:
             with self.reducer.serving():
                 self._loop = loop = Loop(inputs, self._schedules, meet_after_each=reduces_each)
                 with loop.following():
@@ -134,7 +134,7 @@ class Accumulator:
         """The scope of one forward and `backward`."""
         call, draws = self._call, (len(self.outputs), 0) if seeded else None
         with self._inputs.guard(), self.refusal.catching(call) if self.refusal else nullcontext():
-            self._collectives = self._count_collectives()
+            self._collectives = call.count_collectives()
             with call.microbatch(draws, self.buffers):
                 yield
             stages.begin("reduce")
@@ -144,10 +144,10 @@ class Accumulator:
     def backward(self, loss: Tensor, output: LossOutput, pull_back: PullBack) -> None:
         """Each bucket is reduced as soon as it has its gradients."""
         stages.begin("backward")
-        weight: Scalar = output.weight
+        weight: Scalar = output.loss_weight
         scale: Scalar | None = self.storage.loss_scale
         counts = not output.weightless
-        if self._count_collectives() != self._collectives:
+        if self._call.count_collectives() != self._collectives:
             if self.refusal:
                 raise RuntimeError("the loss function calls torch.distributed")
             if may_communicate(loss):
@@ -155,7 +155,7 @@ class Accumulator:
                 # Divided by the usual weight, it stays within the range of fp16.
                 weight, counts = float(self._inputs.most_examples), True
                 self.storage.coordinator.note(weight)
-                scale = output.weight / weight * (1.0 if scale is None else scale)
+                scale = output.loss_weight / weight * (1.0 if scale is None else scale)
         self.outputs.append(output)
         self.reducer.begin(weight)
         if counts:
@@ -171,7 +171,7 @@ class Accumulator:
         shards = ((name, shard_group.shard_of(grad)) for name, grad in grads.items())
         self._reduced = {name: shard for name, shard in shards if shard is not None}
         self._edits = sum(base.writes for base in map(base_of, grads.values()) if base)
-        self.outputs.append(LossOutput(torch.nan, 1 / shard_group.world.size, {}, set(grads)))
+        self.outputs.append(LossOutput.of(1 / shard_group.world.size, used=grads))
         self.reducer.begin(self.outputs[-1].weight)
         for name, group in storage.group_of.items():
             if name in grads and name not in self._reduced:
@@ -220,10 +220,6 @@ class Accumulator:
         if buffers and not self.reducer.single:  # Alone, a weight of 0 skips the whole step.
             buffers = unspoiled(self.buffers[0], buffers, self.outputs[-1].weight)
         self.buffers = buffers, attributes
-
-    def _count_collectives(self) -> object:
-        channel = self.storage.shard_group.world.channel
-        return channel and channel.collectives()
 
     def _settings(self) -> dict[str, Any]:
         if self._clip_norm is ...:

@@ -4,31 +4,38 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from funcshard.data.batch import to_device
+from funcshard.data.batch import NoExamples, tensors_of, to_device
 from funcshard.module.compiler import RegionalCompiler
 from funcshard.module.precision import autocast
 from funcshard.module.remat import ending_checkpoints, recomputing
-from funcshard.module.slots import Tree
+from funcshard.module.slots import Tree, patched_forward
 from funcshard.runtime import stages
 from funcshard.runtime.interrupts import interruptible
 from funcshard.runtime.randomness import seeded
 from funcshard.state.storage import Storage
-from funcshard.step.inputs import Arguments, LossFn
-from funcshard.step.loss import LossOutput, as_output, unpack
+from funcshard.step.inputs import Arguments, Inputs, LossFn
+from funcshard.step.loss import LossOutput, as_output, bare_numbers, unpack, widened
 from funcshard.step.weights import Buffers, Role, Weights, bound
+from funcshard.weighing.tracer import Tracer
+from funcshard.weighing.weigh import Size, weigh
 
 
 @dataclass(frozen=True)
 class Call:
-    arguments: Arguments
+    inputs: Inputs
     weights: list[Weights]
     """Those of the call's own state, and then of the states among its arguments."""
     compiler: RegionalCompiler | None
     """If there is one, it compiles the blocks, or the loss function if there are none."""
+
+    @property
+    def arguments(self) -> Arguments:
+        return self.inputs.arguments
 
     @property
     def storage(self) -> Storage:
@@ -64,34 +71,66 @@ class Call:
         model, device = storage.model, storage.shard_group.device
         if trainable is not None:
             self.weights[0].binding.trace(trainable)
-        if self.compiler and not model.compiled and not any(s.flat_shards for s in storages):
+        batch, before = to_device(batch, device), self.count_collectives()
+        tracer = None
+        if not self.inputs.is_whole:
+            tensors, size = self.described(batch, examples)
+            tracer = Tracer(tensors, size.rows, is_guess=bool(size.doubt))
+        if self.compiler and not (tracer or model.compiled or any(s.flat_shards for s in storages)):
             loss_fn = partial(self.compiler.call, self, loss_fn)
-        batch = to_device(batch, device)
-        with autocast(storage.config.precision, device):
-            scalars = unpack(interruptible(loss_fn, model.slots.model, batch, *args, **kwargs))
-        return scalars["loss"], as_output(scalars, examples, device)
+        with autocast(storage.config.precision, device), self._watched(tracer):
+            result = interruptible(loss_fn, model.slots.model, batch, *args, **kwargs)
+        scalars, weighing = unpack(result), None
+        if tracer and "weight" not in scalars:
+            communicated = self.count_collectives() != before
+            loss, aux = scalars["loss"], bare_numbers(scalars)
+            scalars["loss"], weighing = weigh(tracer, loss, aux, size, communicated)
+        loss = widened(scalars["loss"])
+        return loss, as_output(scalars, weighing, examples, device)
+
+    def described(self, batch: Any, examples: int) -> tuple[list[Tensor] | None, Size]:
+        """A microbatch's tensors, unless it has no examples, and what is known of their number."""
+        size = Size(int(examples), self.inputs.examples, getattr(examples, "doubt", ""))
+        return None if isinstance(examples, NoExamples) else tensors_of(batch), size
+
+    def count_collectives(self) -> object:
+        """Those of the user's own."""
+        channel = self.storage.shard_group.world.channel
+        return channel and channel.collectives()
+
+    @contextmanager
+    def _watched(self, tracer: Tracer | None) -> Iterator[None]:
+        if tracer is None:
+            yield
+            return
+        models, is_compiled = [each.model for each in self.arguments.storages], bool(self.compiler)
+        blocks = (each.compiled_apart if is_compiled else each.blocks for each in models)
+        spared = list(dict.fromkeys(chain.from_iterable(blocks)))
+        with patched_forward(spared, partial(models[0].forwards, is_compiled=is_compiled)), tracer:
+            yield
 
 
 @contextmanager
 def calling(
-    arguments: Arguments,
+    inputs: Inputs,
     weights: str = "params",
     *,
     role: Role = "reads",
     compiler: RegionalCompiler | None = None,
 ) -> Iterator[Call]:
     """The other states always give their live weights. The block must end with a meeting."""
-    storage, *others = arguments.storages
+    storage, *others = storages = inputs.arguments.storages
     with ExitStack() as stack:
         theirs = [stack.enter_context(bound(other, meet=False)) for other in others]
         own = stack.enter_context(bound(storage, weights, role=role, meet=False))
-        for each in arguments.storages:
+        for each in storages:
             if compiler:
                 _check_can_compile(each)
-                stack.enter_context(compiler.compiling(each.model.compiled, bool(each.flat_shards)))
+                blocks = each.model.compiled if inputs.is_whole else each.model.compiled_apart
+                stack.enter_context(compiler.compiling(blocks, bool(each.flat_shards)))
             if recomputed := each.model.recomputed + each.model.dequantising:
                 stack.enter_context(recomputing(recomputed))
-        yield Call(arguments, [own, *theirs], compiler)
+        yield Call(inputs, [own, *theirs], compiler)
 
 
 def _check_can_compile(storage: Storage) -> None:

@@ -130,7 +130,7 @@ def eval_step(
         while totals is None or evaluation.has_data:
             earlier = totals
             totals = capturer(
-                program, state, name, lambda: Split(islice(items, 1), 1), args, kwargs
+                program, state, name, lambda: Split(islice(items, 1), None), args, kwargs
             )
             # This waits for the item before, so the host stays one ahead and holds no more.
             totals.download.earlier = earlier and earlier.download.result()
@@ -160,7 +160,7 @@ class _Evaluation:
         storage, coordinator, weights = inputs.storage, inputs.storage.coordinator, self._weights
         outputs, channel = Outputs(), storage.shard_group.world.channel
         storage.full_weights.wait()
-        with calling(inputs.arguments, weights) as call:
+        with calling(inputs, weights) as call:
             if weights != "params":  # A rank may have had no memory for the average's cast.
                 coordinator.exchange()
             # It sums no gradient, so its schedule need not wait for an update.

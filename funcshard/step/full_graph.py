@@ -17,7 +17,8 @@ from funcshard.step.accumulate import Sink
 from funcshard.step.call import Call
 from funcshard.step.grad import Forward
 from funcshard.step.inputs import LossFn
-from funcshard.step.loss import as_output, unpack
+from funcshard.step.loss import as_output, bare_numbers, unpack, widened
+from funcshard.weighing import compiled
 
 
 class FullGraph:
@@ -30,10 +31,14 @@ class FullGraph:
         storage.full_weights.wait()  # It reads all the weights at once.
         weights = {name: binding.leaves[name] for name in binding.trainable}
         batch, paused = to_device(batch, device), frozenset(slots.paused)
+        sizes = None if call.inputs.is_whole else compiled.Sizes(*call.described(batch, examples))
         try:
             with torch.enable_grad():
-                arguments = call, loss_fn, weights, paused, batch, scale
-                grads, used, scalars, buffers, replaced = interruptible(self._compiled, *arguments)
+                arguments = call, loss_fn, weights, paused, batch, scale, sizes
+                with compiled.tracing(loss_fn, call.arguments[:2]):
+                    grads, used, scalars, buffers, replaced = interruptible(
+                        self._compiled, *arguments
+                    )
         finally:
             slots.assign({name: binding.tensors[name] for name in weights})
             release_cached_tensors([each.model.slots for each in call.arguments.storages])
@@ -47,7 +52,8 @@ class FullGraph:
             while grads:
                 sink(*grads.popitem())
 
-        return scalars["loss"], as_output(scalars, examples, device), pull_back
+        weighing = sizes and compiled.weighing_of(scalars, list(bare_numbers(scalars)), sizes)
+        return scalars["loss"], as_output(scalars, weighing, examples, device), pull_back
 
 
 def _grad_and_value(
@@ -57,6 +63,7 @@ def _grad_and_value(
     paused: frozenset[str],
     batch: Any,
     scale: Tensor | None,
+    sizes: compiled.Sizes | None,
 ) -> tuple:
     """Dynamo traces this. Whatever is bound inside the transform is unbound there too."""
     args, kwargs, storages = call.arguments
@@ -73,8 +80,14 @@ def _grad_and_value(
         # of a custom `autograd.Function` that is given one. It knows better of their views.
         own.assign({n: t.detach() if n in paused else t.view_as(t) for n, t in tracers.items()})
         copies = own.buffers()
+        begun = None if sizes is None else compiled.begin(sizes.tensors, *sizes.size)
         with autocast(precision, device):
             scalars = unpack(loss_fn(own.model, batch, *args, **kwargs))
+        if sizes is not None:
+            is_bare, aux = "weight" not in scalars, list(bare_numbers(scalars).values())
+            found = compiled.end(begun, is_bare, scalars["loss"], aux)
+            scalars["loss"], scalars["form"], scalars["counts"] = found
+        scalars["loss"] = widened(scalars["loss"])
         after = own.buffers()
         replaced.extend([name for name in after if after[name] is not copies[name]])
         own.assign(weights)

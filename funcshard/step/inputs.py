@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import optree
 from torch import Tensor
 
+from funcshard.data import fingerprints
 from funcshard.data.batch import Split, to_device
 from funcshard.distributed.world import rank
 from funcshard.module import bind
@@ -44,12 +45,19 @@ class Inputs(NamedTuple):
     """What all ranks know this call's schedule by, unless their schedules differ."""
     most_examples: int
     """In the first microbatch of any rank, where that is known, and at least 1."""
+    examples: int | None
+    """On all ranks, unless one draws its microbatches from a loader."""
     has_data: bool
     """False if no rank has a microbatch, where that is known."""
     offers: Sequence[Any]
     """What each rank's `offer` returned."""
     guard: Callable[[], AbstractContextManager[None]] = nullcontext
     """What the user's code runs in."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one microbatch is the whole batch, so that its loss needs no weight."""
+        return self.split.size == self.storage.shard_group.world.size == 1
 
 
 class Opener:
@@ -75,6 +83,7 @@ class Opener:
     ) -> Iterator[Inputs]:
         stages.begin("start")
         prepared: list[tuple[Arguments, Split]] = []
+        latest = fingerprints.latest()
 
         def opening(storage: Storage) -> list[Any]:
             arguments = _resolve_arguments(storage, args, kwargs)
@@ -87,12 +96,14 @@ class Opener:
             edits = [edits_of(each) for each in arguments.storages]
             schedules = digest((storage.schedules, storage.learned))
             offered = None if thawed else offer(arguments, split)
-            return [edits, self._name, schedules, examples, offered, thawed]
+            total = None if split.size is None else sum(int(rows) for _, rows in parts)
+            return [edits, self._name, schedules, examples, total, latest, offered, thawed]
 
         with opened(state, call, opening) as storage:
             [(arguments, split)] = prepared
             openings = storage.coordinator.openings
-            edits, names, digests, sizes, offers, thawed = zip(*openings, strict=True)
+            edits, names, digests, sizes, totals, cut, offers, thawed = zip(*openings, strict=True)
+            fingerprints.check(cut, storage.coordinator.exchange)
             if len(set(map(len, edits))) > 1:
                 raise ValueError("Every rank must pass the same States as extra arguments.")
             for each, *flags in zip(arguments.storages, *edits, strict=True):
@@ -102,7 +113,8 @@ class Opener:
                 self._check(arguments.storages)
                 offers = tuple(storage.coordinator.exchange(offer(arguments, split)))
             name = names[0] if len(set(digests)) == 1 else None
-            yield Inputs(storage, arguments, split, name, max(*sizes, 1), any(sizes), offers)
+            most, total = max(*sizes, 1), None if None in totals else sum(totals)
+            yield Inputs(storage, arguments, split, name, most, total, any(sizes), offers)
 
 
 def _resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:

@@ -1,16 +1,18 @@
 """What a loss function returns."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.data.batch import Guess
 from funcshard.runtime.device import upload
+from funcshard.weighing import proportions
+from funcshard.weighing.weigh import Weighing
 
 Scalar = float | Tensor
 """A number. One that was computed on the device stays there in float64, since reading it stalls."""
@@ -57,16 +59,35 @@ class Aggregate(NamedTuple):
     parts: list[Tensor]
 
 
+Column = tuple[Any, ...]
+"""A path of `aux`, or one of the columns below, which start with `None`."""
+
+LOSS, WEIGHT = (None, "loss"), (None, "weight")
+"""The second has no value. Its weight is the examples', or that of `fs.Weighted`."""
+
+
 @dataclass(frozen=True)
 class LossOutput:
     """The numbers of one microbatch."""
 
-    loss: Scalar
-    weight: Scalar
-    aux: dict[Path, Scalar]
+    columns: dict[Column, tuple[Scalar, Scalar]]
+    """Each with its weight and its value. The ranks sum up their weighted means."""
     used: set[str] = field(default_factory=set)
     """The leaves that backward has given a gradient."""
     aggregates: dict[Path, Aggregate] = field(default_factory=dict)
+
+    @staticmethod
+    def of(weight: Scalar, loss: Scalar = math.nan, used: Iterable[str] = ()) -> "LossOutput":
+        return LossOutput({LOSS: (weight, loss), WEIGHT: (weight, 0.0)}, set(used))
+
+    @property
+    def weight(self) -> Scalar:
+        return self.columns[WEIGHT][0]
+
+    @property
+    def loss_weight(self) -> Scalar:
+        """That of the loss and its gradient. For a mean over tokens, it is their number."""
+        return self.columns[LOSS][0]
 
     @property
     def weightless(self) -> bool:
@@ -96,23 +117,41 @@ def unpack(result: Any) -> dict[_Key, Any]:
         raise ValueError(
             f"The loss must be a scalar, but it has shape {tuple(loss.shape)}. Return its .mean()."
         )
-    wide = torch.promote_types(loss.dtype, torch.float32)  # The loss scale does not fit in fp16.
-    scalars["loss"] = loss.reshape(()).to(wide)
+    scalars["loss"] = loss
     return scalars
 
 
-def as_output(scalars: dict[_Key, Any], examples: int, device: torch.device) -> LossOutput:
+def widened(loss: Tensor) -> Tensor:
+    """The loss scale does not fit in fp16."""
+    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+
+
+def bare_numbers(scalars: dict[_Key, Any]) -> dict[Path, Tensor]:
+    """The tensors in `aux` that have no wrapper."""
+    tensors = ((key, value) for key, value in scalars.items() if isinstance(value, Tensor))
+    return {key[0]: value for key, value in tensors if isinstance(key, tuple) and not key[1]}
+
+
+def as_output(
+    scalars: dict[_Key, Any], weighing: Weighing | None, examples: int, device: torch.device
+) -> LossOutput:
     """Turn what `unpack` found into numbers."""
-    if isinstance(examples, Guess) and "weight" not in scalars:
-        examples.warn()
     weight = _scalar(scalars.get("weight", examples), device, "The weight of fs.Weighted")
     if not isinstance(weight, Tensor):
         check_weight(weight)
-    output = LossOutput(_scalar(scalars["loss"], device, "The loss"), weight, {})
+    output = LossOutput.of(weight, _scalar(scalars["loss"], device, "The loss"))
+    count = partial(_scalar, device=device, what="The denominator of a mean")
+    if weighing is not None:
+        first, *others = map(count, [weighing.weight, *weighing.others])
+        output.columns[LOSS] = first, output.columns[LOSS][1]
+        output.columns.update(proportions.columns(weighing, first, others))
+    elif "weight" in scalars:
+        output.columns.update(proportions.GIVEN)
     for key, value in scalars.items():
         match key:
             case (path, ""):
-                output.aux[path] = _scalar(value, device, name_of(path), _NOT_A_MEAN)
+                own = count(weighing.aux[path]) if weighing and path in weighing.aux else weight
+                output.columns[path] = own, _scalar(value, device, name_of(path), _NOT_A_MEAN)
             case (path, "value"):
                 total = _tensor(value, device, path, torch.float64)
                 output.aggregates[path] = Aggregate("Summed", [total])
@@ -153,6 +192,8 @@ def _tensor(value: Any, device: torch.device, path: Path, dtype: Any = None) -> 
 
 
 def check_weight(weight: float) -> None:
+    if weight == proportions.UNEQUAL:
+        raise ValueError(proportions.MESSAGE)
     if not 0 <= weight < math.inf:
         raise ValueError(f"The weight of fs.Weighted must be finite and not negative: {weight}.")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from funcshard.data import fingerprints
 from funcshard.distributed.schedule import Schedule, Schedules
 from funcshard.runtime import stages
 from funcshard.step.inputs import Inputs
@@ -20,6 +21,7 @@ class Loop:
     def __init__(self, inputs: Inputs, known: Schedules, meet_after_each: bool) -> None:
         self._storage, self._meet_after_each = inputs.storage, meet_after_each
         self._coordinator = inputs.storage.coordinator
+        self._is_drawn = not isinstance(inputs.split.parts, list)  # It may call `shard_batch`.
         sizes = self._coordinator.sizes
         layout = (f"{kind}<{size}" for kind, size in sizes.items())
         self.key = " ".join([inputs.name or "", f"on {inputs.storage.shard_group.size}", *layout])
@@ -48,9 +50,10 @@ class Loop:
                     continue
             stages.begin("meet")
             if part is None and done is None:
-                done = [when_done()]
+                done = [when_done(), fingerprints.latest() if self._is_drawn else None]
             everyone = self._coordinator.end_pass(done)
             if all(everyone):
-                self.told = [value for (value,) in everyone]
+                self.told, cut = map(list, zip(*everyone, strict=True))
+                fingerprints.check(cut, self._coordinator.exchange)
                 return
             self.schedule.rewind()

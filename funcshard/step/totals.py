@@ -21,13 +21,21 @@ from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step import aggregates
 from funcshard.step.aggregates import Packing, Received
-from funcshard.step.loss import LossOutput, Path, Scalar, check_weight, unflatten
+from funcshard.step.loss import (
+    LOSS,
+    WEIGHT,
+    Column,
+    LossOutput,
+    Path,
+    Scalar,
+    check_weight,
+    unflatten,
+)
 from funcshard.step.reduce import Gradients
+from funcshard.weighing import proportions
 
-_Column = Path | int | None
-"""A path of `aux`, a bit mask of the leaves that a microbatch left unused, or `None`: the loss."""
-_Row = tuple[Scalar, dict[_Column, Scalar]]
-"""A microbatch's weight and values."""
+_Row = dict[Column | int, tuple[Scalar, Scalar]]
+"""A microbatch's columns, and one for the bit mask of the leaves that it left unused."""
 
 _MERGE_AT = 64
 
@@ -35,8 +43,8 @@ _MERGE_AT = 64
 class Result(NamedTuple):
     """The totals on the host. They are the same on all ranks."""
 
-    columns: dict[Path | None, tuple[float, float]]
-    """The weighted sum and the weight of each path of `aux`, and of the loss."""
+    columns: dict[Column, tuple[float, float]]
+    """The weighted sum and the weight of each."""
     grad_norm: float
     applied: bool
     used: np.ndarray
@@ -47,15 +55,16 @@ class Result(NamedTuple):
 
     @property
     def weight(self) -> float:
-        return self.columns[None][1]
+        return self.columns[WEIGHT][1]
 
     @property
     def loss(self) -> float:
-        return self.columns[None][0] / self.weight if self.weight else math.nan
+        total, weight = self.columns[LOSS]
+        return total if proportions.SUM in self.columns else total / weight if weight else math.nan
 
     @property
     def aux(self) -> Any:
-        columns = ((path, *pair) for path, pair in self.columns.items() if path is not None)
+        columns = ((path, *pair) for path, pair in self.columns.items() if None not in path)
         means = {path: total / weight for path, total, weight in columns if weight}
         return unflatten(means | {path: each.value() for path, each in self.aggregates.items()})
 
@@ -89,15 +98,18 @@ class Download:
         return self._result
 
     def _decode(self) -> Result:
-        size = 1 + len(self._paths)
+        size = len(self._paths)
         ends = [3, 3 + size, 3 + 2 * size, len(self._values) - self._packing.size]
         head, sums, weights, flags, packed = np.split(self._values, ends)
         (applied, norm, bad_weight), used = head.tolist(), flags > 0
         columns = dict(self.earlier.columns) if self.earlier else {}
-        for key, *pair in zip([None, *self._paths], sums.tolist(), weights.tolist(), strict=True):
+        for key, *pair in zip(self._paths, sums.tolist(), weights.tolist(), strict=True):
             total, weight = columns.get(key, (0.0, 0.0))
             columns[key] = total + pair[0], weight + pair[1]
-        bad_weight += self.earlier.bad_weight if self.earlier else 0
+        bad_weight = bad_weight or (self.earlier.bad_weight if self.earlier else 0)
+        if self.earlier and not bad_weight:
+            proportions.check_units(columns)
+            bad_weight = proportions.UNEQUAL * any(proportions.mismatches(columns))
         unused = () if used.all() else tuple(n for n in self._names if not used[self._numbers[n]])
         received = self.earlier.aggregates if self.earlier else {}
         if self._packing.forms:
@@ -117,7 +129,7 @@ class Totals:
     """Whether the host knows that each of those counts, since no weight is on the device."""
     first_rank_with_data: int | None
     values: Tensor
-    paths: list[Path]
+    paths: list[Column]
     packing: Packing
     _download: Download | None = None
 
@@ -140,9 +152,9 @@ class Outputs(list[LossOutput]):
     def append(self, output: LossOutput) -> None:
         super().append(output)
         if len(self) % _MERGE_AT == 0:
-            alike: dict[tuple[Path, ...], list[LossOutput]] = {}
+            alike: dict[tuple[Column, ...], list[LossOutput]] = {}
             for each in self:
-                alike.setdefault(tuple(each.aux), []).append(each)
+                alike.setdefault(tuple(each.columns), []).append(each)
             together = aggregates.combined(each.aggregates for each in self)
             self[:] = map(_merged, alike.values())
             self[0].aggregates.update(together)
@@ -150,15 +162,14 @@ class Outputs(list[LossOutput]):
 
 def _merged(outputs: list[LossOutput]) -> LossOutput:
     """One output that counts as all of these, which have the same paths."""
-    paths = list(outputs[0].aux)
-    rows: list[_Row] = [(o.weight, {None: o.loss, **o.aux}) for o in outputs]  # type: ignore[dict-item]
-    numbers = (number for weight, row in rows for number in (weight, *row.values()))
+    paths, rows = list(outputs[0].columns), [each.columns for each in outputs]
+    numbers = (number for row in rows for cell in row.values() for number in cell)
     device = next((n.device for n in numbers if isinstance(n, Tensor)), None)
-    total = _weighted_sums(rows, [None, *paths], 0.0, device or torch.device("cpu"))
+    total = _weighted_sums(rows, paths, 0.0, device or torch.device("cpu"))  # type: ignore[arg-type]
     bad_weight, (sums, weights) = total[1], total[2:].view(2, -1)
-    values = torch.cat([torch.where(bad_weight != 0, bad_weight, weights[:1]), sums / weights])
-    weight, loss, *aux = values.unbind() if device else values.tolist()
-    return LossOutput(loss, weight, dict(zip(paths, aux, strict=True)))
+    cells = torch.stack([torch.where(bad_weight != 0, bad_weight, weights), sums / weights], 1)
+    pairs = map(tuple, cells if device else cells.tolist())
+    return LossOutput(dict(zip(paths, pairs, strict=True)))
 
 
 def sum_over_ranks(
@@ -181,12 +192,13 @@ def sum_over_ranks(
     paths, masks, first = _agree_on_columns(announced)
     packing = Packing([forms for _, _, forms, _ in announced])
     _check_distinct(paths, packing.forms)
+    proportions.check_units(paths)
     bits = b"".join(mask.to_bytes(-(-leaves // 8), "little") for mask in masks)
     unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
     usage = unpacked.reshape(len(masks), -(-leaves // 8) * 8)[:, :leaves] == 0
 
     factor, squares = (gradients.factor, gradients.squares) if gradients else (1.0, 0.0)
-    own = _weighted_sums(rows, [None, *paths, *masks], squares, device)
+    own = _weighted_sums(rows, [*paths, *masks], squares, device)
     size = len(own)
     if packing.size:
         mine = aggregates.combined(output.aggregates for output in outputs)
@@ -197,10 +209,19 @@ def sum_over_ranks(
     total = gathered[:, : size + packing.summed].sum(0)
     squares, bad_weight, (sums, weights) = total[0], total[1], total[2:size].view(2, -1)
 
-    count = 1 + len(paths)
+    count = len(paths)
     used = (devices.upload(torch.from_numpy(usage), device) & (weights[count:, None] > 0)).any(0)
     has_gradient = used.any()
-    factor = torch.where(has_gradient, factor / weights[0], 0)
+    if proportions.SUM not in paths:
+        factor = factor / weights[0]
+    if (None, "counts") in paths:  # There may be examples, and no token to learn from.
+        has_gradient &= weights[0] > 0
+    factor = torch.where(has_gradient, factor, 0)
+    if proportions.needs_check(paths):
+        columns = dict(zip(paths, zip(sums.unbind(), weights.unbind(), strict=True), strict=False))
+        is_unequal = torch.stack(proportions.mismatches(columns)).any()
+        bad_weight = bad_weight.masked_fill(is_unequal, proportions.UNEQUAL)
+        factor = factor.masked_fill(is_unequal, math.nan)
     norm = torch.where(has_gradient, squares.sqrt() * factor, 0)
     norm = norm.masked_fill(bad_weight != 0, math.nan)
     applied = has_gradient & norm.isfinite()
@@ -229,14 +250,14 @@ def announce_columns(
     storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool = True, has_data: bool = True
 ) -> list[Any]:
     rows = _rows(storage, outputs, with_leaves)
-    keys = dict.fromkeys(key for _, row in rows for key in row if key is not None)
+    keys = dict.fromkeys(key for row in rows for key in row)
     columns = [f"{key:x}" if isinstance(key, int) else key for key in keys]
     forms = aggregates.announce(output.aggregates for output in outputs)
-    on_device = any(isinstance(weight, Tensor) for weight, _ in rows)
+    on_device = any(isinstance(row[WEIGHT][0], Tensor) for row in rows)
     return [has_data and bool(rows), columns, forms, on_device]
 
 
-def _check_distinct(means: Collection[Path | None], forms: Mapping[Path, object]) -> None:
+def _check_distinct(means: Collection[Column], forms: Mapping[Path, object]) -> None:
     for path, form in forms.items():
         if path in means:
             aggregates.check_alike(path, "a bare number", form)
@@ -248,26 +269,26 @@ def _rows(storage: Storage, outputs: Sequence[LossOutput], with_leaves: bool) ->
         if not output.weightless:
             unused = storage.number_of.keys() - output.used if with_leaves else ()
             mask = sum(1 << storage.number_of[name] for name in unused)
-            rows.append((output.weight, {None: output.loss, mask: 1.0, **output.aux}))  # type: ignore[dict-item]
+            rows.append({mask: (output.weight, 1.0), **output.columns})  # type: ignore[dict-item]
     return rows
 
 
-def _agree_on_columns(everyone: Sequence[list[Any]]) -> tuple[list[Path], list[int], int | None]:
+def _agree_on_columns(everyone: Sequence[list[Any]]) -> tuple[list[Column], list[int], int | None]:
     """All ranks' paths and masks, and the first rank whose data may have weight."""
     found = [key for _, keys, *_ in everyone for key in keys]
-    paths = dict.fromkeys(tuple(key) for key in found if not isinstance(key, str))
+    paths = dict.fromkeys([LOSS, WEIGHT, *(tuple(k) for k in found if not isinstance(k, str))])
     masks = dict.fromkeys(int(key, 16) for key in found if isinstance(key, str))
     first = next((rank for rank, (has, *_) in enumerate(everyone) if has), None)
     return list(paths), list(masks), first
 
 
 def _weighted_sums(
-    rows: list[_Row], columns: list[_Column], squares: Scalar, device: torch.device
+    rows: list[_Row], columns: Sequence[Column | int], squares: Scalar, device: torch.device
 ) -> Tensor:
     """`squares`, the sum of the bad weights, each column's weighted sum, and each one's weight."""
     numbers = [squares]
-    numbers += [weight if key in row else 0.0 for weight, row in rows for key in columns]
-    numbers += [row.get(key, 0.0) for _, row in rows for key in columns]
+    cells = [row.get(key, (0.0, 0.0)) for row in rows for key in columns]
+    numbers += [weight for weight, _ in cells] + [value for _, value in cells]
     known = [0.0 if isinstance(number, Tensor) else number for number in numbers]
     uploaded = devices.upload(torch.tensor(known, dtype=torch.float64, device="cpu"), device)
     pairs = zip(numbers, uploaded.unbind(), strict=True)

@@ -16,7 +16,7 @@ LAYERS = [
     {"checkpoint"},
     {"step", "capture"},
     {"state", "data"},
-    {"weights", "display"},
+    {"weights", "display", "weighing"},
     {"distributed"},
     {"ops"},
     {"optim"},

@@ -1,0 +1,86 @@
+"""What a tensor is in terms of the batch. One that has no form does not depend on the batch."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from torch import Tensor
+
+Count = Callable[[], float | Tensor] | None
+"""Gives the denominator of a mean, if the loss needs it. `None` is the number of examples."""
+
+
+class Made(Enum):
+    """A tensor that the loss function made from Python's numbers, which may be sizes."""
+
+    ZERO, ANY = range(2)
+
+
+class Rows(NamedTuple):
+    """It has a part for each example."""
+
+    is_ragged: bool = False
+    """Whether the parts may differ in size, as after `x[mask]`."""
+    as_sum: tuple[Count, ...] = ()
+    """If it has been divided by a count already, the mean that its sum is."""
+    as_mean: tuple[Count, ...] = ()
+    """If it has been divided by a mean, the mean that its mean is."""
+
+
+class Terms(NamedTuple):
+    """A linear combination of reductions over the batch."""
+
+    means: tuple[Count, ...] = ()
+    total: Tensor | None = None
+    """The value of the terms that are sums."""
+    has_constant: bool = False
+    nonlinear: str = ""
+    """The function that keeps it from being such a combination, if one does."""
+    is_norm: bool = False
+    """Whether its square is a sum."""
+    count: int = 1
+    """How many reductions it has. A loop over the examples makes one for each."""
+    elements: int = 0
+    """How many the first of them reduced."""
+    divisor: float = 0
+    """If it is a sum that was divided by Python's integers, their product."""
+    is_stacked: bool = False
+    """Whether it is a stack with an item for each example."""
+
+    @property
+    def is_sum(self) -> bool:
+        return self.total is not None and not (self.means or self.has_constant or self.nonlinear)
+
+    @property
+    def is_mean(self) -> bool:
+        return len(self.means) == 1 and self.total is None and not self.nonlinear
+
+
+Form = Made | Rows | Terms
+
+ROWS, RAGGED = Rows(), Rows(is_ragged=True)
+PER_EXAMPLE, CONSTANT = Terms((None,)), Terms(has_constant=True, count=0)
+
+
+def as_terms(form: Form | None) -> Terms:
+    """A scalar whose reduction was not seen is taken for a mean over the examples."""
+    if isinstance(form, Terms):
+        return form
+    if isinstance(form, Rows):
+        return PER_EXAMPLE
+    return Terms(count=0) if form is Made.ZERO else CONSTANT
+
+
+def added(terms: Iterable[Terms]) -> Terms:
+    terms = list(terms)
+    totals = [each.total for each in terms if each.total is not None]
+    return Terms(
+        means=tuple(dict.fromkeys(count for each in terms for count in each.means)),
+        total=reduce(add, totals) if totals else None,
+        has_constant=any(each.has_constant for each in terms),
+        nonlinear=next((each.nonlinear for each in terms if each.nonlinear), ""),
+        count=sum(each.count for each in terms),
+        elements=next((each.elements for each in terms if each.elements), 0),
+    )
