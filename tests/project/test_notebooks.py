@@ -12,15 +12,17 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 LOSES_A_STEP = """
 import time
 
-real_step, last = step, state.latest().step + 2
+real_step, last = {step}, state.latest().step + 2
 
-def step(*args):
+def {step}(*args):
     state, metrics = real_step(*args)
     if state.step == last:
         print("under way", flush=True)
         time.sleep(600)
     return state, metrics
 """
+
+PROBE = "torch.nn.Parameter(torch.zeros(()))"
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +56,27 @@ class Notebook:
         for text in texts:
             self.kernel.run(self.cell(text))
 
-    def stop(self, text, magic=""):
+    def edit(self, text, replacement):
+        """Edit the one cell that holds `text`, and run it."""
+        (index,) = [i for i, source in enumerate(self.sources) if text in source]
+        self.sources[index] = self.sources[index].replace(text, replacement)
+        self.kernel.run(self.sources[index])
+
+    def assert_trains_at(self, rate, text, probe, afresh=False):
+        """Run the training cell that holds `text`, for one step.
+
+        `probe` evaluates to a weight that an edit adds to the model, and another to the loss. It
+        starts at 0, and with its steady gradient Adam moves it by about the rate.
+        """
+        before = 0 if afresh else self.kernel.value(f"{probe}.item()")
+        self.rerun(text)
+        assert before - self.kernel.value(f"{probe}.item()") == pytest.approx(rate, rel=0.5)
+
+    def stop(self, text, magic="", step="step"):
         """Stop a training cell when its second step has ended, so that its result is lost."""
-        self.kernel.run(magic + LOSES_A_STEP)
+        self.kernel.run(magic + LOSES_A_STEP.format(step=step))
         assert "KeyboardInterrupt" in self.kernel.attempt(self.cell(text), ["under way"]).error
-        self.kernel.run(f"{magic}\nstep = real_step")
+        self.kernel.run(f"{magic}\n{step} = real_step")
 
     def assert_ask_for_init(self, *texts):
         for text in texts:
@@ -80,7 +98,7 @@ def test_the_tour_finds_the_wrong_labels_and_recovers(kernel):
     assert int(re.search(r"(\d+) of the 20 largest", tour.printed)[1]) >= 14
     assert tour.pictures == 2
 
-    train, look, first_step = "fs.BatchSampler", "suspects", "def loss_fn"
+    train, look, first_step = "fs.BatchSampler", "suspects", "step(latest(state), train)"
     for after in (look, first_step):
         tour.stop(train)
         tour.rerun(after)
@@ -89,14 +107,32 @@ def test_the_tour_finds_the_wrong_labels_and_recovers(kernel):
     assert kernel.value("state.step") == 151 + 2 + 2 + 1 + 20
     assert kernel.value("list(accuracy['ema'])") == list(range(10, 180, 10))
 
-    kernel.run(tour.cell("class Classifier").replace("nn.ReLU", "nn.Tanh"))
+    tour.edit("nn.ReLU()", "nn.BatchNorm1d(256), nn.Tanh(), nn.Dropout(0.1)")
     tour.assert_ask_for_init(train, look, first_step)
-    tour.rerun("fs.init", train, look)
-    assert kernel.value("list(accuracy['ema'])") == [10, 20]
+    for source in tour.sources[tour.sources.index(tour.cell("def take_apart")) :]:
+        kernel.run(source)
+    assert kernel.value("(list(accuracy['ema']), model.training)") == ([10, 20], True)
     kernel.run("""
         with fs.bind(state, weights="ema") as trained:
-            torch.testing.assert_close(apply(average, frozen, buffers, images)[0], trained(images))
+            expected = trained(images.to(trained.head.bias.device)).cpu()
+        torch.testing.assert_close(apply(average, frozen, buffers, images)[0], expected)
     """)
+
+
+def test_each_training_cell_of_the_tour_trains_an_edit(kernel):
+    tour, probe = Notebook("tour", kernel, STEPS=1), "state.trainable['head.probe']"
+    cells = "step(latest(state), train)", "fs.BatchSampler"
+    tour.edit("model = Classifier()", f"model = Classifier()\nmodel.head.probe = {PROBE}")
+    tour.rerun("state = fs.init")
+    for cell in cells:
+        tour.assert_trains_at(0, cell, probe)
+    tour.edit('batch["label"]), {', 'batch["label"]) + 100 * model.head.probe, {')
+    for cell in cells:
+        tour.assert_trains_at(0.02, cell, probe)
+    tour.edit("LR = 0.02", "LR = 1e-4")
+    for cell in cells:
+        tour.assert_trains_at(1e-4, cell, probe)
+    tour.rerun("suspects")
 
 
 def test_diffusion_learns_on_live_ranks_and_recovers(kernel):
@@ -109,30 +145,58 @@ def test_diffusion_learns_on_live_ranks_and_recovers(kernel):
         assert abs(posthoc[0.1] / measured[0.1] - 1) < 1e-4 < abs(posthoc[0.2] / measured[0.1] - 1)
     """)
 
-    train, look, unfreeze, plot = "%px state = fit", "def show_samples", "set_trainable", "axvline"
-    kernel.run(diffusion.cell("class Denoiser").replace("nn.SiLU", "nn.Tanh"))
-    diffusion.assert_ask_for_init(train, look, unfreeze)
+    first, second = ", unlabelled_step, STEPS", ", labelled_step, STEPS"
+    look, unfreeze, plot = "def show_samples", "set_trainable", "axvline"
+    diffusion.edit("nn.SiLU", "nn.Tanh")
+    diffusion.assert_ask_for_init(first, second, look, unfreeze, "fs.posthoc_ema")
 
-    diffusion.rerun("fs.init", "def fit")
-    diffusion.stop(train, "%%px")
+    diffusion.rerun("state = fs.init")
+    diffusion.stop(first, "%%px", "unlabelled_step")
     diffusion.rerun(look)
     kernel.run("STEPS = 3")
-    diffusion.rerun(train, unfreeze, 'batch["label"]', train)
+    diffusion.rerun(first, unfreeze, second)
+
+    # No cell that defines something undoes stage two, and the plot leaves out a loss that was NaN.
+    diffusion.edit("return F.mse_loss", "return math.nan * F.mse_loss")
+    diffusion.rerun(second)
+    diffusion.edit("math.nan * ", "")
+    diffusion.edit("steps=10", "steps=2")
+    diffusion.rerun("def unlabelled_step", "def fit(", "load_digits", second)
     kernel.run("from unittest import mock; marker = mock.patch.object(plt, 'axvline').start()")
     diffusion.rerun(plot)
     kernel.run("mock.patch.stopall()")
-    assert kernel.value("steps") == [1, *range(3, 10)]
-    assert kernel.value("marker.call_args.args") == (7,)
+    assert kernel.value("steps.tolist()") == [1, *range(3, 10), 13, 14, 15]
+    assert kernel.value("(marker.call_args.args, labelled_steps[-3:])") == ((7,), [13, 14, 15])
+
+
+def test_each_training_cell_of_diffusion_trains_an_edit(kernel):
+    diffusion = Notebook("diffusion", kernel, STEPS=1)
+
+    def assert_all_train_at(rate):
+        for cell in (", unlabelled_step, STEPS", "set_trainable", ", labelled_step, STEPS"):
+            diffusion.assert_trains_at(rate, cell, "ranks.pull('state.trainable')['probe']")
+        tracked = "ranks.pull('tracked.trainable')['probe']"
+        diffusion.assert_trains_at(rate, "%px tracked", tracked, afresh=True)
+        saved = kernel.value("fs.posthoc_ema(snapshots.name, 0.1)['probe'].item()")
+        assert saved == pytest.approx(-rate, rel=1e-3)
+
+    diffusion.edit("self.head = ", f"self.probe = {PROBE}\n        self.head = ")
+    diffusion.rerun("state = fs.init")
+    assert_all_train_at(0)
+    diffusion.edit("return F.mse_loss", "return 100 * model.probe + F.mse_loss")
+    assert_all_train_at(2e-3)
+    diffusion.edit("LR = 2e-3", "LR = 1e-4")
+    assert_all_train_at(1e-4)
 
 
 @pytest.mark.timeout(600)  # The first run downloads the model.
-def test_lora_lowers_the_perplexity_and_recovers(kernel):
+def test_lora_lowers_the_perplexity_recovers_and_trains_an_edit(kernel):
     lora = Notebook("lora", kernel, STEPS=3, BATCH_SIZE=4, HELD_OUT=8, NEW_TOKENS=4)
     before, after = map(float, re.findall(r"perplexity: ([\d.]+)", lora.printed))
     assert after < before < 500
     assert lora.pictures == 1
 
-    train, look = "fs.BatchSampler", "plt.plot"
+    train, look, probe = "fs.BatchSampler", "plt.plot", "state.trainable['probe']"
     kernel.run("BATCH_SIZE = 1; del held_out[1:]")
     lora.stop(train)
     lora.rerun(look)
@@ -140,5 +204,10 @@ def test_lora_lowers_the_perplexity_and_recovers(kernel):
     lora.rerun(train)
     assert kernel.value("list(losses)") == [1, 2, 3, 4, 6]
 
-    lora.rerun("get_peft_model(")
+    lora.edit(".train()", f".train()\nmodel.probe = {PROBE}")
     lora.assert_ask_for_init(train, look, "def report")
+    lora.rerun("state = fs.init")
+    lora.edit(").loss\n", ").loss + 100 * model.probe\n")
+    lora.assert_trains_at(2e-3, train, probe)
+    kernel.run("LR = 1e-4")
+    lora.assert_trains_at(1e-4, train, probe)
