@@ -10,6 +10,7 @@ from funcshard.module.lazy import Lazy
 from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots, Tree, alias
 from funcshard.runtime.messages import listing
+from funcshard.runtime.tracebacks import filtered
 
 _NO_CHECKPOINTING = (
     "`apply` gives the module its own weights back when it returns, so activation checkpointing "
@@ -53,6 +54,7 @@ def _plain(leaf: Tensor) -> Tensor:
     return alias(leaf) if not isinstance(leaf, Lazy) else leaf.detach().clone()
 
 
+@filtered
 def functionalize(
     model: nn.Module, *, trainable: Selector | None = None
 ) -> tuple[Callable[..., tuple[Any, Tree]], Tree, Tree, Tree]:
@@ -72,6 +74,7 @@ def functionalize(
     chosen = {name: _plain(leaves[name]) for name in trainable_names(slots, leaves, trainable)}
     others = {name: _plain(leaf) for name, leaf in leaves.items() if name not in chosen}
 
+    @filtered
     def apply(
         trainable: Tree, frozen: Tree, buffers: Tree, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, Tree]:

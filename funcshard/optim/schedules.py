@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from funcshard.runtime.messages import check_count
+from funcshard.runtime.messages import check_count, described
 
 Schedule = Callable[[int], float]
 
@@ -28,7 +28,7 @@ def value_at(
     number = float(value) if hasattr(value, "__float__") else math.nan
     if not (allowed.least <= number <= allowed.most and math.isfinite(number)):
         source = f" (its schedule's value after {updates} updates)" if callable(setting) else ""
-        raise ValueError(f"{option} must be {allowed.text}, not {value!r:.60}{source}.")
+        raise ValueError(f"{option} must be {allowed.text}, not {described(value)}{source}.")
     return number
 
 

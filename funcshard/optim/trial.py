@@ -14,6 +14,7 @@ from funcshard.optim.classes import for_training, refusal, stand_in
 from funcshard.optim.prodigy import Piece
 from funcshard.optim.rule import Rule, Step, assign, checked_update
 from funcshard.optim.torch_optimizer import TorchOptimizer
+from funcshard.runtime.messages import shortened
 from funcshard.runtime.randomness import seeded
 
 _SCALES = [(1.0, 1.0), (1e3, 1.0), (1e-3, 1.0), (1.0, 1e3)]
@@ -35,7 +36,8 @@ def check_class(source: TorchOptimizer, trainable: Collection[str], device: torc
         except Exception as error:
             if str(error).startswith(type(source.optimizer).__name__ + " cannot"):
                 raise
-            cause = f"a step on dense gradients, without a closure, raised {error!r:.200}"
+            raised = shortened(repr(error), 200)
+            cause = f"a step on dense gradients, without a closure, raised {raised}"
             raise refusal(source.optimizer, cause) from error
         if not torch.allclose(usual, sharded, rtol=1e-3, atol=1e-3 * float(usual.abs().max())):
             raise refusal(

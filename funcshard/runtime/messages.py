@@ -1,6 +1,8 @@
 """What error messages, and the checks behind them, share."""
 
 import hashlib
+import inspect
+import re
 from collections.abc import Collection, Iterable
 from numbers import Integral
 
@@ -10,6 +12,20 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     items = [str(name) for name in names]
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def shortened(text: str, width: int) -> str:
+    """`text`, cut between words. `textwrap.shorten` would join its lines and drop a long path."""
+    if len(text) <= width:
+        return text
+    return (re.sub(r"\w+\Z", "", text[: width + 1]) or text)[:width] + "..."
+
+
+def described(value: object) -> str:
+    """A short phrase for a value of the wrong kind, which is often a method that was not called."""
+    if inspect.isroutine(value):
+        return f"`{getattr(value, '__name__', 'a function')}`, which was not called"
+    return shortened(repr(value), 80)
 
 
 def digest(value: object) -> str:

@@ -12,6 +12,7 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.runtime.event_loop import cancellable
+from funcshard.runtime.messages import shortened
 from funcshard.runtime.tracebacks import SWITCH
 from tests.support.models import mlp, mse, regression
 
@@ -80,6 +81,41 @@ def test_other_mistakes_show_the_model_and_no_more(loss, kind, files, remat):
         fs.train_step(loss)(fs.init(model, remat=remat), torch.ones(4, 2))
     assert [Path(entry.path).stem for entry in raised.traceback[1:]] == files
     assert PACKAGE not in printed(raised.value)
+
+
+class Misspelt(nn.Linear):
+    def forward(self, x):
+        return x @ self.wieght
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, torch.func.grad, torch.func.vmap])
+def test_a_typo_under_functionalize_shows_the_users_line(transform):
+    apply, *trees = fs.functionalize(Misspelt(2, 2))
+
+    def loss(x):
+        return apply(*trees, x)[0].sum()
+
+    with pytest.raises(AttributeError) as raised:
+        transform(loss)(torch.ones(3, 2))
+    assert names(raised.value)[-2:] == ["loss", "forward"] and PACKAGE not in printed(raised.value)
+
+    with pytest.raises(AttributeError) as raised:
+        fs.functionalize(mlp(), trainable=lambda name, leaf: leaf.ndims > 1)
+    assert names(raised.value) == ["<lambda>"]
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"),
+    [(2, "no..."), (6, "no_key..."), (8, "no_key:\n..."), (14, "no_key:\n/tmp/..."), (17, None)],
+)
+def test_a_long_text_is_cut_between_words(width, expected):
+    text = "no_key:\n/tmp/file"
+    assert shortened(text, width) == (expected or text)
+
+
+def test_a_schedule_that_returns_a_method_is_told_so():
+    with pytest.raises(ValueError, match="not `item`, which was not called"):
+        fs.init(mlp(), fs.optim.sgd(lambda _: torch.ones(()).item))
 
 
 def test_a_stop_in_funcshards_own_code_shows_none_of_it():
