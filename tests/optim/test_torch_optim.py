@@ -278,6 +278,21 @@ class Clipped(optim.Optimizer):
             param.data -= param.grad * self.param_groups[0]["lr"]
 
 
+class ClippedLater(optim.Optimizer):
+    def __init__(self, params, when):
+        super().__init__(params, {"lr": 0.1})
+        self.when = when
+
+    def step(self):
+        params = self.param_groups[0]["params"]
+        for param in params:
+            self.state[param]["step"] = step = self.state[param].get("step", 0) + 1
+        if self.when(step):
+            nn.utils.clip_grad_norm_(params, 100.0)
+        for param in params:
+            param.data -= param.grad * self.param_groups[0]["lr"]
+
+
 class Counting(optim.SGD):
     calls = 0
 
@@ -347,6 +362,8 @@ def hooked(params):
         (optim.LBFGS, "LBFGS cannot be sharded.*closure"),
         (optim.SparseAdam, "SparseAdam cannot be sharded.*dense"),
         (Clipped, "Clipped cannot be sharded.*depends on the others"),
+        (partial(ClippedLater, when=lambda step: step > 500), "depends on the others"),
+        (partial(ClippedLater, when=lambda step: step % 100 == 0), "depends on the others"),
         (Counting, "Counting cannot be sharded.*keeps calls"),
         (schedulefree.AdamWScheduleFreeReference, "Reference cannot be sharded.*eval"),
         (partial(optim.Adam, differentiable=True), "Adam cannot be sharded.*differentiable"),
@@ -360,6 +377,12 @@ def test_what_cannot_match_is_refused_by_name(make, message):
     model = Net()
     with pytest.raises(ValueError, match=message):
         fs.init(model, make(list(model.parameters())))
+
+
+def test_a_class_that_is_made_for_a_short_run_is_not_refused():
+    model, clips = Net(), [False] * 10
+    optimizer = ClippedLater(model.parameters(), when=lambda step: clips[step])
+    assert fs.init(model, optimizer).step == 0
 
 
 @pytest.mark.parametrize(
