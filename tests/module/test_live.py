@@ -16,6 +16,7 @@ from funcshard.state.state import storage_of
 from tests.support.capture import logged
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, assert_identical, snapshot
+from tests.support.torchscript import needs_torchscript
 
 every_level = pytest.mark.parametrize("shard", LEVELS)
 OPTIONS = {"transport": "collective", "bucket_size": 64}
@@ -452,9 +453,15 @@ def test_a_weight_that_is_resized_or_tied_afterwards_is_refused_until_the_next_i
 
 
 @pytest.mark.ranks(2)
-def test_a_sharded_module_prints_its_values_and_refuses_to_be_traced():
+def test_a_sharded_module_prints_its_values():
     twins = Twins(shard="params")
     assert repr(twins.model.state_dict()) == repr(twins.plain.state_dict())
+
+
+@needs_torchscript
+@pytest.mark.ranks(2)
+def test_a_sharded_module_refuses_to_be_traced():
+    twins = Twins(shard="params")
     with pytest.raises(RuntimeError, match=r"fs\.to_module"):
         torch.jit.trace(twins.model, torch.ones(1, 6))
     twins.train()

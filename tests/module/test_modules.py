@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import funcshard as fs
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
+from tests.support.torchscript import needs_torchscript
 
 
 def train_both(build, loss_fn=mse, steps=3, step_options=None, **options):
@@ -279,7 +280,9 @@ def with_sparse():
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("shard", LEVELS)
-@pytest.mark.parametrize("build", [with_subclass, with_script, with_sparse])
+@pytest.mark.parametrize(
+    "build", [with_subclass, pytest.param(with_script, marks=needs_torchscript), with_sparse]
+)
 def test_unusual_members(shard, build, tmp_path):
     state, _, plain = train_both(build, shard=shard)
     fs.save(state, tmp_path)

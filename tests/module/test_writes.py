@@ -16,6 +16,7 @@ from funcshard.step import writes
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.signals import on_all_ranks
+from tests.support.torchscript import needs_torchscript
 
 
 def set_row(weight):
@@ -259,6 +260,7 @@ def test_rwkv_rescales_its_weights_for_evaluation_alone(shard, trainable):
     assert_identical(snapshot(state), before)
 
 
+@needs_torchscript
 def test_a_write_by_torchscript_lands():
     class Halving(nn.Linear):
         def forward(self, x):
