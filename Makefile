@@ -1,19 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST ?= .venv/newest
 # Many rank processes import the same modules, which should be compiled once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all gpu bench lab
+.PHONY: demo test test-all newest gpu bench lab
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
-test: PYTEST_FLAGS = --quick
+test newest: PYTEST_FLAGS = --quick
 test test-all: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+
+# No pins apply here, and each run upgrades the whole environment.
+newest: | $(NEWEST)/bin/uv
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python --upgrade --editable ".[test]"
+	$(NEWEST)/bin/uv pip freeze --quiet --python $(NEWEST)/bin/python --exclude-editable
+	$(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 gpu: .venv/test.installed
 	$(BIN)/python tests/gpu/run.py
@@ -41,6 +48,10 @@ lab: .venv/lab.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(NEWEST)/bin/uv:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet uv
 
 # Of the installed modules, only those that are imported need compiling.
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
