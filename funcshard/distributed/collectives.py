@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcshard.distributed.job.channel import Partition
+from funcshard.distributed.job.groups import is_nccl
 from funcshard.distributed.world import World
 from funcshard.runtime import device as devices
 from funcshard.runtime.capturing import is_recording, transfer
@@ -34,6 +35,7 @@ class RankGroup:
         self.ranks = next(ranks for ranks in partition if world.rank in ranks)
         self.index, self.size = self.ranks.index(world.rank), len(self.ranks)
         self.process_group: Any = world.own_group(partition, backend) if self.size > 1 else None
+        """A group of one has none, and never calls torch, which would take the default group."""
 
     @cached_property
     def _on_this_host(self) -> int:
@@ -68,14 +70,14 @@ class RankGroup:
         limit = (timedelta(seconds=timeout),) if self.backend == "gloo" else ()
         for work in works:
             self.world.transfer(work.wait, *limit)
-        if works and self.backend == "nccl" and not is_recording():
+        if works and is_nccl(self.backend) and not is_recording():
             self.world.watchdog.expect(self.streams.record(), timeout)
 
     def start_all_gather(self, rows: Tensor, mine: Tensor) -> list[dist.Work]:
         """Fill one row of `rows` with each rank's `mine`. They move as bytes, in any dtype."""
         if rows.dtype is not torch.uint8:
             rows, mine = rows.view(torch.uint8), mine.view(torch.uint8)
-        if self._pairwise:
+        if self._pairwise or self.size == 1:
             places = rows.unbind()
             if mine.data_ptr() != places[self.index].data_ptr():
                 places[self.index].copy_(mine)
@@ -85,7 +87,7 @@ class RankGroup:
 
     def start_all_gathers(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[dist.Work]:
         """`start_all_gather` of each pair. NCCL takes them in one call and one launch."""
-        if self._pairwise or len(pairs) < 2:
+        if self._pairwise or self.size == 1 or len(pairs) < 2:
             return [work for pair in pairs for work in self.start_all_gather(*pair)]
         outputs = [rows.view(-1).view(torch.uint8) for rows, _ in pairs]
         inputs = [mine.view(torch.uint8) for _, mine in pairs]
@@ -97,7 +99,7 @@ class RankGroup:
     ) -> tuple[Callable[[], list[dist.Work]], list[Tensor]]:
         """What starts to send row `i` of `rows` to rank `i`, and where the rows for this rank will
         be: in `space` as a whole, or one by one. Both arguments are bytes of one shape."""
-        if not self._pairwise:
+        if not self._pairwise and self.size > 1:
             return partial(self._start_all_to_all, space.view(-1), rows.view(-1)), [space]
         # The last row of `space` is spared, so it takes no pages.
         received, sent = [*space[: self.index], rows[self.index], *space[self.index : -1]], [*rows]
@@ -105,18 +107,22 @@ class RankGroup:
 
     def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[i]` elements of `flat` to rank `i`, and receive `received[i]` from it."""
+        if self.size == 1:
+            return flat.clone()
         out = flat.new_empty(sum(received))
-        self.count_to_each((sum(sent) - sent[self.index]) * flat.itemsize // max(self.size - 1, 1))
+        self.count_to_each((sum(sent) - sent[self.index]) * flat.itemsize // (self.size - 1))
         self.wait(self._start(dist.all_to_all_single, out, flat, received, sent))
         return out
 
     def copy_from(self, index: int, tensor: Tensor) -> None:
-        self.count_around(tensor.nbytes)
-        self.wait(self._start(dist.broadcast, tensor, self.ranks[index]))
+        if self.size > 1:
+            self.count_around(tensor.nbytes)
+            self.wait(self._start(dist.broadcast, tensor, self.ranks[index]))
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self.count_around(2 * tensor.nbytes * (self.size - 1) // self.size)
-        self.wait(self._start(dist.all_reduce, tensor))
+        if self.size > 1:
+            self.count_around(2 * tensor.nbytes * (self.size - 1) // self.size)
+            self.wait(self._start(dist.all_reduce, tensor))
 
     def _start_all_to_all(self, space: Tensor, rows: Tensor) -> list[dist.Work]:
         self.count_to_each(rows.nbytes // self.size)
@@ -131,7 +137,8 @@ class RankGroup:
     @transfer
     def _start_pairwise(self, out: Sequence[Tensor], rows: Sequence[Tensor]) -> list[dist.Work]:
         self.count_to_each(rows[0].nbytes)
-        others = [(self.index + gap) % self.size for gap in range(1, self.size)]
+        if not (others := [(self.index + gap) % self.size for gap in range(1, self.size)]):
+            return []
         group, start = self.process_group, self.world.transfer
         works = [start(group.recv, [out[other]], other, _TAG) for other in others]
         works += [start(group.send, [rows[other]], other, _TAG) for other in others]

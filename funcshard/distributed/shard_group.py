@@ -134,7 +134,7 @@ class ShardGroup(RankGroup):
         flat = torch.empty(size, dtype=tensors[0].dtype, device=self.device)
         if self.world.rank == source:
             torch.cat([tensor.detach().to(self.device).reshape(-1) for tensor in tensors], out=flat)
-        if self.world.size > 1 and size:
+        if size:
             self.everyone.copy_from(source, flat.view(torch.uint8))
         return flat
 

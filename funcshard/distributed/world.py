@@ -20,13 +20,19 @@ from torch.utils.module_tracker import ModuleTracker
 
 from funcshard.distributed.coordinator import Coordinator, missed_signal
 from funcshard.distributed.job.channel import Call, Channel, Partition
+from funcshard.distributed.job.environment import bound_gpu as bound_gpu
 from funcshard.distributed.job.environment import local_gpu as local_gpu
 from funcshard.distributed.job.environment import rank, world_size
-from funcshard.distributed.job.groups import watch_for_closing
+from funcshard.distributed.job.groups import (
+    count_sends_and_receives,
+    is_nccl,
+    prepare_to_close,
+    watch_for_closing,
+)
 from funcshard.distributed.job.join import join
-from funcshard.distributed.job.network import prepare_gloo
+from funcshard.distributed.job.network import prepare_gloo, share_a_loopback
 from funcshard.distributed.job.pretend import Echo, pretend_ranks
-from funcshard.distributed.job.watchdog import Watchdog
+from funcshard.distributed.job.watchdog import Watchdog, is_destroying_a_group
 from funcshard.distributed.reads import Reads
 from funcshard.runtime.device import has_passed, on_a_stream_of_its_own
 from funcshard.runtime.interrupts import deliver, follow, guarded, held, in_call, is_pending
@@ -56,7 +62,7 @@ class World:
         self.rank, self.size = rank(), world_size()
         self.timeout = timeout
         self.default_group = dist.group.WORLD
-        self.channel = connect(_new_gloo_group(), timeout) if self.size > 1 else None
+        self.channel = connect(dist.new_group(backend="gloo"), timeout) if self.size > 1 else None
         self.is_rehearsal = self.channel is not None and not self.channel.is_real
         self.traffic = Counter[str]()
         """The bytes `"sent"` so far, how many went `"between hosts"`, and the `"barriers"`."""
@@ -69,7 +75,7 @@ class World:
         self._coordinator: Coordinator | None = None
         self._turn, self._thread = threading.RLock(), 0
         if self.channel is not None and self.channel.is_real:
-            self.watchdog = Watchdog(self.channel, self._serve_in_the_background)
+            self.watchdog = Watchdog(self.channel, self._between_calls)
 
     @property
     def rounds(self) -> int:
@@ -132,8 +138,18 @@ class World:
                 coordinator.exchange()
             coordinator.exchange(False)
 
+    def _between_calls(self) -> None:
+        """The watchdog's thread calls this."""
+        # NCCL waits to close a group until no graph uses it, and torch tells nobody of a subgroup.
+        if is_destroying_a_group() and self._turn.acquire(blocking=False):
+            try:
+                prepare_to_close()
+            finally:
+                self._turn.release()
+        self._serve_in_the_background()
+
     def _serve_in_the_background(self) -> None:
-        """The watchdog's thread calls this. It comes to a meeting only if a reader waits there."""
+        """It comes to a meeting only if a reader waits there."""
         channel, last = self.channel, time.monotonic() - _ATTENTION
         while channel and self.reads.shared and self._turn.acquire(blocking=False):
             try:
@@ -307,7 +323,7 @@ class World:
         if (partition, backend) not in self._groups:
             # Each state has its own timeout, which the watchdog applies to NCCL.
             longest = max(self.timeout, self.coordinator.timeout)
-            wait = timedelta(seconds=_LONGEST_WAIT if backend == "nccl" else longest)
+            wait = timedelta(seconds=_LONGEST_WAIT if is_nccl(backend) else longest)
             group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), wait, backend)
             self._groups[partition, backend] = group
             self.channel.groups.add(group)
@@ -319,22 +335,25 @@ class World:
         if f"{device.type}:" in dist.get_backend_config():
             return self.default_group
         if self._gloo_group is None:
-            self._gloo_group = _new_gloo_group()
+            self._gloo_group = dist.new_group(backend="gloo")
         return self._gloo_group
 
 
 _world: World | None = None
 
 
-def connect(timeout: float = TIMEOUT) -> World:
+def connect(timeout: float = TIMEOUT, gpu: torch.device | None = None) -> World:
     """Use the process group that exists, or join the launcher's. One process needs none."""
     global _world
     if world_size() > 1 and not dist.is_initialized():
-        join(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN, _channel)
+        join(max(min(timeout, _LONGEST_WAIT), TIMEOUT) + _NCCL_MARGIN, _channel, gpu)
     if _world is None or _world.default_group is not dist.group.WORLD:
+        if (default := dist.group.WORLD) is not None and default.size() > 1:
+            prepare_gloo(share_a_loopback(default))  # It may be the user's, and NCCL alone.
         _world = World(max(min(timeout, _LONGEST_WAIT), TIMEOUT))
         if _world.size > 1:
             watch_for_closing()
+            count_sends_and_receives("cuda")
             atexit.register(_serve_at_exit, _world, os.getpid())
     return _world
 
@@ -386,11 +405,6 @@ def _serve_at_exit(world: World, pid: int) -> None:
 def _in_backward() -> bool:
     """On a GPU, backward runs its hooks on a thread of torch's."""
     return ModuleTracker().is_bw
-
-
-def _new_gloo_group() -> dist.ProcessGroup:
-    prepare_gloo()  # The default group may be the user's, and NCCL alone.
-    return dist.new_group(backend="gloo")
 
 
 def _channel() -> Channel | None:

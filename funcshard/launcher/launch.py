@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,8 +12,8 @@ from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
+from funcshard.distributed.job.network import ON_THE_LOOPBACK, host_store
 from funcshard.distributed.relay import RankTraceback
 from funcshard.distributed.world import world_size
 from funcshard.launcher.pickling import Definitions, Outcome, pack_job, unpack_outcome
@@ -156,24 +155,8 @@ class Ranks:
                     self._monitor.kill()
 
 
-def host_store() -> dist.TCPStore:
-    """Where local ranks meet. Keep it for as long as they run."""
-    listener = socket.create_server(("127.0.0.1", 0))  # By itself a store listens everywhere.
-    return dist.TCPStore(
-        "127.0.0.1",
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-
-
 def environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": max(torch.get_num_threads() // nprocs, 1),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
+    defaults = {"OMP_NUM_THREADS": max(torch.get_num_threads() // nprocs, 1), **ON_THE_LOOPBACK}
     settings = {
         "RANK": rank,
         "LOCAL_RANK": rank,

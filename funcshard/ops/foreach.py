@@ -47,7 +47,8 @@ def chunk_cat(tensors: Sequence[Tensor], rows: Tensor) -> None:
 def split_columns(rows: Tensor, targets: Sequence[Tensor], widths: list[int] | None = None) -> None:
     """Copy the columns of `rows` to `targets` in turn, as in FSDP2's copy-out."""
     sizes = widths or [target.shape[-1] for target in targets]
-    torch.split_with_sizes_copy(rows, sizes, rows.ndim - 1, out=list(targets))
+    if rows.numel():  # The CUDA kernel's host code would divide by zero, which ends the process.
+        torch.split_with_sizes_copy(rows, sizes, rows.ndim - 1, out=list(targets))
 
 
 def batches(tensors: Mapping[str, Tensor], limit: int = 16 << 20) -> Iterator[dict[str, Tensor]]:

@@ -1,6 +1,7 @@
 """`fs.init`: from a module to a state that all ranks agree on."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
-from funcshard.distributed.world import TIMEOUT, connect, local_gpu, rank, world_size
+from funcshard.distributed.world import TIMEOUT, bound_gpu, connect, local_gpu, rank, world_size
 from funcshard.module import bind
 from funcshard.module.blocks import ModuleSelector
 from funcshard.module.functionalize import trainable_names
@@ -100,7 +101,7 @@ def init(
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    world = connect(timeout)
+    world = connect(timeout, _gpu_to_join_with(device))
     # Ranks may reach this far apart, for instance after a download.
     with world.collective_call("init", max(timeout, TIMEOUT)) as coordinator:
         check_choice("transport", transport, ("auto", *TRANSPORTS))
@@ -176,6 +177,13 @@ def _try_rules(storage: Storage) -> None:
             check_elementwise(rule, master)
 
 
+def _gpu_to_join_with(device: torch.device | str | int | None) -> torch.device | None:
+    with suppress(Exception):  # It is raised later, on all ranks.
+        if world_size() > 1 and (chosen := _choose_device(device, {})).type == "cuda":
+            return chosen
+    return None
+
+
 def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> torch.device:
     if device is None:
         on_gpu = [leaf.device for leaf in leaves.values() if leaf.is_cuda]
@@ -188,6 +196,12 @@ def _choose_device(device: torch.device | str | int | None, leaves: Tree) -> tor
         raise ValueError(f"device='{device}' is not available. Use 'cpu', or 'cuda' with a GPU.")
     if device.index is None:
         device = local_gpu()
+    if (bound := bound_gpu()) not in (None, device) and world_size() > 1:
+        raise ValueError(
+            f"device='{device}' is not the GPU that this rank's process group is tied to, {bound}. "
+            "Choose it before the ranks join: with torch.cuda.set_device, CUDA_VISIBLE_DEVICES, or "
+            "the `device_id` of your own init_process_group."
+        )
     if world_size() > 1:
         torch.cuda.set_device(device)  # NCCL and `DTensor` go by the current device.
     return device

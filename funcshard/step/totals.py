@@ -83,8 +83,8 @@ class Download:
         """Waits for the device."""
         if self._result is None:
             self._event.synchronize()
-            if self._channel is not None and self._channel.lost:  # Its collectives were aborted.
-                raise RuntimeError(self._channel.lost)
+            if self._channel is not None:  # An abort ends this wait too, and leaves garbage.
+                self._channel.check()
             self._result, self._values = self._decode(), np.empty(0)  # Frees pinned memory.
         return self._result
 

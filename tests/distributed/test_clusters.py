@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from funcshard.distributed.job import descriptors, failures, groups
 from funcshard.distributed.job import join as job
 from funcshard.distributed.job.environment import node
 from funcshard.distributed.world import connect
+from funcshard.state.init import _choose_device
 from tests.distributed.test_faults import reports
 from tests.support.models import mlp
 from tests.support.pool import forks, run_on
@@ -129,32 +131,96 @@ def test_a_rank_whose_peers_never_come_says_which_and_what_to_do():
     assert re.search(r"could not meet.*ranks \[1\] did not come.*WORLD_SIZE=1", report, re.DOTALL)
 
 
-def backend_given(visible):
-    uuids = visible[fs.rank()]
+def backend_given(visible, chosen):
+    uuids, gpu = visible[fs.rank()], chosen and torch.device("cuda", chosen[fs.rank()])
     with (
         mock.patch.multiple(
             torch.cuda,
             is_available=lambda: True,
+            current_device=lambda: 0,
             device_count=lambda: len(uuids),
             get_device_properties=lambda index: SimpleNamespace(uuid=uuids[index]),
         ),
+        mock.patch.object(dist.distributed_c10d, "ProcessGroupNCCL2", object, create=True),
         mock.patch.object(dist, "init_process_group") as init,
     ):
-        job.join(60, lambda: None)
-    return init.call_args.args[0]
+        job.join(60, lambda: None, gpu)
+    return init.call_args.args[0], getattr(init.call_args.kwargs["device_id"], "index", None)
 
 
 @pytest.mark.parametrize(
-    ("visible", "backend"),
+    ("visible", "chosen", "bound"),
     [
-        (["a", "b"], "cpu:gloo,cuda:nccl"),
-        (["ab", "ab"], "cpu:gloo,cuda:nccl"),
-        (["a", "a"], "gloo"),
-        (["a", ""], "gloo"),
+        (["a", "b"], None, [0, 0]),
+        (["ab", "ab"], None, [0, 1]),
+        (["abc", "abc"], [2, 0], [2, 0]),
+        (["ab", "ab"], [1, 1], [None, None]),
+        (["a", "a"], None, [None, None]),
+        (["a", ""], None, [None, None]),
     ],
 )
-def test_all_ranks_take_nccl_if_each_has_a_gpu_whatever_it_sees(visible, backend):
-    assert reports(backend_given, visible, victim=None, ranks=2) == [backend] * 2
+def test_all_ranks_take_nccl_on_their_own_gpu_if_each_has_one(visible, chosen, bound):
+    expected = [("gloo" if index is None else "cpu:gloo,cuda:nccl", index) for index in bound]
+    assert reports(backend_given, visible, chosen, victim=None, ranks=2) == expected
+
+
+def choose_beside_a_group_that_is_tied_to_gpu_3(device):
+    connect()
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
+    answers = {"is_available": lambda: True, "current_device": lambda: 0, "set_device": id}
+    with mock.patch.multiple(torch.cuda, **answers):
+        return str(_choose_device(device[fs.rank()], {}))
+
+
+def test_a_state_takes_the_gpu_that_its_process_group_is_tied_to():
+    found = reports(choose_beside_a_group_that_is_tied_to_gpu_3, [None, 1], victim=None, ranks=2)
+    assert found[0] == "cuda:3" and "tied to, cuda:3" in found[1]
+
+
+def listening_addresses():
+    """Of this process's TCP sockets."""
+    links = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            links.add(os.readlink(descriptor))
+    tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    own = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links]
+    return {socket.inet_ntoa(bytes.fromhex(each)[::-1]) if len(each) == 8 else each for each in own}
+
+
+def listen_under(launcher, port, folder):
+    """On a host whose name the network can reach, which is where gloo would listen."""
+    rank = os.environ["RANK"]
+    meeting = {"MASTER_PORT": str(port)}
+    variables = {
+        "mpirun": {"OMPI_COMM_WORLD_RANK": rank, "PMIX_NAMESPACE": "job"}
+        | {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"},
+        "srun": {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+        | {"MASTER_ADDR": socket.gethostname()},
+        "by hand": {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"},
+        "own group": {},
+    }
+    os.environ.clear()
+    os.environ.update(variables[launcher] | meeting)
+    if launcher == "own group":
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
+    fs.init(mlp(), device="cpu")
+    return listening_addresses(), os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "srun", "by hand", "own group"])
+def test_ranks_on_one_host_listen_on_the_loopback_alone(launcher, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    found = reports(listen_under, launcher, port, tmp_path, victim=None, ranks=2, linger=True)
+    assert found == [({"127.0.0.1"}, "lo", "lo")] * 2
+
+
+def test_the_launcher_and_its_ranks_listen_on_the_loopback_alone():
+    assert run_on(2, lambda: fs.init(mlp()) and listening_addresses()) == [{"127.0.0.1"}] * 2
+    assert listening_addresses() == {"127.0.0.1"}
 
 
 def leave(how):
@@ -187,21 +253,33 @@ def test_a_rank_that_leaves_alone_aborts_and_is_named(how):
     assert "Lost rank 1" in waiting
 
 
-def test_groups_are_aborted_in_one_batch_and_one_order_even_if_one_fails(monkeypatch):
-    calls = mock.Mock()
-    calls.nccl.name = lambda: "nccl"
-    calls.b.abort.side_effect = RuntimeError
-    for name in "abc":
-        getattr(calls, name).configure_mock(
-            group_name=name, _device_types=["cuda"], _get_backend=lambda _: calls.nccl
-        )
-    monkeypatch.setattr(groups, "all_groups", lambda: [calls.a])
-    groups.abort([calls.b, calls.a, calls.c])
-    order = ["nccl._group_start", "c.abort", "b.abort", "a.abort", "nccl._group_end"]
-    assert [name for name, *_ in calls.mock_calls] == order
+def test_no_abort_waits_for_another_even_if_one_fails():
+    together, aborted = threading.Barrier(3, timeout=30), []
+
+    def abort():
+        aborted.append(together.wait())
+        raise RuntimeError
+
+    groups.abort([SimpleNamespace(abort=abort) for _ in range(3)])
+    assert sorted(aborted) == [0, 1, 2]
 
 
-def test_torch_batches_its_own_aborts_with_the_same_calls():
-    """A CPU build has no NCCL backend to ask."""
-    names = dist.distributed_c10d._abort_process_group.__code__.co_names
-    assert {"_group_start", "_group_end"} <= set(names)
+@pytest.mark.parametrize("name", ["gloo", "nccl", "nccl2", "nccl-lazy", "mpi"])
+def test_collectives_are_counted_on_every_kind_of_nccl(name, monkeypatch):
+    backend = SimpleNamespace(name=lambda: name, _get_sequence_number_for_group=lambda: 3)
+    group = mock.Mock(group_name="a", _device_types=["cuda"], _get_backend=lambda _: backend)
+    monkeypatch.setattr(groups, "all_groups", lambda: [group])
+    assert groups.count_collectives([]) == {"a": 0 if name == "mpi" else 3}
+
+
+def send_without_sequence_numbers():
+    """As on NCCL."""
+    channel, tensor = connect().channel, torch.full((2,), fs.rank(), device="cpu")
+    groups.count_sends_and_receives("cpu")
+    groups._backends = lambda group: []
+    (dist.recv if fs.rank() == 0 else dist.send)(tensor, 1 - fs.rank())
+    return sum(channel.collectives().values()), tensor.tolist()
+
+
+def test_sends_and_receives_are_counted():
+    assert reports(send_without_sequence_numbers, victim=None, ranks=2) == [(1, [1, 1])] * 2

@@ -107,6 +107,9 @@ def test_jobs_and_steps_meet_at_different_ports_unless_told_where():
         assert environment.store_address() == ("head", 1234)
     with only(MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 6}):
         assert environment.store_address()[0] == "127.0.0.1"
+    one_agent = TORCHRUN | {"LOCAL_WORLD_SIZE": 16, "MASTER_ADDR": "head", "MASTER_PORT": 1234}
+    with only(one_agent | {"TORCHELASTIC_USE_AGENT_STORE": True}):
+        assert environment.store_address() == ("head", 1234)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,8 @@ def test_a_node_is_a_host_and_its_torchrun_agent():
         ({}, "lo docker0 eth0", False, "eth0"),
         ({}, "lo eth0 ib0", False, "ib0"),
         ({}, "lo eth0 ib0", True, None),
-        ({"SLURM_STEP_NUM_NODES": 1}, "lo eth0", False, None),
+        ({"SLURM_STEP_NUM_NODES": 1}, "lo eth0", True, "lo"),
+        ({"SLURM_STEP_NUM_NODES": 1, "NCCL_SOCKET_IFNAME": "eth"}, "lo eth0", True, "lo"),
         ({"NCCL_SOCKET_IFNAME": "bond,eth"}, "lo ib0 eth10", True, "eth10"),
         ({"NCCL_SOCKET_IFNAME": "=eth1"}, "lo eth10 eth1", True, "eth1"),
         ({"NCCL_SOCKET_IFNAME": "^lo,ib"}, "lo ib0 eth0", True, "eth0"),

@@ -19,10 +19,11 @@ import torch.distributed as dist
 import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
 from funcshard.distributed.job import channel, descriptors, failures, watchdog
+from funcshard.distributed.job.network import host_store
 from funcshard.distributed.transport import Transport
 from funcshard.distributed.unshard import Unsharder
 from funcshard.distributed.world import connect
-from funcshard.launcher.launch import environment, host_store
+from funcshard.launcher.launch import environment
 from funcshard.state.param_group import ParamGroup
 from funcshard.step.reduce import Reducer
 from tests.support.models import mlp, mse, regression
@@ -204,6 +205,22 @@ def test_the_watchdog_frees_a_host_that_waits_for_its_gpu():
     check(reports(wait_for_a_gpu, die, victim=1), "Lost rank 1: its process ended", 0, 30)
     found = reports(wait_for_a_gpu, sleep, victim=1)
     check(found, f"No answer from rank 1 for {TIMEOUT} s", TIMEOUT, TIMEOUT + 20)
+
+
+def read_metrics_during_an_abort():
+    """An abort wakes the reader of a download, while the ranks have yet to agree on the cause."""
+    world, queue = connect(), QueueOnAGpu()
+    metrics = fs.eval_step(mse)(fs.init(mlp()), regression())
+    world.channel.groups.add(queue)
+    world.channel.detector._verdict = lambda _: time.sleep(0.5) or "Lost rank 2"
+    threading.Thread(target=world.channel.give_up, args=[[]]).start()
+    assert queue.aborted.wait(60)
+    return metrics.loss
+
+
+def test_metrics_that_an_abort_may_have_spoiled_cannot_be_read():
+    found = reports(read_metrics_during_an_abort, victim=None, ranks=2, linger=True)
+    assert found == ["RuntimeError: Lost rank 2"] * 2
 
 
 def run_out_of_memory(owner, method, shard, has_data=True, warm=False, times=1):

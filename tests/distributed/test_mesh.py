@@ -5,13 +5,16 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.state.state import storage_of
+from tests.support.hostile import late_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.scenario import Scenario, play
@@ -30,6 +33,36 @@ def test_a_mesh_matches_plain_pytorch_at_every_level(shape):
             options = {"shard": shard, "transport": transport, "offload": offload, "mesh": mesh}
             options["bucket_size"] = 256
             play(Scenario(STEPS, frozen={2}, microbatches=2, clip_norm=0.1, options=options))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", LEVELS)
+def test_leaves_act_as_full_tensors_where_each_rank_is_a_shard_group(shard):
+    """With the collectives of a GPU, which a group of one must not run on the default group."""
+    mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (2, 1))
+    with late_device():
+        model, expected = mlp(), mlp().state_dict()
+        state = fs.init(model, mesh=mesh, shard=shard)
+        for name, leaf in state.trainable.items():
+            assert leaf.norm().item() == pytest.approx(expected[name].norm().item())
+            assert leaf.tolist() == expected[name].tolist() == model.state_dict()[name].tolist()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_with_no_rows_of_a_leaf_copies_nothing():
+    """CUDA's `split_with_sizes_copy` divides by the number of elements."""
+
+    def checked(rows, *args, real=torch.split_with_sizes_copy, **kwargs):
+        assert rows.numel()
+        real(rows, *args, **kwargs)
+
+    model, reference = (mlp(sizes=(8, 1)) for _ in range(2))
+    plain, x = Plain(reference, torch.optim.Adafactor), torch.ones(2, 8)
+    with mock.patch.object(torch, "split_with_sizes_copy", checked):
+        state = fs.init(model, torch.optim.Adafactor(model.parameters()))
+        state, _ = fs.train_step(lambda model, x: model(x).square().mean())(state, x)
+    plain.step(plain.model(x).square().mean())
+    assert_close(fs.gather(state.trainable), plain.params, check_device=False)
 
 
 @pytest.mark.ranks(4)

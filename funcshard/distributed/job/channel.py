@@ -148,9 +148,13 @@ class Channel:
             self.hang_up()
         return RuntimeError(self.lost)
 
-    def _post(self, message: Any) -> bytes:
+    def check(self) -> None:
+        """Raise if the collectives may have been aborted. That comes before the cause is known."""
         if self._giving_up.locked() or self.lost:
             raise self.give_up([])
+
+    def _post(self, message: Any) -> bytes:
+        self.check()
         text = json.dumps(message, separators=(",", ":")).encode()
         if self._pipes:
             self._pipes.send(self._frame(text))

@@ -7,11 +7,16 @@ from pathlib import Path
 
 def host_identity() -> str | None:
     """Equal in two processes only if they share a kernel, process ids and a user."""
+    return (found := namespace("pid")) and f"{found} {os.geteuid()}"
+
+
+def namespace(kind: str) -> str | None:
+    """Equal in two processes only if they share a kernel, and its namespace of this `kind`."""
     if sys.platform != "linux":
         return None
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+        return f"{boot} {os.readlink(f'/proc/self/ns/{kind}')}"
     except OSError:
         return None
 

@@ -59,9 +59,17 @@ def local_gpu() -> torch.device:
     """The GPU that this rank should use. Ranks share GPUs if there are too few."""
     index = torch.cuda.current_device()
     if world_size() > 1 and index == 0:  # Or the user has called `torch.cuda.set_device`.
+        if (bound := bound_gpu()) is not None:
+            return bound
         local_rank = _integer(TORCH.local_rank, _integer(launcher().local_rank, 0))
         index = local_rank % torch.cuda.device_count()
     return torch.device("cuda", index)
+
+
+def bound_gpu() -> torch.device | None:
+    """The only GPU that the process groups take tensors from, if they are tied to one."""
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return bound if bound is not None and bound.type == "cuda" else None
 
 
 def launcher() -> Launcher:
@@ -92,8 +100,8 @@ def check_rank() -> None:
 
 def is_one_host() -> bool:
     """Whether the launcher says that all ranks are on this host. The same on all ranks."""
-    names, address = launcher(), os.environ.get("MASTER_ADDR", "")
-    if address in ("localhost", "::1") or address.startswith("127."):
+    names = launcher()
+    if is_loopback(os.environ.get("MASTER_ADDR", "")):
         return True
     if names is SLURM:
         return _integer("SLURM_STEP_NUM_NODES", 0) == 1
@@ -101,15 +109,23 @@ def is_one_host() -> bool:
     return _integer(local_size, 0) == world_size()
 
 
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def launcher_hosts_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def job_id() -> str:
     return ".".join(os.environ.get(name, "") for name in launcher().job)
 
 
 def store_address() -> tuple[str, int]:
-    """Where the ranks meet: on rank 0's host, unless the user or torchrun has said where."""
+    """Where the ranks meet: on rank 0's host, and out of the network's reach if all are there."""
     names, host = launcher(), os.environ.get("MASTER_ADDR")
-    if not host and names is not TORCH and is_one_host():
-        host = "127.0.0.1"
+    if is_one_host() and not launcher_hosts_the_store() and (host or names is not TORCH):
+        host = host if host and host != "localhost" and is_loopback(host) else "127.0.0.1"
     if not host and names is SLURM:
         host = _first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
     derived = 0 if names is TORCH else _PORTS[zlib.crc32(job_id().encode()) % len(_PORTS)]

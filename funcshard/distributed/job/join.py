@@ -18,7 +18,7 @@ from funcshard.distributed.job import environment
 from funcshard.distributed.job.channel import Channel
 from funcshard.distributed.job.failures import hang_up
 from funcshard.distributed.job.groups import all_groups
-from funcshard.distributed.job.network import prepare_gloo
+from funcshard.distributed.job.network import host_store, prepare_gloo
 
 logger = logging.getLogger("funcshard")
 
@@ -27,17 +27,21 @@ _EXIT_GRACE = 5.0
 """How many seconds a rank that exits waits for the others to do so too."""
 
 
-def join(timeout: float, get_channel: Callable[[], Channel | None]) -> None:
-    """`get_channel` is asked at exit for the side channel, which is made after this."""
+def join(
+    timeout: float, get_channel: Callable[[], Channel | None], gpu: torch.device | None = None
+) -> None:
+    """`gpu` is this rank's, if that is known by now.
+
+    `get_channel` is asked at exit for the side channel, which is made after this.
+    """
     environment.check_rank()
     rank, size, wait = environment.rank(), environment.world_size(), timedelta(seconds=timeout)
     host, port = environment.store_address()
     prepare_gloo()
-    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     try:
-        store = next(dist.rendezvous(url, rank, size, timeout=wait))[0]
+        store = _reach_store(host, port, rank, size, wait)
         store = dist.PrefixStore(f"funcshard/{environment.job_id()}", store)
-        store, gpus = _meet(store, rank, size, timeout)
+        store, gpus = _meet(store, rank, size, timeout, _usable_gpus(gpu))
     except dist.DistError as error:
         raise RuntimeError(
             f"Rank {rank} of {size} (by {environment.launcher().size}) could not meet the others "
@@ -48,15 +52,30 @@ def join(timeout: float, get_channel: Callable[[], Channel | None]) -> None:
     if any(gpus) and not use_nccl and rank == 0:
         logger.warning("Not every rank has a GPU of its own, so gloo replaces NCCL.")
     backend = "cpu:gloo,cuda:nccl" if use_nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
+    # nccl2 connects at once, and would guess the GPU. The older backend goes by its tensors, and
+    # once it is tied to a GPU, making a gloo group of some ranks leaves the others waiting.
+    connects_at_once = use_nccl and hasattr(dist.distributed_c10d, "ProcessGroupNCCL2")
+    bound = (gpu or environment.local_gpu()) if connects_at_once else None
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=wait, device_id=bound
+    )
     atexit.unregister(_leave)  # The user may have destroyed an earlier group.
     atexit.register(_leave, store, os.getpid(), get_channel)
 
 
+def _reach_store(host: str, port: int, rank: int, size: int, wait: timedelta) -> dist.Store:
+    servers = []
+    if rank == 0 and environment.is_loopback(host) and not environment.launcher_hosts_the_store():
+        with suppress(OSError):  # torch shares this process's earlier store, or names the cause.
+            servers.append(host_store(host, port))
+    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    return next(dist.rendezvous(url, rank, size, timeout=wait))[0]
+
+
 def _meet(
-    store: dist.Store, rank: int, size: int, timeout: float
+    store: dist.Store, rank: int, size: int, timeout: float, gpus: list[str]
 ) -> tuple[dist.Store, list[list[str]]]:
-    """A part of the store that no earlier attempt has used, and the GPUs that each rank sees.
+    """A part of the store that no earlier attempt has used, and each rank's `gpus`.
 
     torchrun keeps its store when it restarts the ranks, with their dead addresses in it, and each
     agent counts restarts differently. So every rank draws a ticket, which no earlier process can
@@ -65,7 +84,7 @@ def _meet(
     ticket = store.add("tickets", 1)
     prefix = str(ticket) if rank == 0 else store.get(f"prefix for {ticket}").decode()
     fresh, keys = dist.PrefixStore(prefix, store), [f"gpus of {r}" for r in range(size)]
-    fresh.set(keys[rank], json.dumps(_visible_gpus()))
+    fresh.set(keys[rank], json.dumps(gpus))
     answered, deadline = 0, time.monotonic() + timeout
     while rank == 0 and not fresh.check(keys):
         if time.monotonic() > deadline:
@@ -79,10 +98,11 @@ def _meet(
     return fresh, [json.loads(text) for text in fresh.multi_get(keys)]
 
 
-def _visible_gpus() -> list[str]:
+def _usable_gpus(chosen: torch.device | None) -> list[str]:
     """By UUID, since a task that is shown one GPU calls it number 0, whichever it is."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    indices = [index for index in range(count) if chosen is None or index == chosen.index]
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in indices]
 
 
 def _each_has_a_gpu(gpus: list[list[str]]) -> bool:

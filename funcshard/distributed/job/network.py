@@ -1,4 +1,4 @@
-"""What gloo needs to connect many hosts: an interface that the others reach, and enough sockets."""
+"""Where the ranks listen: on the loopback on one host, and else where the other hosts reach."""
 
 import fcntl
 import ipaddress
@@ -10,7 +10,15 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import torch.distributed as dist
+
+from funcshard.distributed.job import descriptors
 from funcshard.distributed.job.environment import is_one_host, world_size
+
+ON_THE_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 _NCCL_DEFAULTS = ("ib", "^docker,lo,virbr", "docker", "lo")
 """What NCCL tries in turn, in the notation of NCCL_SOCKET_IFNAME."""
@@ -19,13 +27,41 @@ _SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_RUNNING = 0x8913, 0x8915, 0x40
 _OTHER_FILES = 128
 
 
-def prepare_gloo() -> None:
+def host_store(host: str = "127.0.0.1", port: int = 0) -> dist.TCPStore:
+    """A store that listens at `host` alone. By itself it would listen on every address.
+
+    Keep it for as long as the ranks run. A later store of this process on its port shares it.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family)
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def share_a_loopback(group: dist.ProcessGroup) -> bool:
+    """Whether all ranks do, whatever their launcher says. All must call this."""
+    store, mine = group.get_group_store(), descriptors.namespace("net")
+    keys = [f"funcshard network of {rank}" for rank in range(group.size())]
+    store.set(keys[group.rank()], mine or "")
+    return len(set(store.multi_get(keys))) == 1 and (mine is not None or is_one_host())
+
+
+def prepare_gloo(on_one_host: bool | None = None) -> None:
     """Call this before making a gloo group. It holds for all later ones, the user's too."""
     _raise_file_limit(world_size())
-    if sys.platform != "linux" or os.environ.get("GLOO_SOCKET_IFNAME") or is_one_host():
+    if is_one_host() if on_one_host is None else on_one_host:
+        for name, interface in ON_THE_LOOPBACK.items():
+            os.environ[name] = os.environ.get(name) or interface
         return
-    if interface := _choose_interface():
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    is_open = sys.platform == "linux" and not os.environ.get("GLOO_SOCKET_IFNAME")
+    if is_open and (chosen := _choose_interface()):
+        os.environ["GLOO_SOCKET_IFNAME"] = chosen
 
 
 def _choose_interface() -> str | None:

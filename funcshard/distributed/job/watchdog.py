@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from funcshard.distributed.job.channel import Channel
@@ -152,9 +153,18 @@ def _deadlock(rank: int, waiting: dict[int, Any]) -> str:
     return _SKIPPED.format(rank=rank, other=other, call=waiting[other]["waits in"])
 
 
+def is_destroying_a_group() -> bool:
+    frame = _main_frame()
+    return frame is not None and frame.f_code.co_name == "destroy_process_group"
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
 def _in_torch_distributed() -> bool:
     """Between calls, as in `fs.bind`, only a rank that is seen to be in a collective is watched."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = _main_frame()
     if frame is None or frame.f_code.co_name in ("send", "recv", "destroy_process_group"):
         return False  # These do not need the whole group.
     return str(frame.f_globals.get("__name__")).startswith("torch.distributed.")
