@@ -4,10 +4,8 @@ The first call with a new kind of input is an ordinary step. That compiles what 
 fills the model's caches and learns the schedule, none of which a graph can do. A second call, which
 changes nothing, then records the same code.
 
-The ranks record together, and exchange messages as in any step. The kernels that a rank queues
-depend only on its own input and on those messages, which are its transcript. So graphs with the
-same transcript can be replayed together, even if the ranks recorded them at different times, and
-ranks whose shapes vary need no graph for each combination of shapes.
+The ranks record together, and NCCL requires that they replay graphs from the same recording. So
+ranks whose shapes vary have a graph for each combination of shapes.
 """
 
 import gc
@@ -28,6 +26,7 @@ from torch import Tensor
 from funcshard.capture import static
 from funcshard.capture.guard import Guard
 from funcshard.capture.kinds import Kind, Kinds, watch_arguments
+from funcshard.capture.numbers import Numbers
 from funcshard.capture.operators import is_dense
 from funcshard.capture.replay import Replay
 from funcshard.capture.static import Static
@@ -39,7 +38,7 @@ from funcshard.module.slots import writes_to_each
 from funcshard.runtime.capturing import refuse
 from funcshard.runtime.device import upload
 from funcshard.runtime.interrupts import guarded
-from funcshard.runtime.messages import digest, listing
+from funcshard.runtime.messages import listing
 from funcshard.runtime.tracebacks import format_error
 from funcshard.state.state import State, opened
 from funcshard.step.inputs import Arguments, Inputs, Opener
@@ -75,8 +74,8 @@ class _Entry:
     """Weak references to the memory of the further states that the graphs read."""
     kept: list[object] = field(default_factory=list)
     """The objects whose ids are in the key."""
-    replays: dict[str, Any] = field(default_factory=dict)
-    """By the digest of their transcript."""
+    replays: dict[int, Any] = field(default_factory=dict)
+    """By the number of the call that recorded them, which is the same on all ranks."""
     written: list[int] = field(default_factory=list)
     """The positions of the tensors that the loss function changes in place."""
     error: str | None = None
@@ -117,6 +116,8 @@ class Capturer:
         self._misses, self._last_facts = 0, dict[str, Hashable]()
         self._warned: set[str] = set()
         self._changed_arguments = False
+        self._is_eager = False
+        """Whether its Python has turned out to do something else each time that it runs."""
 
     def __reduce__(self) -> tuple:
         """A step that `fs.launch` sends to the ranks records its own graphs there."""
@@ -131,6 +132,13 @@ class Capturer:
         args: tuple,
         kwargs: dict,
     ) -> T:
+        split = cache(partial(_listed, split))
+        if self._is_eager:
+            with self._open_call(
+                state, call, split, args, kwargs, lambda *_: [[], False]
+            ) as inputs:
+                self._entries(inputs.arguments).clear()
+                return program.run(inputs)
         found: list[tuple[Kind, _Entry | None]] = []
 
         def offer(arguments: Arguments, split: Split) -> list[Any]:
@@ -138,20 +146,16 @@ class Capturer:
             kind, entries = self._kinds(arguments, split), self._entries(arguments)
             found[:] = [(kind, entry := entries.get(kind.key))]
             if entry is not None:
+                entry.replays = {n: each for n, each in entry.replays.items() if each.is_current}
                 entry.check(kind)
                 entry.fill(kind.tensors)
             has_room = sum(max(len(each.replays), 1) for each in entries.values()) < MAX_GRAPHS
-            return [
-                [s for s, r in entry.replays.items() if r.is_current] if entry else [],
-                has_room,
-            ]
+            return [list(entry.replays) if entry else [], has_room]
 
         # A signal's handler that raised between the eager run and the recording would lose the
         # eager run's result.
         with guarded():
-            with self._open_call(
-                state, call, cache(partial(_listed, split)), args, kwargs, offer
-            ) as inputs:
+            with self._open_call(state, call, split, args, kwargs, offer) as inputs:
                 [(kind, entry)], (offered, has_room) = found, zip(*inputs.offers, strict=True)
                 if entry is not None and (common := set(offered[0]).intersection(*offered)):
                     self._misses = 0
@@ -162,13 +166,13 @@ class Capturer:
                     return result
                 if not inputs.has_data:
                     return program.run(inputs)
-                if entry is None:
+                if entry is None or not all(has_room):
                     self._note_miss(kind, all(has_room))
                 if not all(has_room):
                     return program.run(inputs)
                 changes = watch_arguments(inputs.arguments)
-                result = self._warm_up(program, inputs, kind)
-            self._capture(program, inputs, call, changes)
+                result, numbers = self._warm_up(program, inputs, kind)
+            self._capture(program, inputs, call, changes, numbers)
         return result
 
     def _entries(self, arguments: Arguments) -> dict[Hashable, _Entry]:
@@ -178,12 +182,14 @@ class Capturer:
             del entries[key]
         return entries
 
-    def _warm_up(self, program: Program[T, Any], inputs: Inputs, kind: Kind) -> T:
+    def _warm_up(self, program: Program[T, Any], inputs: Inputs, kind: Kind) -> tuple[T, Numbers]:
+        """The result, and the numbers that the next run must repeat."""
         _check_no_outliers(inputs.arguments)
         _, split = kind.with_tensors(kind.tensors)
-        guard, end = Guard(inputs.storage.shard_group.device), self._kinds.watch(inputs.arguments)
+        guard = Guard(inputs.storage.shard_group.device)
         try:
-            return program.run(inputs._replace(split=split, guard=guard.watching))
+            with self._kinds.watching(inputs.arguments) as changes:
+                result = program.run(inputs._replace(split=split, guard=guard.watching))
         except torch.OutOfMemoryError as error:
             if entries := self._entries(inputs.arguments):
                 entries.clear()
@@ -192,26 +198,32 @@ class Capturer:
                     "of this step are freed now, so the same call may succeed."
                 )
             raise
-        finally:
-            end()
+        return result, Numbers() if changes else guard.numbers  # It may have set the model up.
 
     def _capture(
-        self, program: Program[Any, Any], inputs: Inputs, call: str, changes: Callable[[], list]
+        self,
+        program: Program[Any, Any],
+        inputs: Inputs,
+        call: str,
+        changes: Callable[[], list],
+        numbers: Numbers,
     ) -> None:
         entry = _Entry([], [])
         try:
             with opened(State(inputs.storage), f"the capture of {call}"):
-                if any(inputs.storage.coordinator.exchange(self._note_changes(changes()))):
+                coordinator = inputs.storage.coordinator
+                if any(coordinator.exchange(self._note_changes(changes()))):
                     return
                 kind = self._kinds(inputs.arguments, inputs.split)
                 entries = self._entries(inputs.arguments)
                 entry = entries.get(kind.key) or _new_entry(kind, inputs.arguments)
                 entries.pop(kind.key, None)
                 try:
-                    signature, replay = self._record(program, inputs, kind, entry)
+                    replay = self._record(program, inputs, kind, entry, numbers)
                 finally:  # The key leaves out attributes that forward sets, so it may have changed.
                     kind = self._kinds(inputs.arguments, inputs.split)
                     entries[kind.key], entry.kept = entry, kind.kept
+                self._is_eager = any(coordinator.exchange(replay is None))
         except Exception as error:
             if not program.consumes:
                 raise
@@ -225,8 +237,9 @@ class Capturer:
                 logger.warning("The next call tries the capture again, after %.300r.", error)
             entry.has_failed = True
             return
-        if signature not in entry.replays or not entry.replays[signature].is_current:
-            entry.replays[signature] = replay
+        if replay is None or self._is_eager:
+            return
+        entry.replays[coordinator.serial] = replay
         if replay.note:
             self._warn_once("update", "%s", replay.note)
 
@@ -248,54 +261,39 @@ class Capturer:
         return bool(paths)
 
     def _record(
-        self, program: Program[Any, R], inputs: Inputs, kind: Kind, entry: _Entry
-    ) -> tuple[str, R]:
+        self, program: Program[Any, R], inputs: Inputs, kind: Kind, entry: _Entry, numbers: Numbers
+    ) -> R | None:
+        """`None` if only an eager step gives the right result."""
         entry.fill(kind.tensors)
         arguments, split = kind.with_tensors(entry.tensors)
-        versions, end = list(writes_to_each(entry.tensors)), self._kinds.watch(inputs.arguments)
-        with self._noticing_draws(), ExitStack() as stack:
+        versions = list(writes_to_each(entry.tensors))
+        with ExitStack() as stack:
+            changes = stack.enter_context(self._kinds.watching(inputs.arguments, undo=True))
+            drawn = stack.enter_context(_undoing_draws())
             for storage in arguments.storages:
                 stack.enter_context(static.recording_on(storage))
-            transcript = stack.enter_context(inputs.storage.coordinator.transcribing())
             replay = program.record(inputs._replace(arguments=arguments, split=split))
         pairs = enumerate(zip(versions, writes_to_each(entry.tensors), strict=True))
         entry.written = [number for number, (before, now) in pairs if before != now]
-        self._check_attributes(end(), replay)
-        return digest(transcript), replay
-
-    def _check_attributes(self, changes: dict[str, Any], replay: Replay) -> None:
-        """`changes` are the attributes that forward set again in its second run: not caches."""
-        tensors = {name: old for name, old in changes.items() if isinstance(old, Tensor)}
-        dense = (
-            (name, torch.func.debug_unwrap(old)) for name, old in tensors.items() if is_dense(old)
-        )
-        if carried := [n for n, old in dense if old.untyped_storage() in replay.graph.reads]:
-            refuse(
-                f"reads and then replaces the attribute {listing(carried, 3)}, and a replay would "
-                "read the old tensor for ever. Register it as a buffer"
+        _check_not_carried(changes, replay)
+        if drawn:
+            logger.warning(
+                "The loss function draws from Python's or NumPy's generator, which a replay cannot "
+                "do, so this step runs eagerly. Draw with torch on the device, or draw before the "
+                "step and pass the result as an argument."
             )
-        if changes:
-            self._warn_once(
-                "attributes",
-                "Forward sets %s each time that it runs, but with capture=True its Python runs "
-                "only for a new kind of input. Keep what must advance in a buffer.",
+        elif changes:  # A cache would have been set in the first run alone.
+            logger.warning(
+                "Forward sets %s each time, which a replay cannot do, so this step runs eagerly. "
+                "Keep what must advance in a buffer, and return what you want to see in `aux`.",
                 listing(changes, 3),
             )
-
-    @contextmanager
-    def _noticing_draws(self) -> Iterator[None]:
-        """Warn of draws on the host. A generator may be anywhere, so all objects are searched."""
-        own = [each for each in gc.get_objects() if type(each) in HOST_GENERATORS]
-        getters = [accessors(generator)[0] for generator in (random, np.random, *own)]
-        before = [pickle.dumps(get()) for get in getters]
-        yield
-        if before != [pickle.dumps(get()) for get in getters]:
-            self._warn_once(
-                "draws",
-                "The loss function draws from Python's or NumPy's generator. With capture=True it "
-                "runs only for a new kind of input, so every replay repeats one draw. Draw with "
-                "torch on the device, or draw before the step and pass the result as an argument.",
+        elif difference := numbers.difference(replay.graph.numbers):
+            refuse(
+                f"gave torch other numbers when it ran again on the same input: {difference}. A "
+                "replay would keep them for ever. Pass what changes to the step, as a tensor"
             )
+        return None if drawn or changes else replay
 
     def _note_miss(self, kind: Kind, has_room: bool) -> None:
         last, self._last_facts, self._misses = self._last_facts, kind.facts, self._misses + 1
@@ -319,6 +317,35 @@ class Capturer:
         if topic not in self._warned:
             self._warned.add(topic)
             logger.warning(message, *args)
+
+
+def _check_not_carried(changes: dict[str, Any], replay: Replay) -> None:
+    tensors = {name: old for name, old in changes.items() if isinstance(old, Tensor)}
+    dense = ((name, torch.func.debug_unwrap(old)) for name, old in tensors.items() if is_dense(old))
+    if carried := [name for name, old in dense if old.untyped_storage() in replay.graph.reads]:
+        refuse(
+            f"reads and then replaces the attribute {listing(carried, 3)}, and a replay would "
+            "read the old tensor for ever. Register it as a buffer"
+        )
+
+
+@contextmanager
+def _undoing_draws() -> Iterator[list[object]]:
+    """Afterwards, what it yields has the host's generators that the block drew from.
+
+    A generator may be anywhere, so all objects are searched.
+    """
+    own = [each for each in gc.get_objects() if issubclass(type(each), HOST_GENERATORS)]
+    generators = [random, np.random, *(g for g in own if not isinstance(g, random.SystemRandom))]
+    states, drawn = [accessors(each)[0]() for each in generators], list[object]()
+    try:
+        yield drawn
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            get, put = accessors(generator)
+            if pickle.dumps(get()) != pickle.dumps(state):
+                put(state)
+                drawn.append(generator)
 
 
 def _new_entry(kind: Kind, arguments: Arguments) -> _Entry:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -25,7 +26,6 @@ _live: WeakSet["CudaGraph"] = WeakSet()
 class CudaGraph(Graph):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._graph = torch.cuda.CUDAGraph()
         self.generators: list[torch.Generator] = []
         """One for each key. A generator cannot be seeded in the midst of a graph."""
         self.constants: list[tuple[Tensor, Tensor]] = []
@@ -33,10 +33,9 @@ class CudaGraph(Graph):
 
     @contextmanager
     def _recording(self, seeds: int) -> Iterator[Recorder]:
-        device, graph, streams = self.device, self._graph, devices.streams_of(self.device)
+        device, streams = self.device, devices.streams_of(self.device)
         self.generators = [torch.Generator(device) for _ in range(seeds)]
-        for generator in self.generators:
-            graph.register_generator_state(generator)
+        self._graph = graph = _graph_for(self.generators)
         gc.collect()
         # A pool lasts only as long as a graph does, so its handle cannot be kept.
         other = next((each for each in _live if each.device == device), None)
@@ -53,18 +52,24 @@ class CudaGraph(Graph):
                     pass
                 with _refusing_waits():
                     yield recorder
+                streams.join()
+                graph.capture_end()
             except BaseException:
-                with suppress(RuntimeError):  # The capture may be invalid, for the same cause.
-                    streams.join()
-                with suppress(RuntimeError):
-                    graph.capture_end()
+                # The capture may be invalid, for the same cause. A traceback can keep the graph
+                # for good, and NCCL would wait for it at exit.
+                for end in (streams.join, graph.capture_end, self.free):
+                    with suppress(RuntimeError):
+                        end()
                 raise
-            streams.join()
-            graph.capture_end()
         for place, values in self.constants:
             place.copy_(values)
         _free_before_process_groups()
         _live.add(self)
+
+    def free(self) -> None:
+        self.is_freed = True
+        with torch.cuda.device(self.device):
+            self._graph.reset()
 
     def replay(self, rekey: Callable[[Key], Key] = tuple) -> None:
         for generator, key in zip(self.generators, self.keys, strict=False):
@@ -126,6 +131,17 @@ class _Recorder(Recorder):
         return place
 
 
+def _graph_for(generators: list[torch.Generator]) -> torch.cuda.CUDAGraph:
+    """Newer releases of torch find a graph's generators, but need room for them and the default."""
+    new: Any = torch.cuda.CUDAGraph
+    if "num_rng_states" in inspect.signature(new.__new__).parameters:
+        return new(num_rng_states=len(generators) + 1)
+    graph = new()
+    for generator in generators:
+        graph.register_generator_state(generator)
+    return graph
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """The allocator hands a freed block only to the stream that it was made for."""
@@ -155,7 +171,7 @@ def _free_before_process_groups() -> None:
 
     def free_all() -> None:
         while _live:
-            _live.pop()._graph.reset()
+            _live.pop().free()
 
     before_closing.append(free_all)
     atexit.register(free_all)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from funcshard.capture.guard import Guard
+from funcshard.capture.numbers import Numbers
 from funcshard.capture.operators import aten, storages_in
 
 Key = tuple[int, ...]
@@ -18,12 +19,16 @@ Key = tuple[int, ...]
 
 
 class Graph(ABC):
+    is_freed = False
+    """Graphs are freed before the process groups that they may use."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.keys: list[Key] = []
         """The key of each seeded block, at the time of recording."""
         self.reads: set[UntypedStorage] = set()
         """The storages from before the recording that the graph uses. This keeps them alive."""
+        self.numbers = Numbers()
 
     @contextmanager
     def recording(self, seeds: int = 0) -> Iterator[None]:
@@ -36,7 +41,7 @@ class Graph(ABC):
         try:
             with self._recording(seeds) as recorder, recorder.watching():
                 yield
-            self.reads = set(recorder.reads)
+            self.reads, self.numbers = set(recorder.reads), recorder.numbers
         finally:
             if was_enabled:
                 gc.enable()

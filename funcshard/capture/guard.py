@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from funcshard.capture import operators
+from funcshard.capture.numbers import Numbers
 from funcshard.capture.operators import aten, is_dense, tensors_in
 from funcshard.module.tracked import unwatched
 from funcshard.runtime import capturing
@@ -32,6 +33,7 @@ _SHAPE = (
 )
 _HOST_DRAW = "draws random numbers on the CPU, which would stay as they are. Pass device=x.device"
 _SEED = "calls torch.manual_seed. Draw the fixed numbers before the step, and pass them in"
+_HOST_WRITE = "changes a tensor on the CPU, which a replay would not. Register it as a buffer"
 _GENERATOR = "draws from a generator of its own. Leave that out, or pass the numbers in the batch"
 
 
@@ -48,6 +50,7 @@ class Guard(TorchDispatchMode):
         self._seed = torch.initial_seed()
         self._uniform: UntypedStorage | None = None
         """The result of the last operator, if that was a single draw between 0 and 1."""
+        self.numbers = Numbers()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -75,7 +78,8 @@ class Guard(TorchDispatchMode):
 
     @contextmanager
     def seeded(self, key: tuple[int, ...]) -> Iterator[None]:
-        with setting(self, "_seed", torch.initial_seed()), self.drawing(key):
+        noting = self.numbers.of_block(key[2:])  # Without the step, which is one more in recording.
+        with setting(self, "_seed", torch.initial_seed()), self.drawing(key), noting:
             yield
 
     def drawing(self, key: tuple[int, ...]) -> AbstractContextManager[None]:
@@ -127,6 +131,10 @@ class Guard(TorchDispatchMode):
             refuse(_SEED)
         if self.device.type == "cpu":
             return
+        if self.records and all(tensor.is_cpu for tensor in inputs):
+            written = operators.storages_in(operators.written(op, args, kwargs))
+            if any(storage not in self._varies for storage in written):  # It was there before.
+                refuse(_HOST_WRITE)
         on_host = {tensor.is_cpu for tensor in inputs if self.varies(tensor)}
         target = args[0].device if op is aten.copy_.default else kwargs.get("device")
         if op in operators.COPIES and target and target.type == "cpu" and False in on_host:
@@ -146,6 +154,7 @@ class Guard(TorchDispatchMode):
         """Check the functions that read a tensor without calling an operator."""
         if not (self.refuses_reads and self.sees_operators):
             return
+        self.numbers.note(args, kwargs)
         with unwatched():
             if function in (Tensor.tolist, Tensor.numpy, Tensor.__repr__) and self.varies(args[0]):
                 refuse(_READ)

@@ -4,6 +4,8 @@ import hashlib
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
 from itertools import chain
 from operator import attrgetter, is_not
 from typing import Any
@@ -141,7 +143,7 @@ def _fact(value: Any, kept: list[object]) -> Any:
 
 def _nested(value: Any, kept: list[object], depth: int) -> Hashable:
     """Numbers and strings by value, in containers too, and all else by identity."""
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or isinstance(value, torch.Size | torch.device):
         return repr(value)
     children = depth and (attributes(value) if isinstance(value, Namespace) else fields(value))
     if not isinstance(children, dict):
@@ -187,12 +189,15 @@ class Kinds:
             self._models[slots] = _Attributes()
         return self._models[slots]
 
-    def watch(self, arguments: Arguments) -> Callable[[], dict[str, Any]]:
-        """Call the result after the loss function has run. It returns the attributes of modules
-        that were changed, by name, with the values that they had."""
-        models = [each.model.slots for each in arguments.storages]
-        ends = [self._attributes(slots).watch(slots) for slots in models]
-        return lambda: {name: old for end in ends for name, old in end().items()}
+    @contextmanager
+    def watching(self, arguments: Arguments, *, undo: bool = False) -> Iterator[dict[str, Any]]:
+        """After the block, what it yields has the attributes of modules that were changed, by
+        name, with the values that they had. With `undo`, they have those again."""
+        changes: dict[str, Any] = {}
+        with ExitStack() as stack:
+            for slots in (each.model.slots for each in arguments.storages):
+                stack.enter_context(self._attributes(slots).watching(slots, changes, undo))
+            yield changes
 
 
 class _Attributes:
@@ -225,19 +230,37 @@ class _Attributes:
         inside = chain(self._dicts, map(dict.values, self._dicts), self._lists)
         return [*reading.values, *chain.from_iterable(inside)]
 
-    def watch(self, slots: Slots) -> Callable[[], dict[str, Any]]:
+    @contextmanager
+    def watching(self, slots: Slots, changes: dict[str, Any], undo: bool) -> Iterator[None]:
         old, kept = _by_place(slots.attributes.read()), list[object]()
         before = _facts(old, kept)
-
-        def end() -> dict[str, Any]:
+        items = {place: copy(v) for place, v in old.items() if undo and isinstance(v, dict | list)}
+        try:
+            yield
+        finally:
             after = _facts(_by_place(slots.attributes.read()), kept)
             places = [place for place in before | after if before.get(place) != after.get(place)]
             self._times_set.update(places)
             self._seen = [self]
-            paths = {id(vars(module)): path for path, module in slots.named_modules.items()}
-            return {f"{paths[at]}.{key}".lstrip("."): old.get((at, key)) for at, key in places}
+            holders = {
+                id(vars(each)): (path, vars(each)) for path, each in slots.named_modules.items()
+            }
+            for place in places:
+                (path, holder), key = holders[place[0]], place[1]
+                changes[f"{path}.{key}".lstrip(".")] = old.get(place)
+                if undo and place in old:
+                    holder[key] = _refilled(old[place], items.get(place))
+                elif undo:
+                    del holder[key]
 
-        return end
+
+def _refilled(value: Any, items: dict | list | None) -> Any:
+    if isinstance(items, list):
+        value[:] = items
+    elif items is not None:
+        value.clear()
+        value.update(items)
+    return value
 
 
 def _by_place(reading: Reading) -> dict[_Place, Any]:
@@ -246,4 +269,4 @@ def _by_place(reading: Reading) -> dict[_Place, Any]:
 
 
 def _facts(values: dict[_Place, Any], kept: list[object]) -> dict[_Place, Hashable]:
-    return {p: _nested(v, kept, isinstance(v, dict | list)) for p, v in values.items()}
+    return {p: _nested(v, kept, isinstance(v, dict | list | tuple)) for p, v in values.items()}

@@ -17,6 +17,7 @@ from funcshard.capture import static
 from funcshard.capture.cpu import CpuGraph
 from funcshard.capture.cuda import CudaGraph
 from funcshard.capture.graph import Graph, Key
+from funcshard.distributed.job.groups import is_nccl
 from funcshard.ops import backend, foreach
 from funcshard.runtime import stages
 from funcshard.runtime.device import as_array, upload
@@ -53,15 +54,14 @@ class _Piece:
             world.count_transfer()  # Unequal counts reveal a rank that failed before its replay.
             self.graph.replay(rekey)
         world.traffic = traffic
-        if group.backend == "nccl":
+        if is_nccl(group.backend):
             world.watchdog.expect(group.streams.record(), storage.coordinator.timeout)
 
 
 class Replay:
     """The graph of forward, any backward, and the totals. It holds no reference to its storage."""
 
-    is_current = True
-    """False once it has to be recorded again."""
+    _fitted = True
     note = ""
     """A warning for the user, if there is one."""
 
@@ -71,6 +71,11 @@ class Replay:
         with self._piece.recording(storage, seeds=len(list(inputs.split.parts)) + 1):
             storage.transport.restart()
             self._totals = compute()
+
+    @property
+    def is_current(self) -> bool:
+        """False once it has to be recorded again."""
+        return self._fitted and not self.graph.is_freed
 
     def run(self, storage: Storage, rekey: Callable[[Key], Key]) -> None:
         stages.begin("replay")
@@ -118,7 +123,8 @@ class TrainReplay(Replay):
             storage.full_weights.wait()
         if errors:
             self.note = f"The update runs eagerly, after the captured backward. {errors[0]}"
-        return None if errors else piece
+        # NCCL wants a collective to be replayed on all ranks, or on none.
+        return None if any(storage.coordinator.exchange(bool(errors))) else piece
 
     def _apply(self, storage: Storage, settings: ops.Settings) -> list[Exception]:
         gradients, totals, (buffers, _), schedule, _ = self.reduced
@@ -138,8 +144,8 @@ class TrainReplay(Replay):
 
         def apply(table: Tensor) -> list[Exception]:
             storage.full_weights.order_by(self.reduced.schedule)
-            self.is_current = self._update is None or self._fits(table)
-            if self._update is None or not self.is_current:
+            self._fitted = self._update is None or self._fits(table)
+            if self._update is None or not self._fitted:
                 return self._apply(storage, ops.Settings.of(table, storage.groups[0].master.device))
             self._settings.rows.copy_(upload(table, storage.shard_group.device))
             self._update.replay(storage)

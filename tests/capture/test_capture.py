@@ -147,12 +147,13 @@ def test_the_users_own_collectives():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("shard", ["grads", "params"])
-def test_ranks_need_no_graph_for_each_combination_of_their_shapes(shard):
+def test_ranks_replay_only_graphs_that_they_recorded_together(shard):
+    """NCCL requires it."""
     pair = Pair(init=scheduled(shard=shard))
-    sizes = [(4, 4), (6, 6), (8, 8), (4, 6), (8, 4), (6, 8), (0, 4), (0, 4), (6, 4)]
+    sizes = [(4, 4), (6, 6), (4, 6), (0, 4), (4, 6), (4, 4), (0, 4), (6, 6)]
     batches = [batch_of(n, rows[fs.rank()]) for n, rows in enumerate(sizes)]
     replayed = list(map(pair.step, batches))
-    assert replayed == [False] * 3 + [True] * 3 + [fs.rank() == 0, True, True]
+    assert replayed == [False] * 3 + [fs.rank() == 0] + [True] * 4
     pair.check()
 
 

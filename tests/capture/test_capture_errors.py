@@ -1,9 +1,12 @@
-"""What cannot be captured gets an error or a warning, and the recipes for common libraries work."""
+"""What cannot be captured runs eagerly or is refused, and the recipes for common libraries work."""
 
 import gc
+import itertools
+import queue
 import random
 import weakref
 from argparse import Namespace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -112,6 +115,26 @@ def test_a_cuda_graph_keeps_its_own_copy_of_what_comes_from_the_host():
     assert [values.tolist() for _, values in graph.constants] == [[0, 2], 5]
 
 
+def test_a_cuda_graph_cannot_advance_a_counter_on_the_host():
+    counter = torch.zeros((), device="cpu")
+    with cuda._Recorder(SimpleNamespace(device=torch.device("meta")), None).watching():
+        torch.zeros(2, device="cpu").add_(counter)
+        with pytest.raises(ValueError, match="changes a tensor on the CPU"):
+            counter += 1
+    assert counter == 0
+
+
+def test_a_cuda_graph_has_room_for_each_microbatchs_generator(monkeypatch):
+    class Newer:
+        """torch 2.16 allows eight by default, and deprecates registering them."""
+
+        def __new__(cls, keep_graph=False, num_rng_states=8):
+            return num_rng_states
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Newer)
+    assert cuda._graph_for([None] * 16) == 17
+
+
 def test_a_lent_tensor_shares_its_memory_and_does_not_keep_it():
     memory = np.arange(6.0)
     tensor = torch.from_numpy(memory)[2:]
@@ -214,23 +237,27 @@ def test_ranks_that_disagree_on_a_rate_do_not_update():
     assert state.step == 2
 
 
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: random,
-        lambda: np.random,
-        random.Random,
-        np.random.RandomState,
-        np.random.default_rng,
+        lambda: random.seed(0) or random,
+        lambda: np.random.seed(0) or np.random,
+        lambda: random.Random(0),
+        lambda: np.random.RandomState(0),
+        lambda: np.random.default_rng(0),
     ],
 )
-def test_draws_from_python_or_numpy_get_one_warning(make):
-    generator, state = make(), fs.init(mlp())
-    step = fs.train_step(lambda model, batch: mse(model, batch) * generator.random(), capture=True)
-    with logged() as messages:
-        for rows in (4, 4, 6):
-            state, _ = step(state, regression(rows))
-    assert len(messages) == 1 and "Python's or NumPy's generator" in messages[0]
+def test_a_loss_that_draws_from_python_or_numpy_on_any_rank_runs_eagerly(make):
+    def float_from(generator):
+        return generator.random()
+
+    def loss(model, batch, draw):
+        return mse(model, batch) * (draw() if fs.rank() == 0 else 1)
+
+    replayed, messages = eager_and_captured(loss, lambda: partial(float_from, make()))
+    assert not any(replayed)
+    assert ["NumPy's generator" in message for message in messages] == [True] * (fs.rank() == 0)
 
 
 def eager_and_captured(loss_fn, make_argument, edit=lambda argument, model: None, make=mlp):
@@ -327,19 +354,49 @@ def test_a_write_to_one_of_two_inputs_on_the_same_memory_is_refused():
         step(state, {"x": x, "y": x})
 
 
-def test_a_counter_in_a_module_gets_a_warning():
-    model = mlp()
-    model.calls = 0
+class Counts(nn.Linear):
+    def __init__(self, how):
+        torch.manual_seed(0)
+        super().__init__(6, 3)
+        self.how, self.calls, self.log, self.stats = how, 0, [], {"calls": 0}
 
+    def forward(self, x):
+        self.shape, self.where = x.shape, (x.device, x.dtype)
+        if self.how == "attribute":
+            self.calls += 1
+        if self.how == "list":
+            self.log.append(None)
+        if self.how == "dict":
+            self.stats["calls"] += 1
+        if self.how == "output":
+            self.last = x.sum()
+        return super().forward(x) * (1 + self.calls + len(self.log) + self.stats["calls"])
+
+
+@pytest.mark.parametrize("how", ["attribute", "list", "dict", "output", "nothing"])
+def test_a_module_that_changes_its_attributes_in_every_forward_runs_eagerly(how):
+    models = []
+    replayed, messages = eager_and_captured(
+        lambda model, batch, _: mse(model, batch),
+        lambda: None,
+        make=lambda: models.append(Counts(how)) or models[-1],
+    )
+    assert replayed[1:] == [how == "nothing"] * 5 and len(messages) == (how != "nothing")
+    assert_identical(*(getattr(model, "last", 0) for model in models))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("autodiff", ["func", "autograd"])
+def test_a_counter_that_cannot_be_put_back_is_refused_with_its_line(autodiff):
     def loss(model, batch):
-        model.calls += 1
-        return mse(model, batch)
+        return mse(model, batch) * (next(counter) if fs.rank() == 0 else 1)
 
-    state, step = fs.init(model), fs.train_step(loss, capture=True)
-    with logged() as messages:
-        for rows in (4, 6, 4, 6):
-            state, _ = step(state, regression(rows))
-    assert model.calls == 4 and len(messages) == 1 and "Forward sets calls" in messages[0]
+    counter, step = itertools.count(5), fs.train_step(loss, autodiff=autodiff, capture=True)
+    state, _ = step(fs.init(mlp()), regression())
+    before = snapshot(state)
+    with pytest.raises(ValueError, match=r"5 and then 6, at .*test_capture_errors.py:\d+"):
+        step(state, regression())
+    assert_identical(snapshot(state), before)
 
 
 @pytest.mark.ranks(1, 2)
@@ -429,6 +486,30 @@ def destroy_the_group():
 
 def test_graphs_are_freed_before_the_process_groups_are():
     assert reports(destroy_the_group, victim=None, ranks=2) == [["a subgroup is gone", True]] * 2
+
+
+def destroy_a_subgroup_that_waits_for_the_graphs():
+    """NCCL does, with no frame of Python's below torch's."""
+    fs.init(mlp())
+    freed = queue.SimpleQueue()
+    groups.before_closing.append(partial(freed.put, True))
+    with mock.patch.object(dist.ProcessGroup, "shutdown", partial(freed.get, timeout=30)):
+        dist.destroy_process_group(dist.new_group())
+    return True
+
+
+def test_graphs_are_freed_for_a_subgroup_that_waits_for_them():
+    assert reports(destroy_a_subgroup_that_waits_for_the_graphs, victim=None, ranks=2) == [True] * 2
+
+
+def test_a_step_whose_graphs_were_freed_records_them_again():
+    pair = Pair()
+    assert pair.run(2) == [False, True]
+    [entries] = storage_of(pair.states[1]).static.graphs.values()
+    for replay in next(iter(entries.values())).replays.values():
+        replay.graph.is_freed = True
+    assert pair.run(2) == [False, True]
+    pair.check()
 
 
 def test_transformers_with_a_padding_mask_and_checkpointing():
