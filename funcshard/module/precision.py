@@ -12,6 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots, Tree
+from funcshard.module.without_autocast import explained, parameters_without_autocast
 from funcshard.runtime.messages import check_choice, check_count
 
 _NAMES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,8 +33,9 @@ class Precision:
             `torch.float32` casts nothing: each leaf computes in the dtype that it came in.
         keep_fp32: Leaves to hold in fp32. These are never cast down, so they need no mention:
             vectors, scalars, the weights of `LayerNorm`, `RMSNorm` and recurrent layers,
-            reparametrized weights (spectral norm, weight norm), and leaves of under 65,536
-            elements that belong to no linear, convolution, embedding or attention layer.
+            reparametrized weights (spectral norm, weight norm), layers that a module's method
+            runs with autocast turned off, and leaves of under 65,536 elements that belong to no
+            linear, convolution, embedding or attention layer.
         frozen: A dtype to store floating-point frozen leaves in, with the same exceptions.
         buffers: A dtype to store floating-point buffers in.
         loss_scale: The first loss scale. By default 65536 for fp16, and otherwise no scaling.
@@ -71,7 +73,15 @@ def as_precision(precision: str | Precision) -> Precision:
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
     if precision.compute == torch.float32:
         return nullcontext()
-    return torch.autocast(device.type, precision.compute)
+    kind = torch.autocast if torch.compiler.is_compiling() else _Autocast
+    return kind(device.type, precision.compute)
+
+
+class _Autocast(torch.autocast):
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        if error is not None and (better := explained(error, self.fast_dtype)):
+            raise better.with_traceback(trace) from None
 
 
 class LeafSpec(NamedTuple):
@@ -88,8 +98,8 @@ class LeafSpec(NamedTuple):
 
 def leaf_specs(precision: Precision, slots: Slots, leaves: Tree) -> dict[str, LeafSpec]:
     kept = set(select(precision.keep_fp32, leaves, slots.aliases))
-    delicate = _delicate(slots, leaves)
     mixed = precision.compute if precision.compute != torch.float32 else None
+    delicate = _delicate(slots, leaves) if mixed or precision.frozen else set()
 
     def cast(name: str, wanted: torch.dtype | None) -> torch.dtype:
         leaf = leaves[name]
@@ -135,13 +145,20 @@ def _delicate(slots: Slots, leaves: Tree) -> set[str]:
     it is so large that it must be the matrix of some other layer, and its memory matters.
     """
     found, modules = set(), dict(slots.model.named_modules(remove_duplicate=False))
+    uncast = set(parameters_without_autocast(slots.model))
     for name, leaf in leaves.items():
         for alias in () if name in slots.parts else slots.aliases[name]:
             path, _, key = alias.rpartition(".")
             owner = modules[path]
             reparametrized = isinstance(owner, ParametrizationList) or key.endswith(_RAW_WEIGHTS)
             bare = not isinstance(owner, _LAYERS) and leaf.numel() < _LARGE
-            if leaf.ndim < 2 or isinstance(owner, _KEPT) or reparametrized or bare:
+            if (
+                leaf.ndim < 2
+                or isinstance(owner, _KEPT)
+                or reparametrized
+                or bare
+                or alias in uncast
+            ):
                 found.add(name)
     return found
 

@@ -76,6 +76,82 @@ def test_a_large_token_count_does_not_overflow_fp16(shard):
     assert not step(state, regression())[1].skipped
 
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.gate, self.expert = nn.Linear(6, 8), nn.Linear(8, 3), nn.Linear(8, 3)
+
+    def forward(self, x):
+        hidden = self.stem(x)
+        with torch.autocast(x.device.type, enabled=False):
+            scores = self.gate(hidden.float())
+        return scores.softmax(-1) * self.expert(hidden)
+
+
+class Decorated(Routed):
+    def forward(self, x):
+        hidden = self.stem(x)
+        return self.route(hidden).softmax(-1) * self.expert(hidden)
+
+    @torch.autocast(DEVICE, enabled=False)
+    def route(self, hidden):
+        return self.scores(hidden.float())
+
+    def scores(self, hidden):
+        return hidden @ self.gate.weight.T + self.gate.bias
+
+
+class LinearInFp32(nn.Linear):
+    def forward(self, x):
+        with torch.amp.autocast(device_type=x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
+class Subclassed(Routed):
+    def __init__(self):
+        super().__init__()
+        self.gate = LinearInFp32(8, 3)
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            hidden = self.stem(x)
+            return self.gate(hidden).softmax(-1) * self.expert(hidden)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", ["grads", "params"])
+@pytest.mark.parametrize("make", [Routed, Decorated, Subclassed])
+def test_a_layer_that_turns_autocast_off_has_fp32_weights_as_in_plain_amp(make, shard):
+    rule, optimizer = sgd_pair()
+    plain = Plain(make().to(DEVICE), optimizer)
+    state = fs.init(make(), rule, shard=shard, precision="bf16")
+    batch = {key: tensor.to(DEVICE) for key, tensor in regression().items()}
+    for _ in range(2):
+        state, _ = fs.train_step(mse)(state, batch)
+        plain.step(torch.autocast(DEVICE, torch.bfloat16)(mse)(plain.model, batch))
+    plain.check(state)
+    in_16_bits = {name for name, dtype in dtypes_in_forward(state).items() if dtype.itemsize == 2}
+    assert in_16_bits == {"stem.weight", "expert.weight"}
+
+
+@pytest.mark.parametrize("make_step", [fs.train_step, fs.eval_step])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_loss_that_turns_autocast_off_is_told_which_leaf_to_keep(make_step, dtype):
+    def loss(model, batch):
+        hidden = model.stem(batch["x"])
+        with torch.autocast(DEVICE, enabled=False):
+            return model.expert(hidden.float()).mean()
+
+    with pytest.raises(RuntimeError, match=r"keep_fp32='expert\.weight'"):
+        make_step(loss)(fs.init(Routed(), precision=fs.Precision(dtype)), regression())
+    precision = fs.Precision(dtype, keep_fp32="expert.weight")
+    make_step(loss)(fs.init(Routed(), precision=precision), regression())
+
+
 class Adapted(nn.Module):
     def __init__(self):
         super().__init__()
