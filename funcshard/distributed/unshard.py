@@ -16,6 +16,7 @@ from torch import Tensor
 from funcshard.distributed.coordinator import NotBegun
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.units import Transfer, Units
+from funcshard.module.lazy import explaining_addresses
 from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.scratch import Scratch
 
@@ -63,7 +64,7 @@ class Unsharder:
         coordinator = self._shard_group.world.coordinator
         self._kind = f"gather{len(coordinator.sizes)}"
         try:
-            with coordinator.serving(self._kind, self):
+            with coordinator.serving(self._kind, self), explaining_addresses():
                 yield
         finally:
             self._kind = None

@@ -7,7 +7,8 @@ read from anywhere, returned, checkpointed or differentiated twice.
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -22,6 +23,13 @@ from funcshard.module.wrappers import ViewChain, Wrapper, written_arguments
 aten = torch.ops.aten
 
 _FLAG_KEYS = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+
+_NO_ADDRESS = (
+    "A sharded weight has no address to give to C++ code, such as an extension's kernel. Pass it "
+    "`weight.clone()`, register the kernel as a torch operator, or use shard='grads'."
+)
+_set_address_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+"""Only a CUDA build has it."""
 
 addressed: dict[FrameType | None, dict[Callable[[], Tensor], Tensor]] = {}
 """The values whose raw address was taken, as for a Triton kernel, by the `forward` or `backward`
@@ -85,14 +93,16 @@ class Lazy(Wrapper):
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> "Lazy":
         """`like` is a meta tensor with the shape, strides and dtype of what `source` fetches."""
-        lazy = Lazy._blank(like, device)
-        lazy._source, lazy._views = source, ViewChain(like)
-        return lazy
+        return Lazy._blank(like, device)._showing(source, ViewChain(like))
 
     def _alias(self, chain: ViewChain) -> "Lazy":
-        lazy = Lazy._blank(chain.like, self.device, view_of=self)
-        lazy._source, lazy._views = self._source, chain
-        return lazy
+        return Lazy._blank(chain.like, self.device, view_of=self)._showing(self._source, chain)
+
+    def _showing(self, source: Source, views: ViewChain) -> "Lazy":
+        self._source, self._views = source, views
+        if source.casts_later:
+            _forbid_address(self)
+        return self
 
     @property
     def _like(self) -> Tensor:
@@ -192,6 +202,25 @@ class Lazy(Wrapper):
         if not self._source.casts_later:
             return repr(self.fetch())
         return f"Lazy({self._source.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _forbid_address(lazy: Lazy) -> None:
+    """C++ code would get a null pointer, which kernels take for an argument that is absent."""
+    if _set_address_error is None:
+        torch._C._set_throw_on_mutable_data_ptr(lazy)
+    else:
+        _set_address_error(torch._C._storage_address(lazy), _NO_ADDRESS)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def explaining_addresses() -> Iterator[None]:
+    """Where torch takes no message of ours, its own blames torch.compile."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("Cannot access data pointer of Tensor (e.g."):
+            raise
+        raise RuntimeError(_NO_ADDRESS).with_traceback(error.__traceback__) from None
 
 
 def _can_take_data(tensor: Tensor, data: Tensor) -> bool:

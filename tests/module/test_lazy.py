@@ -13,8 +13,10 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+import funcshard as fs
 from funcshard.module import lazy
 from tests.support.lazy_parity import MODES, as_lazy, compare
+from tests.support.models import mlp, mse, regression
 
 
 def check(function, *shapes):
@@ -142,3 +144,18 @@ def test_another_tensor_cannot_take_a_lazy_weight_as_its_data():
         tensor.data = weight.data
     tensor.data = weight.clone()
     assert tensor.tolist() == [1, 1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("take", [lambda w: w, lambda w: w[0], lambda w: w.double()])
+def test_cpp_code_gets_an_error_and_never_a_null_pointer(take):
+    """torch's own `data_ptr` asks as an extension does."""
+
+    def loss(model, batch, prepare):
+        assert torch._C.TensorBase.data_ptr(prepare(take(model[0].weight)))
+        return mse(model, batch)
+
+    state, step = fs.init(mlp(), shard="params"), fs.train_step(loss)
+    with pytest.raises(RuntimeError, match=r"no address to give to C\+\+ code.*clone"):
+        step(state, regression(), lambda weight: weight)
+    step(state, regression(), torch.clone)
