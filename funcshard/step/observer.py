@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.capture.operators import COPIES, aten, pass_on, storages_in, tensors_in, values_read
+from funcshard.capture.operators import (
+    COPIES,
+    PUTS,
+    aten,
+    pass_on,
+    storages_in,
+    tensors_in,
+    values_read,
+)
 from funcshard.distributed.job.channel import Channel
 from funcshard.runtime import device as devices
 
@@ -50,6 +58,8 @@ class Observer(TorchDispatchMode):
         inputs, outputs = self._on_device((args, kwargs)), self._on_device(result)
         if inputs and _waits(op, args, kwargs, result):
             self._note_read(inputs[0])
+        elif self._device.type != "cpu" and outputs:
+            self.host_reads += _blocking_uploads(op, args, kwargs)
         for storage in storages_in(outputs) - storages_in(inputs):
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
@@ -108,6 +118,25 @@ class _Unfinished:
 def _waits(op: Any, args: tuple, kwargs: dict, result: Any) -> bool:
     if op in COPIES:
         source = args[op is aten.copy_.default]
-        blocks = not (kwargs.get("non_blocking") or any(args[2:]))
-        return blocks and result.is_cpu and isinstance(source, Tensor) and not source.is_cpu
+        is_download = result.is_cpu and isinstance(source, Tensor) and not source.is_cpu
+        return is_download and _blocks(args, kwargs)
     return bool(values_read(op, args, kwargs))
+
+
+def _blocking_uploads(op: Any, args: tuple, kwargs: dict) -> int:
+    """Of an operator whose result is on a GPU. Each waits for all that its stream holds."""
+    if op is aten.lift_fresh.default:  # All that shows of `torch.tensor(..., device=...)`.
+        return bool(args[0].numel())
+    if op in COPIES:
+        sources = tensors_in(args[op is aten.copy_.default]) if _blocks(args, kwargs) else []
+    elif op is aten.index.Tensor or op in PUTS:
+        sources = tensors_in(args[1])
+        if not any(index.dtype is torch.bool for index in sources):  # Or it fills with a number.
+            sources += tensors_in(args[2:3])
+    else:
+        return 0
+    return sum(source.is_cpu and source.numel() > 0 for source in sources)
+
+
+def _blocks(args: tuple, kwargs: dict) -> bool:
+    return not (kwargs.get("non_blocking") or any(args[2:]))

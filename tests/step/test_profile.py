@@ -12,6 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity
 
 import funcshard as fs
+from funcshard.step.observer import Observer
 from tests.step.test_compile import compilations
 from tests.support.hostile import late_device
 from tests.support.hosts import on_hosts
@@ -102,6 +103,24 @@ def test_each_kind_of_wait_for_the_device_is_counted_once(read):
 
     step = fs.train_step(loss, autodiff="autograd")
     assert fs.profile(step, fs.init(mlp()), regression()).host_reads == READS[read][1]
+
+
+UPLOADS = {
+    "to": (lambda x: torch.ones(2, device="cpu").to(x.device), 1),
+    "copy": (lambda x: x.copy_(torch.ones(3, device="cpu")), 1),
+    "index": (lambda x: x[torch.tensor([0, 1], device="cpu")], 1),
+    "non-blocking": (lambda x: torch.ones(2, device="cpu").to(x.device, non_blocking=True), 0),
+    "scalar": (lambda x: x * torch.tensor(2.0, device="cpu"), 0),
+}
+
+
+@pytest.mark.parametrize("name", UPLOADS)
+def test_a_blocking_upload_is_a_wait_too(name):
+    """`meta` stands in for the GPU."""
+    x = torch.ones(3, device="meta")
+    with (observer := Observer(x.device, None)).watching():
+        UPLOADS[name][0](x)
+    assert observer.host_reads == UPLOADS[name][1]
 
 
 def test_any_function_of_a_state_and_any_batch_can_be_profiled():
