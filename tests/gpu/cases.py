@@ -91,12 +91,15 @@ def _one_process(no_cuda=None):
     cases += [Case(checks.compiled, (engine, {"shard": "grads"}), no_cuda) for engine in ENGINES]
     cases += [Case(graphs.compiled_blocks, (engine,), no_cuda) for engine in ENGINES]
     cases += [Case(graphs.padding_mask, ()), Case(graphs.shared_pool, (), no_cuda)]
+    cases += [Case(checks.uploads, (), no_cuda), Case(graphs.freed, (), no_cuda)]
     cases += [Case(graphs.replay, ("adamw", "func", options)) for options in ({}, _OFFLOAD)]
     return cases + _captured({}, None, no_cuda) + _torch_optimizers({}, None, True)
 
 
 def _several_ranks(backend, no_peer=None, no_cuda=None):
     cases = [Case(checks.backend, (backend,)), Case(checkpoint, ({"offload": True},))]
+    if backend == "nccl":
+        cases += [Case(checks.sent_gradients, ()), *(Case(checks.replicas, (s,)) for s in LEVELS)]
     for transport, shard in product(["collective", "peer"], LEVELS):
         options = {"shard": shard, "transport": transport}
         skip = no_peer if transport == "peer" else None

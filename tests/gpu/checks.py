@@ -250,3 +250,59 @@ def recomputed_dropout(device, options):
 
 def _on_host(tree):
     return optree.tree_map(torch.Tensor.cpu, tree)
+
+
+def uploads(device):
+    """Each blocks the host until the stream is idle."""
+    for upload, waits in [
+        (lambda x: torch.tensor([1.0, 2.0], device=x.device), 1),
+        (lambda x: torch.ones(2).to(x.device), 1),
+        (lambda x: x[[0, 1]], 1),
+        (lambda x: x[torch.tensor([0, 1])], 1),
+        (lambda x: x.clone().__setitem__(0, 1.0), 0),
+        (lambda x: x.clone().__setitem__(x > 0, 1.0), 0),
+        (lambda x: torch.ones(2).pin_memory().to(x.device, non_blocking=True), 0),
+    ]:
+        step = fs.train_step(lambda model, b, f=upload: (f(b["x"]), mse(model, b))[1])
+        found = fs.profile(step, fs.init(mlp(), device=device), regression()).host_reads
+        assert found == waits, (upload, found)
+
+
+def replicas(device, shard):
+    """Each rank is a shard group of one."""
+    fs.init(mlp(), device=device)  # Or the mesh would choose a GPU that may not exist.
+    mesh = dist.init_device_mesh(device, (fs.world_size(), 1))
+    state, _ = fs.train_step(mse)(fs.init(mlp(), mesh=mesh, shard=shard), regression())
+    for name, full in fs.gather(state.trainable).items():
+        assert abs(state.trainable[name].norm().item() - full.norm().item()) < 1e-5
+
+
+class _FromTheLastRank(torch.autograd.Function):
+    """Ranks pass activations round a ring, and gradients back."""
+
+    @staticmethod
+    def forward(ctx, x, step=1):
+        received, rank, size = torch.empty_like(x), fs.rank(), fs.world_size()
+        calls = [(dist.send, x.contiguous(), rank + step), (dist.recv, received, rank - step)]
+        for call, tensor, peer in calls if rank else calls[::-1]:
+            call(tensor, peer % size)
+        return received
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _FromTheLastRank.forward(ctx, grad.contiguous(), -1)
+
+
+def sent_gradients(device):
+    """NCCL does not count sends, and a gradient that is sent must keep its sender's weight."""
+
+    def loss(model, batch):
+        return fs.Weighted(_FromTheLastRank.apply(model(batch["x"])).square().mean(), 1 + fs.rank())
+
+    (rule, make_optimizer), size = sgd_pair(), fs.world_size()
+    state, plain = fs.init(mlp(), rule, device=device), Plain(mlp().to(device), make_optimizer)
+    state, _ = fs.train_step(loss, autodiff="autograd")(state, regression(4, fs.rank()))
+    inputs = [regression(4, (rank - 1) % size)["x"].to(device) for rank in range(size)]
+    losses = [weight * plain.model(x).square().mean() for weight, x in enumerate(inputs, 1)]
+    plain.step(sum(losses) / sum(range(1, size + 1)))
+    plain.check(state)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import funcshard as fs
+from funcshard.distributed.job.groups import prepare_to_close
 from tests.support.capture import Net, Pair, batch_of, noisy_loss, scheduled
 from tests.support.models import mlp
 from tests.support.plain import assert_identical, snapshot
@@ -97,6 +98,18 @@ def after_a_failure(device, options):
     assert not metrics.skipped
 
 
+def freed(device):
+    """As they are when a process group is closed."""
+    pair = Pair(init=scheduled(device=device), tolerance=1e-5, microbatches=10)
+    replayed = []
+    for number in range(4):
+        if number == 2:
+            prepare_to_close()
+        replayed.append(pair.step(batch_of(number, 20)))
+    assert replayed == [False, True] * 2
+    pair.check()
+
+
 def replay_syncs(device, options):
     state = fs.init(Net(), **scheduled(device=device, precision="fp16", **options))
     step = fs.train_step(noisy_loss, capture=True, clip_norm=1.0)
@@ -111,12 +124,15 @@ def replay_syncs(device, options):
 
 
 def shared_pool(device):
-    """Smaller kinds of input fit in the memory of the first, gradients and all."""
-    state = fs.init(mlp(sizes=(8, 2048, 2048, 8)), device=device)
-    step = fs.train_step(lambda model, x: model(x).square().mean(), capture=True)
-    reserved = []
-    for rows in (8192, 8000, 7800, 7600):
-        for _ in range(2):
-            state, _ = step(state, torch.ones(rows, 8))
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] <= 1.15 * reserved[0], reserved
+    """Smaller kinds of input fit in the memory of the first, and no graph keeps its gradients."""
+    for width, depth, rows, measure in [
+        (16, 96, 16384, torch.cuda.memory_reserved),
+        (256, 16, 64, torch.cuda.memory_allocated),
+    ]:
+        state = fs.init(mlp(sizes=(8, *[width] * depth, 8)), device=device)
+        step = fs.train_step(lambda model, x: model(x).square().mean(), capture=True)
+        found = []
+        for fewer in range(3):
+            state, _ = step(state, torch.ones(rows - 8 * fewer, 8))
+            found.append(measure())
+        assert found[-1] <= 1.15 * found[0], found
