@@ -52,19 +52,18 @@ def _names_in_blocks(code: CodeType) -> Iterator[str]:
         return any(span.start <= instruction.offset < span.end for span in spans)
 
     for at, instruction in enumerate(instructions):
-        if isinstance(instruction.argval, str) and "autocast" in instruction.argval:
+        if isinstance(instruction.argval, str) and instruction.argval.endswith("autocast"):
             call = takewhile(lambda each: each.opname != "POP_TOP", instructions[at:])
             if any(each.argval is False or each.argval == "float32" for each in call):
                 rest = dropwhile(lambda each: not is_guarded(each), instructions[at:])
-                yield "autocast"
-                yield from (
-                    i.argval for i in takewhile(is_guarded, rest) if i.opcode in dis.hasname
-                )
+                body = takewhile(is_guarded, rest)
+                yield from (each.argval for each in body if each.opcode in dis.hasname)
 
 
 def _is_decorated(method: object) -> bool:
     while inspect.isfunction(method) and hasattr(method, "__wrapped__"):
-        for value in inspect.getclosurevars(method).nonlocals.values():
+        is_torchs = "autocast" in method.__code__.co_name
+        for value in inspect.getclosurevars(method).nonlocals.values() if is_torchs else ():
             if isinstance(value, torch.autocast):
                 return not value._enabled or value.fast_dtype == torch.float32
         method = method.__wrapped__
