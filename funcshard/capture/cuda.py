@@ -170,8 +170,9 @@ def _free_before_process_groups() -> None:
     """NCCL waits to close a communicator until no graph refers to it."""
 
     def free_all() -> None:
-        while _live:
-            _live.pop().free()
+        for graph in list(_live):  # The watchdog's thread may be here too.
+            _live.discard(graph)
+            graph.free()
 
     before_closing.append(free_all)
     atexit.register(free_all)
