@@ -18,7 +18,7 @@ from funcshard.distributed.job import environment
 from funcshard.distributed.job.channel import Channel
 from funcshard.distributed.job.failures import hang_up
 from funcshard.distributed.job.groups import all_groups
-from funcshard.distributed.job.network import host_store, prepare_gloo
+from funcshard.distributed.job.network import keep_store_private, prepare_gloo
 
 logger = logging.getLogger("funcshard")
 
@@ -38,8 +38,10 @@ def join(
     rank, size, wait = environment.rank(), environment.world_size(), timedelta(seconds=timeout)
     host, port = environment.store_address()
     prepare_gloo()
+    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     try:
-        store = _reach_store(host, port, rank, size, wait)
+        _server = keep_store_private(host, port, rank)
+        store = next(dist.rendezvous(url, rank, size, timeout=wait))[0]
         store = dist.PrefixStore(f"funcshard/{environment.job_id()}", store)
         store, gpus = _meet(store, rank, size, timeout, _usable_gpus(gpu))
     except dist.DistError as error:
@@ -61,15 +63,6 @@ def join(
     )
     atexit.unregister(_leave)  # The user may have destroyed an earlier group.
     atexit.register(_leave, store, os.getpid(), get_channel)
-
-
-def _reach_store(host: str, port: int, rank: int, size: int, wait: timedelta) -> dist.Store:
-    servers = []
-    if rank == 0 and environment.is_loopback(host) and not environment.launcher_hosts_the_store():
-        with suppress(OSError):  # torch shares this process's earlier store, or names the cause.
-            servers.append(host_store(host, port))
-    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-    return next(dist.rendezvous(url, rank, size, timeout=wait))[0]
 
 
 def _meet(

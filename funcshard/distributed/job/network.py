@@ -13,7 +13,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from funcshard.distributed.job import descriptors
-from funcshard.distributed.job.environment import is_one_host, world_size
+from funcshard.distributed.job.environment import (
+    is_loopback,
+    is_one_host,
+    launcher_hosts_the_store,
+    world_size,
+)
 
 ON_THE_LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
@@ -42,6 +47,14 @@ def host_store(host: str = "127.0.0.1", port: int = 0) -> dist.TCPStore:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
+
+
+def keep_store_private(host: str, port: int, rank: int) -> dist.TCPStore | None:
+    """Hold the result while torch makes the store, so that one on the loopback stays there."""
+    if rank == 0 and is_loopback(host) and not launcher_hosts_the_store():
+        with suppress(OSError):  # torch shares this process's earlier store, or names the cause.
+            return host_store(host, port)
+    return None
 
 
 def share_a_loopback(group: dist.ProcessGroup) -> bool:
