@@ -3,15 +3,17 @@
 import base64
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from funcshard.checkpoint.libraries import Plain, conventions
+from funcshard.checkpoint.libraries import MAIN_STEMS, Plain, conventions
 from funcshard.distributed.world import check_not_rehearsing
 from funcshard.module.attributes import Snapshot
 from funcshard.module.select import Selector, select
@@ -23,9 +25,10 @@ from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.step.evaluate import check_weights
-from funcshard.weights import extra_state, writing
-from funcshard.weights.files import PathLike, as_path
+from funcshard.weights import extra_state, pretrained, writing
+from funcshard.weights.files import PathLike, as_path, open_weights
 from funcshard.weights.names import own_names, unwrap, without_wrappers
+from funcshard.weights.traced import Recipe, Trace
 from funcshard.weights.values import encode
 from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, synced
 
@@ -33,6 +36,17 @@ logger = logging.getLogger("funcshard")
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_NOTES = 64 << 20  # safetensors reads no header of more than 100 MB.
+_IN_ITS_OWN_WAY = "Use `fs.to_module(state)`, and save that module in its own way."
+
+
+class _Entry(NamedTuple):
+    tensor: Tensor
+    """Its values, or a meta tensor of its form."""
+    recipe: Recipe | None = None
+
+    @property
+    def leaves(self) -> tuple[str, ...]:
+        return self.recipe.sources if self.recipe else ()
 
 
 @filtered
@@ -46,7 +60,7 @@ def export(
     dtype: torch.dtype | None = None,
     max_file_size: int = 5_000_000_000,
 ) -> None:
-    """Write ordinary safetensors under the model's `state_dict` names. All ranks must call this.
+    """Write ordinary safetensors as the model's library does. All ranks must call this.
 
     Wrappers, such as torch.compile's, leave no trace in the names. Rank 0 writes, and holds one
     full leaf at a time.
@@ -73,34 +87,37 @@ def export(
             raise FileExistsError(f"{target} is a folder, where a file is needed.")
         if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
             raise ValueError(f"An export is not a pickle. Name it {target.with_suffix(SUFFIX)}.")
-        library = Plain(model) if one_file else conventions(model)
+        library = conventions(model, module, target)
         folder = target.parent if one_file else target
         stem = target.name.removesuffix(SUFFIX) if one_file else library.stem
         limit = max_file_size if library.splits and not one_file else math.inf
 
-        writes = storage.shard_group.world.rank == 0
-        if writes and not one_file:
-            library.check_folder(folder)
-        names, extras, notes = _choose(storage, leaves, library, only) if writes else ({}, {}, {})
-        sources = {key: leaves[name] for key, name in names.items()} | extras
-        packed = _packed(storage.model.slots, names, extras)
-        forms = {k: _form(k, t, None if k in packed else dtype) for k, t in sources.items()}
-        files = writing.divide(forms, stem, limit)
-        order = [names.get(key) for keys in files.values() for key in keys]
-        order = storage.coordinator.exchange(order)[0]
-        if not writes:
-            for leaf in order:
-                full_leaf(storage, leaves[leaf] if leaf else torch.empty(0))
+        if storage.shard_group.world.rank != 0:
+            for needed in storage.coordinator.exchange(None)[0]:
+                _gather(storage, leaves, needed)
             return
+        if not one_file or library.partial:
+            library.check_folder(folder)
+        entries, notes = _choose(storage, leaves, library, only)
+        # A config that this export does not replace describes the weights that are there.
+        is_foreign = type(library) is Plain and (folder / pretrained.CONFIG).exists()
+        if stem in MAIN_STEMS and (only is not None or module or is_foreign):
+            _check_nothing_replaced(folder, stem, entries)
+        packed = _packed(storage.model.slots, entries)
+        forms = {k: _form(k, e.tensor, None if k in packed else dtype) for k, e in entries.items()}
+        files = writing.divide(forms, stem, limit)
+        order = [entries[key] for keys in files.values() for key in keys]
         with writing.staged(folder, stem) as stage:
-            unpacked = ((key, name) for key, name in names.items() if key not in packed)
-            parameters = (forms[key] for key, name in unpacked if name in storage.model.leaves)
-            library.write_config(stage, _widest_float(parameters))
+            weights_of = storage.model.leaves.keys()
+            keys = (k for k, e in entries.items() if k not in packed and weights_of & {*e.leaves})
+            library.write_config(stage, _widest_float(map(forms.__getitem__, keys)))
+            values = _values(storage, leaves, order)
             for name, contents in files.items():
-                _write(stage / name, contents, notes, sources, storage)
+                _write(stage / name, contents, notes, values)
                 notes = {}
             if len(files) > 1:
                 writing.write_index(stage, stem, files)
+            library.finish(stage)
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:
@@ -122,13 +139,38 @@ def full_leaf(storage: Storage, leaf: Tensor) -> Tensor:
     return take_full(storage.shard_group, leaf)
 
 
+def _gather(storage: Storage, leaves: Tree, names: Iterable[str]) -> Tree:
+    storage.coordinator.exchange()  # So that no rank times out while rank 0 writes.
+    return {name: take_full(storage.shard_group, leaves[name]) for name in names}
+
+
+def _values(storage: Storage, leaves: Tree, entries: list[_Entry]) -> Iterator[Tensor]:
+    """Neighbours that come from the same leaves, as a layer's experts do, gather them once."""
+    sources = [entry.leaves for entry in entries]
+    needs = [() if now == last else now for last, now in pairwise([(), *sources])]
+    storage.coordinator.exchange(needs)
+    full: Tree = {}
+    done: dict[Any, Any] = {}
+    for (tensor, recipe), needed in zip(entries, needs, strict=True):
+        if needed:
+            full, done = {}, {}
+        full |= _gather(storage, leaves, needed)
+        if not (recipe and tensor.is_meta):
+            yield tensor
+        elif recipe.call is None:
+            yield full[recipe.sources[0]]
+        else:  # The code may mix the leaves with tensors that it made on the CPU.
+            full = {name: leaf.cpu() for name, leaf in full.items()}
+            yield recipe.compute(full, done)
+
+
 def _choose(
     storage: Storage, leaves: Tree, library: Plain, only: Selector | None
-) -> tuple[dict[str, str], Tree, dict[str, str]]:
-    """The leaf to write under each key, the tensors that modules add, and notes for the header.
+) -> tuple[dict[str, _Entry], dict[str, str]]:
+    """What to write under each key, and notes for the header.
 
-    The keys come from the model's own `state_dict`, with a meta tensor standing in for each
-    parameter and a copy for each buffer.
+    The model's own `state_dict` and its library's conversions run with a meta tensor standing in
+    for each parameter, and a copy for each buffer.
     """
     slots = storage.model.slots
     if only is None and library.model is unwrap(slots.model):
@@ -138,21 +180,17 @@ def _choose(
     # bitsandbytes reads its small tables as it saves them. Every rank has those whole.
     tables = (name for name, (weight, suffix) in slots.parts.items() if suffix in weight.tables)
     blanks |= {name: leaves[name].clone() for name in tables}
-    entries, notes = _state_dict(storage, blanks, library, whole=only is None)
-    owners = {_identity(blank): name for name, blank in blanks.items()}
-    names, extras, wrapped = {}, {}, []
-    for key, tensor in entries.items():
-        if not is_plain(type(tensor)):
-            wrapped.append(key)
-        elif name := owners.get(_identity(tensor)):
-            names[key] = name
-        elif not tensor.is_meta:
-            extras[key] = tensor
-        else:
-            raise ValueError(
-                f"The model computes {key} when it is saved, which fs.export cannot follow. "
-                "Use `fs.to_module(state)`, and save that module in its own way."
-            )
+    trace = Trace(blanks)
+    tensors, notes = _state_dict(storage, blanks, library, trace, whole=only is None)
+    wrapped = [key for key, tensor in tensors.items() if not is_plain(type(tensor))]
+    entries = {k: _Entry(t, trace.recipe(t)) for k, t in tensors.items() if is_plain(type(t))}
+    if unknown := [
+        key for key, entry in entries.items() if entry.tensor.is_meta and not entry.recipe
+    ]:
+        raise ValueError(
+            f"The model computes {listing(unknown, 3)} when it is saved, in a way that fs.export "
+            f"cannot follow. {_IN_ITS_OWN_WAY}"
+        )
     chosen = set(blanks if only is None else select(only, blanks, slots.aliases))
     if wrapped and (only is None or not chosen.isdisjoint(slots.parts)):
         raise ValueError(
@@ -160,30 +198,23 @@ def _choose(
             "Export the adapter, leave them out with `only`, or save `fs.to_module(state)`."
         )
     if only is not None:
-        names, extras = {key: name for key, name in names.items() if name in chosen}, {}
-    elif library.partial:
-        _check_nothing_lost(storage, library.model, set(names.values()))
-    if not names:
+        entries = {key: entry for key, entry in entries.items() if chosen & {*entry.leaves}}
+    exported = {name for entry in entries.values() for name in entry.leaves}
+    if only is None and library.partial:
+        _check_nothing_lost(storage, library.model, exported)
+    if not exported:
         raise ValueError("There is nothing to export. Check `only` and `module`.")
-    return names, extras, notes
+    return entries, notes
 
 
-def _packed(slots: Slots, names: dict[str, str], extras: Tree) -> set[str]:
+def _packed(slots: Slots, entries: Mapping[str, _Entry]) -> set[str]:
     """The keys of quantised weights' parts, which mean nothing in another dtype."""
-    keys = {key for key, name in names.items() if name in slots.parts}
-    return keys | {key for key in extras if key.rpartition(".")[0] in keys}
-
-
-def _identity(tensor: Tensor) -> object:
-    """The same for a tensor and its `detach()`."""
-    if tensor.layout != torch.strided:
-        return id(tensor)
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-    return tensor.untyped_storage(), layout
+    keys = {key for key, entry in entries.items() if slots.parts.keys() & {*entry.leaves}}
+    return keys | {k for k, e in entries.items() if not e.recipe and k.rpartition(".")[0] in keys}
 
 
 def _state_dict(
-    storage: Storage, blanks: Tree, library: Plain, whole: bool
+    storage: Storage, blanks: Tree, library: Plain, trace: Trace, whole: bool
 ) -> tuple[Tree, dict[str, str]]:
     slots = storage.model.slots
     unpacked = {name: blanks[name] for name in slots.parameter_names if name not in slots.quantised}
@@ -192,28 +223,49 @@ def _state_dict(
     with slots.borrowed(), storage.model.attributes.borrowed(Snapshot(slots)):
         storage.model.attributes.put(storage.attributes)
         slots.put_buffers(slots.assembled(blanks))
-        with without_wrappers(library.model):
-            everything = library.model.state_dict(keep_vars=True)
-            tensors = {key: t for key, t in everything.items() if isinstance(t, Tensor)}
-            others = {key: value for key, value in everything.items() if key not in tensors}
-            return library.entries(tensors), _notes(others, whole and not library.partial)
+        try:
+            with without_wrappers(library.model), trace:
+                everything = library.model.state_dict(keep_vars=True)
+                tensors = {key: t for key, t in everything.items() if isinstance(t, Tensor)}
+                entries = library.entries(tensors)
+        except RuntimeError as error:
+            if "meta" not in str(error).lower():
+                raise
+            message = f"The model reads its weights as it is saved ({error}). {_IN_ITS_OWN_WAY}"
+            raise ValueError(message) from error
+        others = {key: value for key, value in everything.items() if key not in tensors}
+        return entries, _notes(others) if whole and not library.partial else {}
 
 
-def _notes(others: Mapping[str, object], wanted: bool) -> dict[str, str]:
+def _notes(others: Mapping[str, object]) -> dict[str, str]:
     """Extra state that is no tensor goes into the header, where other loaders ignore it."""
     notes = {}
-    for key, value in others.items():
-        if wanted and extra_state.is_key(key):
-            with suppress(TypeError):
-                notes[key] = base64.b64encode(encode(value, key)).decode()
+    for key in filter(extra_state.is_key, others):
+        with suppress(TypeError):
+            notes[key] = base64.b64encode(encode(others[key], key)).decode()
     if sum(map(len, notes.values())) > _MAX_NOTES:
         notes = {}
+    if lost := [key for key in others if key not in notes]:
+        raise ValueError(
+            f"A safetensors file cannot hold {listing(lost)}. Return tensors, or a little plain "
+            "data from get_extra_state. To export without them, pass only='*'."
+        )
     if notes:
         message = "These are not tensors, so only fs.init(weights=...) will read them: %s"
         logger.warning(message, listing(notes))
-    if lost := [key for key in others if key not in notes]:
-        logger.warning("These are not tensors, so they are not exported: %s", listing(lost))
     return notes
+
+
+def _check_nothing_replaced(folder: Path, stem: str, keys: Collection[str]) -> None:
+    """A part of a model must not take the place of more than itself."""
+    stored = (key for file in writing.old_weights(folder, stem) for key in open_weights(file))
+    lost = [key for key in stored if key not in keys and not extra_state.is_key(key)]
+    lost += [file.name for file in folder.glob(f"*{stem}*.bin")]  # Loaders would pass these over.
+    if lost:
+        raise FileExistsError(
+            f"{folder} has weights that this export would replace and does not hold: "
+            f"{listing(lost, 3)}. Export to another path, or delete the old files first."
+        )
 
 
 def _check_nothing_removed(slots: Slots) -> None:
@@ -250,11 +302,9 @@ def _widest_float(forms: Iterable[Form]) -> torch.dtype | None:
 
 
 def _write(
-    path: Path, forms: Mapping[str, Form], notes: dict[str, str], sources: Tree, storage: Storage
+    path: Path, forms: Mapping[str, Form], notes: dict[str, str], values: Iterator[Tensor]
 ) -> None:
     with synced(path) as file:
         file.write(header(forms, {"format": "pt"} | notes))
-        for key, (dtype, _) in forms.items():
-            file.writelines(
-                chunk.data for chunk in chunks(full_leaf(storage, sources[key]).to(dtype))
-            )
+        for dtype, _ in forms.values():
+            file.writelines(chunk.data for chunk in chunks(next(values).to(dtype)))

@@ -36,11 +36,12 @@ from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.progress import Progress
-from funcshard.state.sources import Weights, fill
+from funcshard.state.sources import fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
 from funcshard.state.torch_state import UNEQUAL, as_rules, held_by, import_state
 from funcshard.state.warmup import compile_kernels, warm_collectives
+from funcshard.weights.loading import Weights, look_up
 
 logger = logging.getLogger("funcshard")
 
@@ -66,6 +67,7 @@ def init(
     bucket_size: int | None = None,
     timeout: float = TIMEOUT,
     grow: Selector | None = None,
+    fresh: Selector | None = None,
 ) -> State:
     """Make a sharded state from `model`, which from then on shows that state's weights.
 
@@ -97,6 +99,8 @@ def init(
         timeout: How many seconds a rank waits for another before it raises.
         grow: The leaves that may have more rows than `weights` holds, as an embedding and its head
             do after tokens were added. Each new row starts as the mean of the stored ones.
+        fresh: The leaves that start anew where `weights` lacks them or has another shape, as a new
+            head does. Without it, that is an error.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -108,6 +112,7 @@ def init(
         slots = Slots(model)
         if bind.is_bound(slots) or any(each.holds(slots) for each in bind.active):
             raise RuntimeError("fs.init cannot take a model that is bound. Give it a deepcopy.")
+        slots, loaded = look_up(slots, optimizer, weights, grow, fresh)
         leaves = slots.leaves()
         rules, source = as_rules(optimizer, slots)
         names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
@@ -152,7 +157,7 @@ def init(
         storage = Storage(config, spec, shard_group, names, progress, altered=altered)
         storage.is_continued = bool(altered) and weights is None
         compile_kernels(storage)
-        fill(storage, weights, grow)
+        fill(storage, loaded)
         _try_rules(storage)
         warm_collectives(storage)
         if source:

@@ -5,15 +5,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
 from torch import nn
 
 from funcshard.module.slots import Slots
 from funcshard.runtime.messages import listing
 from funcshard.weights.bounded import parsing, read_json
-from funcshard.weights.files import Stored
+from funcshard.weights.files import ADAPTER, Stored
+from funcshard.weights.names import join, unwrap, without_wrappers
 from funcshard.weights.writing import same_bits
 
 CONFIG = "adapter_config.json"
+PREFIX = "base_model.model."
 
 # The settings that change an adapter's output and leave no trace in its tensors.
 _SETTINGS = (
@@ -27,23 +31,78 @@ _SETTINGS = (
 _KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
+def active_adapters(model: Any) -> list[str]:
+    active = getattr(model, "active_adapters", list(model.peft_config))
+    return active() if callable(active) else active
+
+
+def adapter_keys(root: nn.Module) -> dict[str, list[str]]:
+    """By own name, the keys that peft saves the tensors of the active adapters under."""
+    keys: dict[str, list[str]] = {}
+    root, seen = unwrap(root), set()
+    with without_wrappers(root):
+        for path, model in root.named_modules():
+            if model in seen or not (configs := getattr(model, "peft_config", None)):
+                continue
+            from peft import get_peft_model_state_dict
+
+            seen.update(model.modules())
+            named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+            blanks = {name: torch.empty(t.shape, device="meta") for name, t in named}
+            names = {id(blank): name for name, blank in blanks.items()}
+            for adapter in active_adapters(model):
+                if configs[adapter].is_prompt_learning:
+                    continue
+                saved = get_peft_model_state_dict(
+                    model, blanks, adapter, save_embedding_layers=False
+                )
+                for key, blank in saved.items():
+                    # A folder has `PeftModel`'s prefix, also if the adapter was added in place.
+                    short = key.removeprefix(PREFIX)
+                    spelt = [join(path, each) for each in (key, PREFIX + short, short)]
+                    keys[join(path, names.get(id(blank), key))] = spelt
+    return keys
+
+
+def adapter_of(model: nn.Module) -> dict[str, str]:
+    """By name, the adapter that each of peft's own parameters and buffers belongs to."""
+    found = {}
+    for path, layer in model.named_modules():
+        kinds = (
+            *getattr(layer, "adapter_layer_names", ()),
+            *getattr(layer, "other_param_names", ()),
+        )
+        for kind in kinds if hasattr(layer, "base_layer") else ():
+            if isinstance(holder := getattr(layer, kind, None), nn.Module):
+                for key, _ in (*holder.named_parameters(), *holder.named_buffers()):
+                    found[join(path, f"{kind}.{key}")] = key.partition(".")[0]
+        for key, _ in layer.named_parameters() if path.endswith("prompt_encoder") else ():
+            found[join(path, key)] = key.partition(".")[0]
+    return found
+
+
 def check_adapter(model: nn.Module, used: Sequence[Stored], unused: Sequence[Stored]) -> None:
     """The model must have a place for all of a stored adapter, and the same settings."""
     layers = {key for m in model.modules() for key in getattr(m, "adapter_layer_names", ())}
-    if dropped := [e.key for e in unused if ".lora_" in e.key or layers & {*e.key.split(".")}]:
+    dropped = [
+        entry.key
+        for entry in unused
+        if entry.file.name == ADAPTER or ".lora_" in entry.key or layers & {*entry.key.split(".")}
+    ]
+    if dropped:
         raise ValueError(
             f"The model has no place for these parts of the adapter: {listing(dropped, 3)}. "
             "Give it the adapter's own settings, with LoraConfig.from_pretrained(folder), or "
             "load it with peft before fs.init."
         )
     configs = [config for _, config in _configs(model)]
-    for file in {entry.file.with_name(CONFIG) for entry in used if ".lora_" in entry.key}:
-        stored = _read(file)
+    for file in {entry.file for entry in used if ".lora_" in entry.key}:
+        stored = _settings(file)
         for key in stored.keys() & _SETTINGS:
             ours = [json.loads(json.dumps(getattr(c, key))) for c in configs if hasattr(c, key)]
             if ours and stored[key] not in ours:
                 raise ValueError(
-                    f"{file} has {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
+                    f"{file} was saved with {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
                     "the adapter's own settings, with LoraConfig.from_pretrained(folder)."
                 )
 
@@ -103,6 +162,14 @@ def _rewrite(config: Mapping[str, Any]) -> str | None:
 def _configs(model: nn.Module) -> list[tuple[str, Any]]:
     """Each adapter's name and config."""
     return [pair for m in model.modules() for pair in vars(m).get("peft_config", {}).items()]
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    """From the config beside an adapter's file, or from its header, where diffusers puts them."""
+    with safe_open(file, "pt") as opened, parsing(f"The header of {file} is damaged"):
+        noted = json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))
+        settings = {key.rpartition(".")[2]: value for key, value in noted.items()}
+    return settings or _read(file.with_name(CONFIG))
 
 
 def _read(file: Path) -> dict[str, Any]:

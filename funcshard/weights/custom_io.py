@@ -1,7 +1,4 @@
-"""Finding a model's own code for `state_dict` and `load_state_dict`, which funcshard does not run.
-
-That code takes full tensors, and a rank reads and writes only its slices.
-"""
+"""Finding a model's own code for `state_dict` and `load_state_dict`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -29,9 +26,19 @@ LOADING = Side(
 
 def custom_code(model: nn.Module, side: Side) -> list[str]:
     """The names of the methods and hooks that are the user's."""
-    functions = (_unwrapped(f) for module in model.modules() for f in _functions(module, side))
+    return list(dict.fromkeys(name for each in model.modules() for name in users_code(each, side)))
+
+
+def users_code(module: nn.Module, side: Side) -> list[str]:
+    """Like `custom_code`, of this module alone."""
+    functions = map(_unwrapped, _functions(module, side))
     own = (f for f in functions if str(f.__module__).partition(".")[0] not in _LIBRARIES)
-    return list(dict.fromkeys(f.__qualname__ for f in own if f.__module__ != _QUANTISED_LAYERS))
+    return [f.__qualname__ for f in own if f.__module__ != _QUANTISED_LAYERS]
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    """Whoever they are from. torch's weight norm has one, for the names of its older form."""
+    return bool(vars(module).get(LOADING.hooks[0]))
 
 
 def _functions(module: nn.Module, side: Side) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import base64
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
@@ -23,6 +23,7 @@ PathLike = str | os.PathLike[str]
 
 # What transformers and diffusers call their weights, in order of preference.
 _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+ADAPTER = "adapter_model.safetensors"
 _INDEX = ".index.json"
 # With a variant: `.index.fp16.json`, or `.fp16.index.json` from older diffusers.
 _ANY_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json")
@@ -86,6 +87,14 @@ class Stored:
     encoded: str | None = None
     """In place of a tensor, the extra state that `fs.export` put in the header."""
 
+    def origins(self) -> list["Stored"]:
+        """The tensors in the files that its values come from."""
+        return [self]
+
+    def view(self, rows: slice | EllipsisType) -> Tensor:
+        """In the stored dtype, and not copied."""
+        return self.reader.read(self.file, self.key, rows)
+
     def value(self, device: torch.device) -> Any:
         if self.encoded is None:
             return self[...]
@@ -93,38 +102,59 @@ class Stored:
             return decode(base64.b64decode(self.encoded), device)
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
-        view = self.reader.read(self.file, self.key, rows)
+        view = self.view(rows)
         if rows is ...:  # The caller may keep a full leaf, so only slices use scratch memory.
             return view.to(dtype=self.dtype, copy=True)
         return self.reader.scratch.empty(view.shape, self.dtype or view.dtype).copy_(view)
 
 
-def weights_file(path: PathLike) -> Path:
-    """The safetensors file or the index that `path` means. It may be a folder with either."""
-    path = Path(path).expanduser()
-    if path.is_dir():
-        path = _main_file(path)
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"There are no weights at {path}. For a model on the Hugging Face Hub, pass the folder "
-            "that huggingface_hub.snapshot_download returns."
-        )
-    return path
+@dataclass(frozen=True, kw_only=True)
+class _Computed(Stored):
+    sources: Sequence[Stored]
+    compute: Callable[[], Tensor]
+
+    def origins(self) -> list[Stored]:
+        return [origin for source in self.sources for origin in source.origins()]
+
+    def view(self, rows: slice | EllipsisType) -> Tensor:
+        return self.compute()[rows]
 
 
-def incomplete_sets(files: Iterable[Path]) -> list[set[Path]]:
-    """The numbered shards among `files` that come without the rest of their set."""
-    sets: dict[tuple[Path, str, int, str], set[Path]] = {}
-    for file in files:
-        if shard := _SHARD.fullmatch(file.name):
-            key = file.parent.resolve(), shard[1], int(shard[2]), shard[3]
-            sets.setdefault(key, set()).add(file)
-    return [shards for (_, _, total, _), shards in sets.items() if len(shards) < total]
+def computed(sources: Sequence[Stored], shape: torch.Size, compute: Callable[[], Tensor]) -> Stored:
+    """A tensor that is made whole from stored ones whenever a part of it is read."""
+    first = sources[0]
+    known = first.file, first.key, shape, first.is_float, first.reader
+    return _Computed(*known, sources=sources, compute=compute)
 
 
-def open_weights(path: Path) -> dict[str, Stored]:
-    """The tensors of a safetensors file, or of an index of such files."""
-    files = _indexed_files(path) if _ANY_INDEX.fullmatch(path.name) else [path]
+def weights_files(paths: Iterable[PathLike]) -> list[list[Path]]:
+    """The safetensors files or indexes that `paths` mean, with the shards of one set together."""
+    sets: dict[object, list[Path]] = {}
+    for path in (Path(path).expanduser() for path in paths):
+        files = [_main_file(path) if path.is_dir() else path]
+        if (path / ADAPTER).is_file():  # `from_pretrained` loads an adapter beside a model too.
+            files.append(path / ADAPTER)
+        for file in files:
+            if not file.is_file():
+                raise FileNotFoundError(
+                    f"There are no weights at {file}. For a model on the Hugging Face Hub, pass "
+                    "the folder that huggingface_hub.snapshot_download returns."
+                )
+            shard = _SHARD.fullmatch(file.name)
+            key = (file.parent.resolve(), *shard.groups()) if shard else file
+            sets[key] = list(dict.fromkeys([*sets.pop(key, ()), file]))
+    return list(sets.values())
+
+
+def is_incomplete(files: Sequence[Path]) -> bool:
+    """Whether these are numbered shards without the rest of their set."""
+    shard = _SHARD.fullmatch(files[0].name)
+    return shard is not None and len(files) < int(shard[2])
+
+
+def open_weights(*paths: Path) -> dict[str, Stored]:
+    """The tensors of some safetensors files, or of one index of such files."""
+    files = _indexed_files(paths[0]) if _ANY_INDEX.fullmatch(paths[0].name) else paths
     reader = OpenFiles()
     tensors: dict[str, Stored] = {}
     for file in files:
@@ -144,7 +174,7 @@ def _main_file(folder: Path) -> Path:
             f"{folder} is a checkpoint. Read it with fs.load, and use fs.export on that state to "
             "get plain weights."
         )
-    for name in _USUAL:
+    for name in (*_USUAL, ADAPTER):
         for file in (folder / name, folder / (name + _INDEX)):
             if file.is_file():
                 return file

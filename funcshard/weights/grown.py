@@ -1,6 +1,6 @@
 """Stored leaves that the model has more rows of, as an embedding has after tokens were added."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from types import EllipsisType
 
@@ -20,7 +20,7 @@ def has_more_rows(tensor: Tensor, entry: Stored) -> bool:
 
 
 def grown(entry: Stored, shape: torch.Size) -> Stored:
-    return _Grown(**vars(replace(entry, shape=shape)), stored_rows=entry.shape[0])
+    return _Grown(entry.file, entry.key, shape, True, entry.reader, entry.dtype, old=entry)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +31,11 @@ class _Grown(Stored):
     share of the probability. Random rows can take nearly all of it.
     """
 
-    stored_rows: int
+    old: Stored
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
         start, stop, _ = (slice(None) if rows is ... else rows).indices(self.shape[0])
-        old = self.reader.read(self.file, self.key, slice(start, stop))
+        old = self.old.view(slice(start, stop))
         values = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype, device="cpu")
         values[: len(old)] = old
         if len(old) < len(values):  # Only the ranks that hold new rows read all the old ones.
@@ -46,7 +46,7 @@ class _Grown(Stored):
     def _mean(self) -> Tensor:
         """NumPy sums in one order, however many threads a rank has."""
         total, step = np.zeros(self.shape[1:]), max(_CHUNK // max(self.shape[1:].numel(), 1), 1)
-        for start in range(0, self.stored_rows, step):
-            chunk = self.reader.read(self.file, self.key, slice(start, start + step))
+        for start in range(0, self.old.shape[0], step):
+            chunk = self.old.view(slice(start, start + step))
             total += chunk.double().numpy().sum(0)
-        return torch.tensor(total / self.stored_rows, device="cpu")
+        return torch.tensor(total / self.old.shape[0], device="cpu")

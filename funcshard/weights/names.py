@@ -1,5 +1,6 @@
 """A model's own names: those that it has without torch's wrappers, at whatever depth they are."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -11,6 +12,10 @@ from funcshard.module.slots import buffer_dicts, is_persistent
 
 # The child names of torch.compile and checkpoint_wrapper. DDP's `module` is too common to list.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+# What peft adds to the names of the model that it wraps.
+_PEFT = re.compile(
+    r"(?<![^.])(base_model\.model|base_layer|original_module|modules_to_save\.[^.]+)\."
+)
 
 
 def _wrapped(module: nn.Module) -> str | None:
@@ -58,6 +63,11 @@ def own_names(model: nn.Module) -> Callable[[str], str]:
         return ".".join(kept)
 
     return own_name
+
+
+def bare_name(own_name: str) -> str:
+    """The name that a tensor had before peft wrapped the model."""
+    return _PEFT.sub("", own_name)
 
 
 def stored_names(stored: Collection[str], own: Collection[str]) -> Callable[[str], str]:

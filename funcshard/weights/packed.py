@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import EllipsisType
 
 import torch
@@ -71,5 +71,5 @@ def _take_settings(weight: FourBit, entry: Stored) -> dict[str, Stored]:
             "it with the `quantization_config` that it was saved with."
         )
     ours.dtype = dtype  # That of the weight before it was quantised, which only the file knows.
-    scalar = replace(entry, shape=torch.Size(), is_float=True)
-    return {".nested_offset": _Number(**vars(scalar), number=offset)} if ours.nested else {}
+    number = _Number(entry.file, entry.key, torch.Size(), True, entry.reader, number=offset)
+    return {".nested_offset": number} if ours.nested else {}

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -120,7 +120,7 @@ def staged(folder: Path, stem: str) -> Iterator[Path]:
     make_folder(folder)
     stage = folder / f".funcshard-{stem}.partial"
     shutil.rmtree(stage, ignore_errors=True)  # Left by an export that was killed.
-    stage.mkdir()
+    stage.mkdir(0o700)  # The files get their modes only when they are complete.
     try:
         yield stage
         _swap(stage, folder, stem)
@@ -128,26 +128,51 @@ def staged(folder: Path, stem: str) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def old_weights(folder: Path, stem: str) -> list[Path]:
+    """The safetensors files of the set named `stem`."""
+    pattern = re.compile(re.escape(stem) + r"(-\d{5}-of-\d{5})?" + re.escape(SUFFIX))
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [file for file in files if pattern.fullmatch(file.name) and file.is_file()]
+
+
 def _swap(stage: Path, folder: Path, stem: str) -> None:
     """Delete the entry point first and move it in last: that is the single file or the index.
 
     After a kill at any moment, a loader then finds the old weights, the new ones, or none.
     """
-    new = {file.name for file in stage.iterdir()}
+    new = {str(file.relative_to(stage)) for file in stage.rglob("*") if file.is_file()}
+    old = old_weights(folder, stem)
+    strictest = min(old, key=lambda file: file.stat().st_mode & 0o77, default=None)
     for name in new:
         sync(stage / name)
+        if like := folder / name if (folder / name).is_file() else strictest:
+            keep_access(like, stage / name)
     single, index = stem + SUFFIX, stem + _INDEX
     (folder / index).unlink(missing_ok=True)
     if new != {single}:  # Or old weights could be loaded with the new config.
         (folder / single).unlink(missing_ok=True)
     sync(folder)
     for name in sorted(new, key=lambda name: name in (single, index)):
+        make_folder((folder / name).parent)
         (stage / name).replace(folder / name)
     sync(folder)
-    numbered = re.compile(re.escape(stem) + r"-\d{5}-of-\d{5}" + re.escape(SUFFIX))
-    for file in folder.iterdir():
-        if numbered.fullmatch(file.name) and file.name not in new:
-            file.unlink()
+    for file in old:
+        if file.name not in new:
+            file.unlink(missing_ok=True)
+
+
+def keep_access(old: Path, new: Path) -> None:
+    """Let only those use `new` who can use `old`: copy its owner, group, mode and access list."""
+    status = old.stat()
+    with suppress(OSError):  # Only root can give a file away.
+        os.chown(new, status.st_uid, -1)
+    with suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+    with suppress(PermissionError):  # Some file systems have no modes.
+        shutil.copystat(old, new)
+        os.utime(new)
+        if new.stat().st_gid != status.st_gid:
+            new.chmod(status.st_mode & 0o707)
 
 
 @contextmanager

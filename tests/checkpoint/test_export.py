@@ -167,7 +167,7 @@ def test_a_file_holds_the_state_dict_with_live_or_averaged_weights(options, tmp_
     assert os.listdir(file.parent) == [file.name]
 
 
-def test_tensors_that_a_module_adds_are_kept_and_those_that_it_computes_are_refused(tmp_path):
+def test_tensors_that_a_module_adds_are_kept_unless_they_cannot_be_followed(tmp_path):
     def hooked(extra):
         model = nn.Linear(2, 2)
         model.weight.scales = torch.arange(2.0)
@@ -176,8 +176,44 @@ def test_tensors_that_a_module_adds_are_kept_and_those_that_it_computes_are_refu
 
     fs.export(hooked(lambda weight: weight.scales), tmp_path)
     assert load_file(tmp_path / "model.safetensors")["extra"].tolist() == [0, 1]
-    with pytest.raises(ValueError, match=r"computes extra .*fs\.to_module"):
-        fs.export(hooked(lambda weight: weight.T), tmp_path)
+    fs.export(hooked(lambda weight: torch.cat([weight.T, weight]) * 2), tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert_identical(stored["extra"], torch.cat([stored["weight"].T, stored["weight"]]) * 2)
+    for extra in (lambda w: w.clone().mul_(2), lambda w: w.cpu(), lambda w: w * w.max().item()):
+        with pytest.raises(ValueError, match=r"it is saved.*fs\.to_module"):
+            fs.export(hooked(extra), tmp_path)
+    with pytest.raises(ValueError, match=r"cannot hold extra.*only='\*'"):
+        fs.export(hooked(lambda _: object()), tmp_path)
+    fs.export(hooked(lambda _: object()), tmp_path / "rest", only="*")
+
+
+def test_a_part_does_not_replace_a_whole_model(tmp_path):
+    state = fs.init(gpt2())
+    for limit in (10**9, 4000):
+        fs.export(state, tmp_path, max_file_size=limit)
+        before = contents(tmp_path)
+        for path in (tmp_path, tmp_path / "model.safetensors"):
+            for options in ({"only": "*ln_f*"}, {"module": "transformer.h"}):
+                with pytest.raises(FileExistsError, match="would replace and does not hold"):
+                    fs.export(state, path, **options)
+        with pytest.raises(FileExistsError, match="would replace"):
+            fs.export(fs.init(mlp()), tmp_path)  # The config would be left with other weights.
+        assert contents(tmp_path) == before
+    for _ in range(2):
+        fs.export(state, tmp_path / "part", only="*ln_f*")
+
+
+def test_an_export_is_as_private_as_the_files_that_it_replaces(tmp_path):
+    def modes():
+        return {file.name: file.stat().st_mode & 0o777 for file in tmp_path.iterdir()}
+
+    fs.export(state := fs.init(gpt2()), tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    (tmp_path / "config.json").chmod(0o664)
+    before = modes()
+    for limit in (10**9, 4000, 10**9):
+        fs.export(state, tmp_path, max_file_size=limit)
+        assert modes() == {name: before.get(name, 0o600) for name in modes()}
 
 
 def test_wrappers_leave_no_trace_in_the_names_and_init_reads_the_result(tmp_path):

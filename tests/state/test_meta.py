@@ -1,5 +1,6 @@
 """Models that are built on the meta device, and get their first values from `fs.init`."""
 
+import diffusers
 import pytest
 import torch
 import transformers as tf
@@ -113,3 +114,63 @@ def test_an_initialiser_cannot_read_a_tensor_that_is_not_fresh():
 
     with pytest.raises(ValueError, match=r"one of second\.weight"):
         fs.init(Twins())
+
+
+def controlnet():
+    blocks = {"down_block_types": ["DownBlock2D"], "block_out_channels": [8], "layers_per_block": 1}
+    sizes = {"norm_num_groups": 2, "cross_attention_dim": 8, "attention_head_dim": 2}
+    return diffusers.ControlNetModel(**blocks, **sizes, conditioning_embedding_out_channels=[4])
+
+
+@pytest.mark.parametrize("budget", [20_000, 1 << 30])
+def test_a_diffusers_model_gets_what_its_constructor_gives(budget, monkeypatch):
+    def zeros(tensors):
+        return {name for name, tensor in tensors if not tensor.any()}
+
+    monkeypatch.setattr(initialise, "_REBUILD_BYTES", budget)
+    with torch.device("meta"):
+        model, edited = (nn.ModuleDict({"net": controlnet()}) for _ in range(2))
+    fs.init(model)
+    assert zeros(model.net.named_parameters()) == zeros(controlnet().named_parameters())
+    assert not model.net.controlnet_mid_block.weight.any()
+    nn.init.zeros_(edited.net.conv_in.weight)
+    with pytest.raises(ValueError, match=r"initialise net\.conv_in\.weight, which"):
+        fs.init(edited)
+
+
+def zeroed(layer):
+    for parameter in layer.parameters():
+        parameter.data.zero_()
+    return layer
+
+
+class ByFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = zeroed(nn.Linear(2, 2))
+
+
+class ByInit(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        nn.init.zeros_(self.weight)
+
+
+class Repeats(ByFunction):
+    def reset_parameters(self):
+        zeroed(self.out)
+
+
+def afterwards():
+    model = mlp()
+    nn.init.zeros_(model[4].weight)
+    return model
+
+
+@pytest.mark.parametrize("make", [ByFunction, ByInit, afterwards])
+def test_an_initialisation_that_was_lost_on_meta_is_refused(make):
+    with torch.device("meta"):
+        model, mended = make(), Repeats()
+    with pytest.raises(ValueError, match=r"initialise \S*weight.*reset_parameters"):
+        fs.init(model)
+    assert not fs.init(mended).trainable["out.weight"].any()

@@ -1,7 +1,6 @@
 """`weights=`: each rank reads its slices of safetensors files into a model on the meta device."""
 
 import json
-import logging
 from unittest import mock
 
 import peft
@@ -124,10 +123,6 @@ def test_a_saved_architecture_comes_back(name, tmp_path):
         )
     blank = build(name).model.to("meta")
     getattr(blank, "tie_weights", lambda: None)()
-    if name == "mixtral":
-        with pytest.raises(ValueError, match=r"experts\.0\.w1.*save_original_format=False"):
-            fs.init(blank, weights=tmp_path)
-        model.save_pretrained(tmp_path, save_original_format=False)
     assert_holds(fs.init(blank, weights=tmp_path), model)
 
 
@@ -270,12 +265,98 @@ def test_missing_and_misshapen_tensors_are_listed(changes, message, tmp_path):
         fs.init(on_meta(mlp), trainable="4.*", shard="params", weights=path)
 
 
-def test_statistics_that_the_file_lacks_are_named(tmp_path, caplog):
+def test_statistics_that_the_file_lacks_are_refused_unless_they_are_to_start_fresh(tmp_path):
     save_file(dict(nn.BatchNorm1d(2).named_parameters()), tmp_path / "a.safetensors")
-    with caplog.at_level(logging.WARNING):
-        state = fs.init(on_meta(nn.BatchNorm1d, 2), weights=tmp_path)
-    assert "running_mean, running_var" in caplog.text
-    assert_holds(state, nn.BatchNorm1d(2))
+    for model in (on_meta(nn.BatchNorm1d, 2), nn.BatchNorm1d(2)):
+        with pytest.raises(ValueError, match=r"fresh=\['running_mean', 'running_var'\]"):
+            fs.init(model, weights=tmp_path)
+        assert_holds(fs.init(model, weights=tmp_path, fresh="running_*"), nn.BatchNorm1d(2))
+
+
+def with_head(name="head", classes=3):
+    return nn.ModuleDict({"body": nn.Linear(2, 2), name: nn.Linear(2, classes)})
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("options", [{"name": "fc"}, {"classes": 2}], ids=["renamed", "resized"])
+def test_a_new_head_must_be_asked_for(device, options, tmp_path):
+    save_file((saved := with_head()).state_dict(), tmp_path / "a.safetensors")
+    with torch.device(device):
+        model = with_head(**options)
+    name = options.get("name", "head")
+    with pytest.raises(ValueError, match=rf"fresh=\['{name}.weight', '{name}.bias'\]"):
+        fs.init(model, weights=tmp_path)
+    fs.init(model, weights=tmp_path, fresh=f"{name}.*")
+    assert_close(model.body.state_dict(), saved.body.state_dict(), check_device=False)
+    assert 0 < model[name].weight.abs().max() < 1
+
+
+def test_a_file_of_what_was_trained_needs_a_real_base(tmp_path):
+    fs.export(fs.init(mlp(1)), tmp_path, only="4.*")
+    fs.init(model := mlp(2), trainable="4.*", weights=tmp_path)
+    expected = mlp(2).state_dict() | mlp(1)[4:].state_dict()
+    assert_close(dict(model.state_dict()), dict(expected), check_device=False)
+    for model, trainable in [(on_meta(mlp), "4.*"), (mlp(), "*")]:
+        with pytest.raises(ValueError, match=r"lacks .*0\.weight"):
+            fs.init(model, trainable=trainable, weights=tmp_path)
+
+
+def test_a_tie_or_a_bias_that_the_file_contradicts_is_refused(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    save_file(model.state_dict(), tmp_path / "a.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match=r"ties 1\.weight to 0\.weight"):
+        fs.init(model, weights=tmp_path)
+    with pytest.raises(ValueError, match=r"holds 1\.bias, and the model's layers"):
+        fs.init(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, bias=False)), weights=tmp_path)
+
+
+class Transposes(nn.Linear):
+    def _load_from_state_dict(self, tensors, prefix, *args):
+        tensors[prefix + "weight"] = tensors[prefix + "weight"].T
+        super()._load_from_state_dict(tensors, prefix, *args)
+
+    def _save_to_state_dict(self, tensors, prefix, keep_vars):
+        super()._save_to_state_dict(tensors, prefix, keep_vars)
+        tensors[prefix + "weight"] = tensors[prefix + "weight"].T
+
+
+class Copies(nn.Linear):
+    def _load_from_state_dict(self, tensors, prefix, *args):
+        self.weight.data.copy_(tensors[prefix + "weight"] * 2)
+        self.bias.data.zero_()
+
+
+def own_ways():
+    def rename(module, tensors, prefix, *_):
+        tensors[prefix + "3.bias"] = tensors.pop(prefix + "old_bias")
+
+    def derive(module, _):
+        module.total = module.weight.detach().sum()
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+    model = nn.Sequential(Transposes(3, 3), Transposes(3, 4), Copies(3, 3), nn.Linear(3, 3), normed)
+    model.register_load_state_dict_pre_hook(rename)
+    model[3].register_buffer("total", torch.zeros(()), persistent=False)
+    model[3].register_load_state_dict_post_hook(derive)
+    return model
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_modules_own_code_for_loading_and_saving_runs(device, tmp_path):
+    torch.manual_seed(0)
+    tensors = {key: t.contiguous() for key, t in own_ways().state_dict().items()}
+    tensors["old_bias"] = tensors.pop("3.bias")
+    for number, old in enumerate(("g", "v")):
+        tensors[f"4.weight_{old}"] = tensors.pop(f"4.parametrizations.weight.original{number}")
+    save_file(tensors, file := tmp_path / f"{fs.rank()}.safetensors")
+    (plain := own_ways()).load_state_dict(tensors)
+    with torch.device(device):
+        model = own_ways()
+    assert_holds(state := fs.init(model, shard="params", weights=file), plain)
+    fs.export(state, tmp_path / "out")
+    assert_close(load_file(tmp_path / "out/model.safetensors"), dict(plain.state_dict()))
 
 
 def index_of(**weight_map):
