@@ -17,11 +17,9 @@ from funcshard.module.slots import Tree
 from funcshard.runtime.messages import listing
 from funcshard.weights import pretrained
 from funcshard.weights.adapters import CONFIG, PREFIX, active_adapters
-from funcshard.weights.files import open_weights
+from funcshard.weights.files import PIPELINE_ADAPTER, open_weights
 from funcshard.weights.names import unwrap
 from funcshard.weights.writing import SUFFIX
-
-_PIPELINE_LORA = "pytorch_lora_weights"
 
 
 class Plain:
@@ -116,7 +114,7 @@ class _PipelineAdapter(_Adapter):
 
     def check_folder(self, folder: Path) -> None:
         super().check_folder(folder)
-        self._check_file(folder / (_PIPELINE_LORA + SUFFIX))
+        self._check_file(folder / PIPELINE_ADAPTER)
 
     def _check_file(self, file: Path) -> None:
         stored = open_weights(file) if file.is_file() else {}
@@ -135,7 +133,7 @@ class _PipelineAdapter(_Adapter):
             {self._prefix + key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()},
             str(folder),
             is_main_process=True,
-            weight_name=_PIPELINE_LORA + SUFFIX,
+            weight_name=PIPELINE_ADAPTER,
             save_function=None,  # type: ignore[arg-type]
             safe_serialization=True,
             lora_adapter_metadata={self._prefix + key: value for key, value in settings.items()},
@@ -145,7 +143,7 @@ class _PipelineAdapter(_Adapter):
 class _PipelineFile(_PipelineAdapter):
     """Only that file, for a path that has its name."""
 
-    stem = _PIPELINE_LORA
+    stem = PIPELINE_ADAPTER.removesuffix(SUFFIX)
 
     def check_folder(self, folder: Path) -> None:
         self._check_file(folder / (self.stem + SUFFIX))
@@ -181,7 +179,7 @@ def conventions(model: nn.Module, path: str, target: Path) -> Plain:
     """For the submodule at `path` of a state's model."""
     has_adapter = bool(getattr(model, "peft_config", None))
     component = _component(model, path) if has_adapter else None
-    if target.name == _PIPELINE_LORA + SUFFIX and component is not None:
+    if target.name == PIPELINE_ADAPTER and component is not None:
         return _PipelineFile(model, component)
     if target.name.endswith(SUFFIX):
         return Plain(model)

@@ -72,7 +72,7 @@ def rebuild(
     numbers: dict[int, int] = {}
     made, counter = [], count()
 
-    def register(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def register(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         if id(parameter) not in numbers:  # Otherwise it is being tied.
             number = next(counter)
             if real is not None and number not in real:
@@ -81,7 +81,9 @@ def rebuild(
             made.append(parameter)  # So that no other takes its id.
         return parameter
 
+    # Its private keys would have positional arguments replaced by their defaults.
+    config = {key: value for key, value in module.config.items() if not key.startswith("_")}
     with register_module_parameter_registration_hook(register), guard:
-        twin = type(module).from_config(dict(module.config))
+        twin = type(module).from_config(config)
     tensors: Tree = dict(twin.named_parameters()) | dict(twin.named_buffers())
     return tensors, {name: numbers[id(t)] for name, t in tensors.items() if id(t) in numbers}

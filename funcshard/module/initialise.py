@@ -62,9 +62,9 @@ def initialise(slots: Slots, names: Sequence[str], seed: int) -> Iterator[tuple[
         if rest and constructors.can_rebuild(module):
             prefix = path and f"{path}."
             wanted = {n.removeprefix(prefix): tensors[n] for n in rest if n.startswith(prefix)}
-            for key, value, writes in _rebuilt(module, wanted, seed, number):
+            for key, value, count in _rebuilt(module, wanted, seed, number):
                 del rest[prefix + key]
-                lost += [prefix + key] * _has_more_writes(wanted[key], writes)
+                lost += [prefix + key] * _has_more_writes(wanted[key], count)
                 yield prefix + key, value
     # Initialisers also write to tensors that are not wanted. These take the writes.
     decoys = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
@@ -129,7 +129,7 @@ def _has_more_writes(own: Tensor, writes: int) -> bool:
 
 def _set_by_other_code(slots: Slots, writes: dict[str, int]) -> Iterator[str]:
     """Of the parameters that the initialisers wrote to so many times, those that lost a value."""
-    sets_weights = cache(constructors.sets_weights)
+    sets_weights: Callable[[type], bool] = cache(constructors.sets_weights)
     for name in filter(slots.parameter_set.__contains__, writes):
         parts = name.split(".")
         around = [type(slots.model.get_submodule(".".join(parts[:i]))) for i in range(len(parts))]

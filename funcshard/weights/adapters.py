@@ -32,8 +32,10 @@ _KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mic
 
 
 def active_adapters(model: Any) -> list[str]:
-    active = getattr(model, "active_adapters", list(model.peft_config))
-    return active() if callable(active) else active
+    """Its layers know, however the adapter was added. A learned prompt has none."""
+    layers = (each for each in model.modules() if hasattr(type(each), "adapter_layer_names"))
+    active = getattr(next(layers, model), "active_adapters", None)
+    return active if isinstance(active, list) else list(model.peft_config)
 
 
 def adapter_keys(root: nn.Module) -> dict[str, list[str]]:
@@ -47,7 +49,8 @@ def adapter_keys(root: nn.Module) -> dict[str, list[str]]:
             from peft import get_peft_model_state_dict
 
             seen.update(model.modules())
-            named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+            named: list = [*model.named_parameters(remove_duplicate=False)]
+            named += model.named_buffers(remove_duplicate=False)
             blanks = {name: torch.empty(t.shape, device="meta") for name, t in named}
             names = {id(blank): name for name, blank in blanks.items()}
             for adapter in active_adapters(model):
@@ -102,8 +105,8 @@ def check_adapter(model: nn.Module, used: Sequence[Stored], unused: Sequence[Sto
             ours = [json.loads(json.dumps(getattr(c, key))) for c in configs if hasattr(c, key)]
             if ours and stored[key] not in ours:
                 raise ValueError(
-                    f"{file} was saved with {key}={stored[key]!r}, but the model has {ours[0]!r}. Give it "
-                    "the adapter's own settings, with LoraConfig.from_pretrained(folder)."
+                    f"{file} was saved with {key}={stored[key]!r}, but the model has {ours[0]!r}. "
+                    "Give it the adapter's own settings, with LoraConfig.from_pretrained(folder)."
                 )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-# These libraries' hooks only rename keys of old files or wrappers, and a missing key is reported.
+# These libraries' hooks only rename the keys of old files or wrappers.
 _LIBRARIES = frozenset({"diffusers", "peft", "torch", "torchvision", "transformers"})
 # Its layers only save and load their scales, which a state holds as leaves.
 _QUANTISED_LAYERS = "bitsandbytes.nn.modules"

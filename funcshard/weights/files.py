@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 # What transformers and diffusers call their weights, in order of preference.
 _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 ADAPTER = "adapter_model.safetensors"
+PIPELINE_ADAPTER = "pytorch_lora_weights.safetensors"
 _INDEX = ".index.json"
 # With a variant: `.index.fp16.json`, or `.fp16.index.json` from older diffusers.
 _ANY_INDEX = re.compile(r".*\.index(\.[^.]+)?\.json")

@@ -13,9 +13,10 @@ from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots
 from funcshard.runtime.messages import listing
 from funcshard.weights import extra_state, pretrained
-from funcshard.weights.adapters import adapter_of, check_adapter, check_base
+from funcshard.weights.adapters import adapter_keys, adapter_of, check_adapter, check_base
 from funcshard.weights.files import (
     ADAPTER,
+    PIPELINE_ADAPTER,
     PathLike,
     Stored,
     is_incomplete,
@@ -38,7 +39,9 @@ class Loaded(NamedTuple):
     unused: list[Stored]
     fresh: list[str]
     folders: list[Path]
-    """Those of the files that are no adapters. They may have configs."""
+    """Those that are in transformers' layout."""
+    is_adapter: bool
+    """Whether all the files are."""
 
 
 def look_up(
@@ -85,15 +88,16 @@ def look_up(
     _check_no_bias_dropped(slots, matched)
     if (dropped := dropped_blocks(used, unused)) and rank() == 0:
         logger.warning("The model has no place for these blocks of `weights`: %s", listing(dropped))
-    folders = [files[0].parent for files in sets if files[0].name != ADAPTER]
-    return slots, Loaded(found, unused, new, folders)
+    folders = [files[0].parent for files in sets if pretrained.has_config(files[0])]
+    is_adapter = all(files[0].name in (ADAPTER, PIPELINE_ADAPTER) for files in sets)
+    return slots, Loaded(found, unused, new, folders, is_adapter)
 
 
 def _match_all(slots: Slots, sets: list[list[Path]], contents: list[dict[str, Stored]]) -> Match:
     """Where several files hold a tensor, the last one wins."""
     merged = Match({}, {})
     for files, stored in zip(sets, contents, strict=True):
-        found, unused = match(slots, stored, files[0].parent)
+        found, unused = match(slots, stored, pretrained.has_config(files[0]))
         absent = [name for name in loadable(slots) if name not in found and ".lora_" not in name]
         if absent and is_incomplete(files):
             raise ValueError(
@@ -130,7 +134,10 @@ def _check_no_bias_dropped(slots: Slots, matched: Match) -> None:
 def check_absent(slots: Slots, loaded: Loaded, frozen: set[str], blank: set[str]) -> None:
     """Refuse to leave a tensor without its stored value, unless there is a reason to."""
     found, model = loaded.found, slots.model
-    absent = [n for n in (*loadable(slots), *extra_state.holders(model)) if n not in found]
+    # Only an export can hold extra state that is no tensor.
+    holders = extra_state.holders(model).items()
+    extra = [k for k, m in holders if k not in found and torch.is_tensor(m.get_extra_state())]
+    absent = [name for name in loadable(slots) if name not in found] + extra
     absent = [n for n in absent if n not in loaded.fresh and not n.endswith("num_batches_tracked")]
     if not absent:
         return
@@ -138,18 +145,19 @@ def check_absent(slots: Slots, loaded: Loaded, frozen: set[str], blank: set[str]
     # A tie that was lost on `meta` gets an error of its own.
     absent = [n for n in absent if not (n in ties and n in blank and len(slots.aliases[n]) == 1)]
     stored_adapters = {adapters[name] for name in found if name in adapters}
+    saved = adapter_keys(model) if stored_adapters else {}
     expected = pretrained.expected_absent(model, loaded.folders)
     # Such files hold only what was trained, and the module has the base that it was trained on.
-    is_addition = not loaded.folders or (not loaded.unused and frozen.isdisjoint(found))
+    is_addition = loaded.is_adapter or (not loaded.unused and frozen.isdisjoint(found))
 
     def may_lack(name: str) -> bool:
         if name in adapters:
-            return adapters[name] not in stored_adapters
+            return adapters[name] not in stored_adapters or own_name(name) not in saved
         # peft keeps a frozen original beside the copy of a new head that it trains.
         stays = name in frozen and ".original_module." not in name
         if bare_name(own_name(name)) in expected:
             return not (stays and name in blank and name in slots.parameter_set)
-        is_base = not loaded.folders or name in frozen or (frozen and name not in slots.own)
+        is_base = loaded.is_adapter or name in frozen or (frozen and name not in slots.own)
         return bool(is_addition and is_base) and name not in blank
 
     if lost := [name for name in absent if not may_lack(name)]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -51,7 +50,7 @@ def loadable(slots: Slots) -> Tree:
     return slots.leaves() | {n: b for n, b in buffers.items() if id(b) in persistent}
 
 
-def match(slots: Slots, stored: Mapping[str, Stored], folder: Path) -> Match:
+def match(slots: Slots, stored: Mapping[str, Stored], has_config: bool) -> Match:
     model = slots.model
     prefix, own_name = getattr(unwrap(model), "base_model_prefix", ""), own_names(model)
     unfilled = [name for name, persistent in unfilled_buffers(model).items() if persistent]
@@ -68,7 +67,7 @@ def match(slots: Slots, stored: Mapping[str, Stored], folder: Path) -> Match:
     plain_name = stored_names(stored, [key for keys in spellings.values() for key in keys])
     # If two keys are equal without their wrappers, the shorter one wins.
     plain = {plain_name(key): stored[key] for key in sorted(stored, key=len, reverse=True)}
-    known, used = converted(model, plain, folder), set()
+    known, used = converted(model, plain, has_config), set[str]()
 
     def find(names: Iterable[str], spell: Callable[[str], str] = str) -> Stored | None:
         keys = (spell(key) for name in names for key in spellings[name])
@@ -88,8 +87,8 @@ def match(slots: Slots, stored: Mapping[str, Stored], folder: Path) -> Match:
     # peft's copy of a tied head starts from the head, which a file has under its other name.
     leaf_of = {alias: name for name, names in aliases.items() for alias in names}
     for name in aliases.keys() - found.keys():
-        if entries := found.get(leaf_of.get(_COPY.sub("original_module.", name), name)):
-            found[name] = {name: next(iter(entries.values()))}
+        if original := found.get(leaf_of.get(_COPY.sub("original_module.", name), name)):
+            found[name] = {name: next(iter(original.values()))}
     found = {name: found[name] for name in aliases if name in found}
     return Match(found, {key: entry for key, entry in plain.items() if entry.key not in used})
 
@@ -141,6 +140,7 @@ def _spellings(name: str, by_peft: Mapping[str, list[str]], prefix: str) -> Iter
     yield name
     yield from by_peft.get(name, ())
     yield (bare := bare_name(name))
+    yield name.removeprefix("base_model.")  # As under a learned prompt.
     if prefix:
         yield bare.removeprefix(f"{prefix}.")
         yield f"{prefix}.{bare}"

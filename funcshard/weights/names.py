@@ -14,7 +14,7 @@ from funcshard.module.slots import buffer_dicts, is_persistent
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 # What peft adds to the names of the model that it wraps.
 _PEFT = re.compile(
-    r"(?<![^.])(base_model\.model|base_layer|original_module|modules_to_save\.[^.]+)\."
+    r"(?<![^.])(base_model\.model|base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\."
 )
 
 

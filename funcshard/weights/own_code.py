@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from funcshard.module.initialise import blank_like, is_blank
-from funcshard.module.slots import Slots, Tree
+from funcshard.module.slots import Slots, Tree, is_persistent
 from funcshard.runtime.messages import listing
 from funcshard.weights.custom_io import LOADING, custom_code, has_load_hooks, users_code
 from funcshard.weights.files import Stored, computed
@@ -51,6 +51,8 @@ def _load(
     code = listing(custom_code(module, LOADING), 3) or "torch's hook"
     advice = "Build the model on the CPU, and call model.load_state_dict before fs.init."
     if any(name in slots.parts for name, _ in inside.values()):
+        if not custom_code(module, LOADING):  # bitsandbytes' hook, for a form that it has dropped.
+            return
         raise ValueError(f"`weights` cannot run {code} on quantised weights. {advice}")
     spare = {
         key.removeprefix(start): key
@@ -71,6 +73,11 @@ def _load(
     passes_on = any(each.kind is each.VAR_KEYWORD for each in takes.values())
     options = {k: v for k, v in (("strict", False), ("assign", True)) if k in takes or passes_on}
     own = {name: slots.read(name) for name, _ in inside.values()}
+    unsaved = {
+        name
+        for key, (name, _) in inside.items()
+        if not is_persistent(module.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2])
+    }
     coded = {path for path, each in module.named_modules() if users_code(each, LOADING)}
     # The code may write to its own module's tensors. The others are only replaced.
     written = {n for k, (n, _) in inside.items() if k.rpartition(".")[0] in coded}
@@ -97,7 +104,9 @@ def _load(
         if value is None:
             continue
         is_given = value.untyped_storage().data_ptr() in mapped
-        is_kept = name in missing and not tensor.is_meta and same_bits(value, tensor)
+        is_kept = (
+            (name in missing or name in unsaved) and not tensor.is_meta and same_bits(value, tensor)
+        )
         if is_given or not (is_kept or is_blank(value)):
             values[name] = value
     sources = {inside[key][0]: entry for key, entry in given.items() if key in inside}

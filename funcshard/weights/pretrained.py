@@ -48,7 +48,12 @@ def _tensors(model: nn.Module) -> Tree:
     return {bare_name(own_name(name)): tensor for name, tensor in named}
 
 
-def converted(root: nn.Module, stored: Mapping[str, Stored], folder: Path) -> dict[str, Stored]:
+def has_config(file: Path) -> bool:
+    """Whether it has the weights of a transformers folder, and is not just kept in one."""
+    return file.name.startswith("model") and file.with_name(CONFIG).is_file()
+
+
+def converted(root: nn.Module, stored: Mapping[str, Stored], has_config: bool) -> dict[str, Stored]:
     """`stored` with the names and layouts that the libraries give it as they load it."""
     result = dict(stored)
     for library in _BASES:
@@ -59,7 +64,7 @@ def converted(root: nn.Module, stored: Mapping[str, Stored], folder: Path) -> di
                 with without_wrappers(model):
                     model._fix_state_dict_keys_on_load(part)
             else:
-                part = _convert(model, part, has_config=not prefix and (folder / CONFIG).is_file())
+                part = _convert(model, part, has_config and not prefix)
             result |= {prefix + key: entry for key, entry in part.items()}
     return result
 
@@ -69,20 +74,22 @@ def _convert(model: Any, stored: dict[str, Stored], has_config: bool) -> dict[st
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     wanted = _tensors(model)
-    if not has_config and stored.keys() <= wanted.keys():
-        return stored  # A plain `state_dict`. Some conversions keep the name, and would spoil it.
     with without_wrappers(model):
         table = get_model_conversion_mapping(model)
     renamings = [rule for rule in table if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in table if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    renamed = {
+        key: loading.rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+        for key in sorted(stored, key=loading.dot_natural_key)
+    }
+    is_current = all(key in wanted for key, (name, _) in renamed.items() if name in wanted)
+    if is_current and not has_config and not wanted.keys().isdisjoint(stored):
+        return stored  # A plain `state_dict`. Some conversions keep the name, and would spoil it.
     result: dict[str, Stored] = {}
     jobs: dict[str, Any] = {}
     blanks: Tree = {}
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, wanted
-        )
+    for key, (name, pattern) in renamed.items():
         if name not in wanted:  # It may yet be an adapter's, or a part of a quantised weight.
             result.setdefault(key, stored[key])
             if pattern is None:
@@ -179,7 +186,7 @@ def expected_absent(root: nn.Module, folders: list[Path]) -> set[str]:
 
 def _architectures(folders: list[Path]) -> set[str]:
     names = set()
-    for file in filter(Path.is_file, (folder / CONFIG for folder in folders)):
+    for file in (folder / CONFIG for folder in folders):
         with parsing(f"{file} is not a model's config"):
             names |= set(read_json(file).get("architectures") or ())
     return names
@@ -188,7 +195,7 @@ def _architectures(folders: list[Path]) -> set[str]:
 def load_generation_config(root: nn.Module, folder: Path) -> None:
     """Settings that the user has made on the model stay, as if made after `from_pretrained`."""
     for prefix, model in _models("transformers", root):
-        if prefix or not model.can_generate() or not (folder / CONFIG).is_file():
+        if prefix or not model.can_generate():
             continue
         own, edits = model.generation_config, {}
         if getattr(own, "_original_object_hash", None) != hash(own):

@@ -59,8 +59,9 @@ def _add(
 def _are_equal(first: Stored, second: Stored) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
-    if not first.shape:
-        return same_bits(first.view(...), second.view(...))
     step = max(CHUNK // max(first.shape[1:].numel(), 1), 1)
-    chunks = (slice(start, start + step) for start in range(0, first.shape[0], step))
-    return all(same_bits(first.view(rows).double(), second.view(rows).double()) for rows in chunks)
+    chunks: list = (
+        [slice(at, at + step) for at in range(0, first.shape[0], step)] if first.shape else [...]
+    )
+    pairs = ((first.view(rows), second.view(rows)) for rows in chunks)
+    return all(same_bits(one, other.to(one.dtype)) for one, other in pairs)

@@ -75,7 +75,7 @@ class Trace(TorchFunctionMode):
 
 def _writes(name: str) -> bool:
     if name.endswith("__"):
-        return name.startswith(("__i", "__set"))
+        return name.startswith(("__i", "__set")) and not name.startswith(("__in", "__iter"))
     return name.endswith("_") and name != "requires_grad_"
 
 

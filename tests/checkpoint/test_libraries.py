@@ -154,6 +154,26 @@ def test_any_kind_of_adapter_loads_and_only_into_the_active_one(tmp_path):
         assert_close(value, expected, check_device=False)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.AdaLoraConfig(total_step=5, target_modules=["q_proj"]),
+        peft.VeraConfig(r=2, target_modules=["q_proj"]),
+        peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[1]),
+    ],
+    ids=["adalora", "vera", "tokens"],
+)
+def test_an_adapter_loads_over_its_base(config, tmp_path):
+    (base := build("llama").model).save_pretrained(tmp_path / "base")
+    other = peft.get_peft_model(type(base)(base.config), copy.deepcopy(config))
+    trained = peft.get_peft_model(base, copy.deepcopy(config))
+    for parameter in trained.parameters():
+        parameter.data += parameter.requires_grad
+    trained.save_pretrained(tmp_path / "adapter")
+    fs.init(other, weights=[tmp_path / "base", tmp_path / "adapter"])
+    assert_same(other, trained)
+
+
 def unet():
     torch.manual_seed(0)
     return diffusers.UNet2DConditionModel(

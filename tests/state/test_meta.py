@@ -138,6 +138,16 @@ def test_a_diffusers_model_gets_what_its_constructor_gives(budget, monkeypatch):
         fs.init(edited)
 
 
+def test_a_diffusers_model_gets_the_buffers_that_its_files_lack(tmp_path):
+    def make():
+        return diffusers.DiTTransformer2DModel(2, 4, num_layers=1, sample_size=4)
+
+    (saved := make()).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = make()
+    assert_identical(fs.init(model, weights=tmp_path).buffers, dict(saved.named_buffers()))
+
+
 def zeroed(layer):
     for parameter in layer.parameters():
         parameter.data.zero_()
