@@ -7,6 +7,7 @@ are on the disk. Only files with such names are ever deleted.
 
 import os
 import re
+import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -42,6 +43,28 @@ class Shard(NamedTuple):
         return self.part.first + self.place
 
 
+class Access(NamedTuple):
+    """Who may use a file. Its replacement gets the same."""
+
+    mode: int
+    group: int
+
+    @classmethod
+    def of(cls, file: Path) -> "Access":
+        found = file.stat()
+        return cls(stat.S_IMODE(found.st_mode), found.st_gid)
+
+    def grant(self, file: Path) -> None:
+        mode = self.mode
+        if file.stat().st_gid != self.group:
+            try:
+                os.chown(file, -1, self.group)
+            except OSError:  # Another group must not get what was meant for that one.
+                mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        with suppress(OSError):  # Some file systems have no modes.
+            file.chmod(mode)
+
+
 class Draft:
     """A checkpoint in the making. Rank 0 alone calls `begin`, `commit` and `discard`."""
 
@@ -50,6 +73,7 @@ class Draft:
         self._pending = folder / f"funcshard-{manifest.id}{_PENDING}"
         self._replaced: list[Path] = []
         self._made_folder = False
+        self._access: Access | None = None
 
     def begin(self) -> None:
         text = encode(self.manifest)
@@ -64,6 +88,8 @@ class Draft:
         with suppress(ValueError):  # With a damaged manifest, any of the files may be needed.
             current = read(self.folder).id if is_checkpoint(self.folder) else "none"
             _remove(file for file in self._replaced if current not in file.name)  # Killed saves.
+        self._access = _shared_access(self.folder)
+        self._create(self._pending)
         with synced(self._pending) as file:
             file.write(text)
 
@@ -75,14 +101,16 @@ class Draft:
                 f"The files that rank 0 wrote are not in {self.folder}. All ranks must pass the "
                 "same folder, on a file system that they share."
             )
+        self._access = _shared_access(self.folder)
         for shard in shards:
-            self._partial(shard.number).touch()
+            self._create(self._partial(shard.number))
 
     def write(self, shards: Sequence[Shard]) -> None:
         partials = [self._partial(shard.number) for shard in shards]
         try:
             for partial, shard in zip(partials, shards, strict=True):
                 write_shard(partial, *shard)
+                self._grant(partial)
                 partial.rename(partial.with_suffix(""))
         except BaseException:
             _remove(partials)  # Which also tells rank 0 not to wait for them.
@@ -107,6 +135,7 @@ class Draft:
                 f"Nothing was saved to {self.folder}: other ranks did not finish "
                 f"{listing(absent, 3)}. Their own output should say why."
             )
+        self._grant(self._pending)
         sync(self.folder)
         self._pending.replace(self.folder / NAME)
         sync(self.folder)
@@ -119,6 +148,14 @@ class Draft:
                 _remove(file for file in _our_files(self.folder) if self.manifest.id in file.name)
             if self._made_folder:
                 self.folder.rmdir()
+
+    def _create(self, file: Path) -> None:
+        """It is private until it is whole, if it is to get the modes of the files it replaces."""
+        file.touch(0o600 if self._access else 0o666)
+
+    def _grant(self, file: Path) -> None:
+        if self._access:
+            self._access.grant(file)
 
     def _partial(self, shard: int) -> Path:
         return self.folder / f"{shard_name(self.manifest.id, shard)}.partial"
@@ -179,6 +216,17 @@ def delete(folder: Path) -> None:
     _remove(files)
     with suppress(OSError):
         folder.rmdir()
+
+
+def _shared_access(folder: Path) -> Access | None:
+    """What all files of the checkpoint in `folder` allow, if there is one."""
+    if not (folder / NAME).is_file():
+        return None
+    mode, group = Access.of(folder / NAME)
+    for file in _our_files(folder):
+        with suppress(FileNotFoundError):
+            mode &= Access.of(file).mode if file.suffix == SUFFIX else mode
+    return Access(mode, group)
 
 
 def _our_files(folder: Path) -> list[Path]:

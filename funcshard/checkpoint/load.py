@@ -12,8 +12,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from funcshard.checkpoint import custom
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import revalidate
+from funcshard.checkpoint.lineage import lineage_of
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Entry, Omitted, SavedState, moment_key, read
 from funcshard.checkpoint.modules import (
@@ -21,7 +23,6 @@ from funcshard.checkpoint.modules import (
     read_modules,
     rewrapped,
     set_extra_state,
-    warn_of_custom_code,
     with_own_scales,
 )
 from funcshard.checkpoint.objects import read_objects
@@ -29,6 +30,7 @@ from funcshard.checkpoint.param_groups import load_groups
 from funcshard.checkpoint.parts import Parts, blaming, check_stored, opened_parts
 from funcshard.checkpoint.shards import Reader
 from funcshard.checkpoint.undo import snapshot_extra_state, snapshot_object
+from funcshard.module import bind
 from funcshard.module.precision import first_loss_scale
 from funcshard.module.slots import Tree
 from funcshard.optim.ema import exponents_of
@@ -40,7 +42,6 @@ from funcshard.state.param_group import group_leaves
 from funcshard.state.progress import Progress
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
-from funcshard.weights.custom_io import LOADING
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
@@ -92,7 +93,7 @@ def load(
             "`optimizer`. All must pass the same folder, on a file system that they share.",
         )
         check_stored(folder, manifest, parts)
-        states, readers, commits = manifest.states, {}, {}
+        states, readers, commits, entries = manifest.states, {}, {}, {}
         for name, old in parts.storages.items():
             with blaming(name, parts.named):
                 readers[name] = _open(folder, states[name], old, optimizer)
@@ -102,7 +103,9 @@ def load(
             coordinator.serial += bool(number)
             snapshot_extra_state(old, on_failure)
             with blaming(name, parts.named):
-                commits[name] = _prepare(readers[name], old, donate, optimizer)
+                buffers, extra = read_modules(readers[name], old)
+                entries[name] = extra.pop(custom.KEY, {})
+                commits[name] = _prepare(readers[name], old, buffers, extra, donate, optimizer)
                 # Inspecting an old checkpoint must not reset a running job's learning rates.
                 resumes = donate or bool(parts.objects) or not old.step
                 if optimizer:
@@ -116,7 +119,11 @@ def load(
             storages = {name: commit() for name, commit in commits.items()}
             for storage in storages.values():
                 live.show(storage)
+                lineage_of(storage).checkpoints.add(manifest.id)
+                lineage_of(storage).start = storage.step
             loaded = parts.objects | {name: State(storage) for name, storage in storages.items()}
+    for name, each in entries.items():
+        custom.run_loading_code(loaded[name], each)
     return {name: loaded[name] for name in like} if isinstance(like, Mapping) else loaded[""]
 
 
@@ -132,13 +139,19 @@ def _check_donation(parts: Parts) -> None:
             )
 
 
-def _prepare(reader: Reader, old: Storage, donate: bool, optimizer: bool) -> Callable[[], Storage]:
+def _prepare(
+    reader: Reader,
+    old: Storage,
+    buffers: Tree,
+    extra: dict[str, Any],
+    donate: bool,
+    optimizer: bool,
+) -> Callable[[], Storage]:
     """Do the part of a load that leaves `old` intact. Returns the commit, to run in lockstep."""
     saved, model = reader.part, old.model
     progress = _progress(saved.progress, old.config, optimizer)
     names = [name for name in model.leaves if name in saved.trained]
     reused = _reusable_frozen(reader, old)
-    buffers, extra = read_modules(reader, old)
     same_frozen = names == old.names and len(reused) == len(old.frozen.tree)
     altered = old.altered() | model.leaves.keys() - reused
 
@@ -181,13 +194,15 @@ def _open(folder: Path, stored: SavedState, old: Storage, optimizer: bool) -> Re
     slots, world = old.model.slots, old.shard_group.world
     saved = with_own_scales(slots, rewrapped(slots, stored))
     _check_model(folder, saved, old)
+    _check_lengths(folder, saved, old.config)
     if optimizer:
         _check_rules(folder, saved, old)
     reader = Reader(folder, saved, stored)
     reader.check_files(range(world.rank, saved.shards, world.size))
     old.coordinator.exchange()
     _check_base(folder, saved, old)
-    warn_of_custom_code(old, LOADING)
+    if bind.is_bound(slots) and any(custom.owners(slots.model)):
+        raise RuntimeError("This model loads in its own way, which fs.bind would undo. Leave it.")
     if world.rank == 0:
         _report_ema(folder, saved, old.config)
         if odd := sorted(saved.trained.keys() ^ set(old.names)):
@@ -197,7 +212,7 @@ def _open(folder: Path, stored: SavedState, old: Storage, optimizer: bool) -> Re
 
 
 def _report_ema(folder: Path, saved: SavedState, config: Config) -> None:
-    stored, exponents = saved.averages(), exponents_of(config.averages)
+    stored = saved.averages()
     for name in dict.fromkeys([*stored, *config.averages]) if saved.trained else ():
         label = "EMA" if name == "ema" else f"EMA {name!r}"
         if name not in config.averages:
@@ -207,11 +222,17 @@ def _report_ema(folder: Path, saved: SavedState, config: Config) -> None:
             )
         elif name not in stored:
             logger.warning("%s has no %s, so the average starts from its weights.", folder, label)
-        elif name in exponents and not math.isclose(exponents[name], saved.exponents.get(name, -1)):
-            message = (
-                "The %s in %s has another length, so fs.posthoc_ema would misread it from now on."
+
+
+def _check_lengths(folder: Path, saved: SavedState, config: Config) -> None:
+    """An average that changed its length on the way would be misread by `fs.posthoc_ema`."""
+    stored = saved.averages()
+    for name, exponent in exponents_of(config.averages).items():
+        if name in stored and not math.isclose(exponent, saved.exponents.get(name, -1)):
+            raise ValueError(
+                f"The average {name!r} in {folder} has another length. Give fs.init the length "
+                "that it had, or give the new one another name, so that it starts from the weights."
             )
-            logger.warning(message, label, folder)
 
 
 def _progress(saved: Progress, config: Config, optimizer: bool) -> Progress:

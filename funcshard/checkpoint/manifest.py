@@ -144,6 +144,8 @@ class Manifest:
     parts: dict[str, SavedState | SavedObject]
     named: bool
     """False for a lone state, which is the one part and has an empty name."""
+    interrupted: bool = False
+    """Whether a signal led to the save, so that objects and states may be a step apart."""
 
     @property
     def shards(self) -> int:
@@ -165,6 +167,7 @@ def encode(manifest: Manifest) -> bytes:
     if manifest.named:
         parts = {name: _part_fields(part) for name, part in manifest.parts.items()}
         fields |= {"version": 2, "ranks": manifest.ranks, "parts": parts}
+        fields |= {"interrupted": True} if manifest.interrupted else {}
     else:
         fields |= _state_fields(manifest.states[""])
     fields["crc32"] = checksum(fields)
@@ -284,7 +287,7 @@ def _decode(fields: dict[str, Any]) -> Manifest:
         parts[name] = SavedObject.of(
             str(row["class"]), row["shards"], size, examples, identity, first
         )
-    return Manifest(identity, ranks, metadata, parts, named=True)
+    return Manifest(identity, ranks, metadata, parts, True, bool(fields.get("interrupted")))
 
 
 def _decode_state(fields: dict[str, Any], identity: str, first: int) -> SavedState:

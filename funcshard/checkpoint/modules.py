@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
+from funcshard.checkpoint import custom
 from funcshard.checkpoint.manifest import ENCODED, Omitted, SavedState, renamed
 from funcshard.checkpoint.shards import Reader
 from funcshard.module.slots import Slots, Tree
 from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.weights import bound
-from funcshard.weights import custom_io, extra_state
+from funcshard.weights import extra_state
 from funcshard.weights.bounded import parsing
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
 from funcshard.weights.values import decode, encode
@@ -31,10 +32,12 @@ logger = logging.getLogger("funcshard")
 def encoded_extra_state(storage: Storage) -> Tree:
     """As bytes, by key. All ranks must call this."""
     slots = storage.model.slots
-    if not (holders := extra_state.holders(slots.model)):
-        return {}
-    with bound(storage) as weights, weights.microbatch():
-        values = {key: encode(module.get_extra_state(), key) for key, module in holders.items()}
+    holders, values = extra_state.holders(slots.model), {}
+    if holders:
+        with bound(storage) as weights, weights.microbatch():
+            values = {key: encode(module.get_extra_state(), key) for key, module in holders.items()}
+    if entries := custom.entries_of(storage):
+        values[custom.KEY] = encode(entries, "The module's state_dict()")
     sums = storage.coordinator.exchange([zlib.crc32(data) for data in values.values()])
     odd = [key for key, *each in zip(values, *sums, strict=False) if len(set(each)) > 1]
     if odd and storage.shard_group.world.rank == 0:
@@ -44,16 +47,6 @@ def encoded_extra_state(storage: Storage) -> Tree:
         f"buffers/{key}{ENCODED}": torch.frombuffer(data, dtype=torch.uint8)
         for key, data in values.items()
     }
-
-
-def warn_of_custom_code(storage: Storage, side: custom_io.Side) -> None:
-    if names := custom_io.custom_code(storage.model.slots.model, side):
-        storage.model.warn_once(
-            "fs.save and fs.load do not run %s. They keep parameters, buffers and extra state as "
-            "they are, so anything else that this code stores or sets is lost. Move that to "
-            "get_extra_state and set_extra_state.",
-            listing(names, 3),
-        )
 
 
 def with_own_scales(slots: Slots, saved: SavedState) -> SavedState:
@@ -74,6 +67,7 @@ def rewrapped(slots: Slots, saved: SavedState) -> SavedState:
     names = {*saved.trained, *saved.omitted}
     names.update(saved.tree("frozen"), saved.tree("buffers"))
     wanted = [*slots.aliases, *(key + ENCODED for key in extra_state.holders(slots.model))]
+    wanted += names & {custom.KEY + ENCODED}
     if names == set(wanted):
         return saved
     own_name = own_names(slots.model)
@@ -105,6 +99,7 @@ def buffer_misfits(slots: Slots, saved: SavedState) -> tuple[list[str], list[str
     modules = dict(slots.model.named_modules(remove_duplicate=False))
     known = {*slots.buffer_names, *unfilled_buffers(slots.model)}
     known |= {key + ENCODED for key in extra_state.holders(slots.model)}
+    known |= {custom.KEY + ENCODED} if any(custom.owners(slots.model)) else set()
     known |= {name for name in saved.late if _owner(name) in modules} - slots.parameter_set
     unknown = [name.removesuffix(ENCODED) for name in stored if name not in known]
     unknown += [path for path in saved.progress.attributes if path not in modules]
@@ -112,7 +107,7 @@ def buffer_misfits(slots: Slots, saved: SavedState) -> tuple[list[str], list[str
 
 
 def read_modules(reader: Reader, storage: Storage) -> tuple[Tree, dict[str, Any]]:
-    """The buffers, and the extra state."""
+    """The buffers, and the extra state. That includes the entries of `custom`."""
     device, holders = storage.shard_group.device, extra_state.holders(storage.model.slots.model)
     buffers, extra = {}, {}
     for stored in reader.part.tree("buffers"):

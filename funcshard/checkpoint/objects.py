@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from funcshard.checkpoint import loaders
 from funcshard.checkpoint.folder import Shard
@@ -91,7 +92,7 @@ def _read(
 def _check_portable(
     folder: Path, name: str, saved: SavedObject, ranks: int, part: Any, world: World
 ) -> None:
-    """Refuse an object that depends on the world size, and warn of one that may.
+    """Refuse an object that depends on the world size, and warn of a loader that may.
 
     Having been equal on all ranks proves little. Ranks that each read their own data often have
     equal positions in it, and a save on one rank has nothing to compare.
@@ -103,23 +104,26 @@ def _check_portable(
         cause = "its sampler divides the data among the ranks"
     elif saved.examples not in (None, examples := loaders.examples(part)):
         cause = f"its dataset had {saved.examples} examples, and now has {examples}"
+    elif _differs_by_rank(name, part, world):
+        cause = "it differs by rank now, and only one was saved"
     if cause:
         raise ValueError(
             f"The part {name!r} of {folder} was saved at world size {ranks}, and cannot be loaded "
             f"at {world.size}: {cause}. Leave {name!r} out of the dict to load the rest, or run "
             f"at world size {ranks}."
         )
-    reads_data = loaders.reads_data(part)
-    digests = world.coordinator.exchange(None if reads_data else _digest(name, part))
-    if reads_data:
-        doubt = "Its position is right only if every rank reads the same global batches, as then."
-    elif len(set(digests)) > 1:
-        doubt = "It differs by rank now, and all ranks get the one that was saved."
-    else:
-        return
-    if world.rank == 0:
-        message = "The part %r of %s was saved at world size %d, and is loaded at %d. %s"
-        logger.warning(message, name, folder, ranks, world.size, doubt)
+    if loaders.reads_data(part) and world.rank == 0:
+        message = (
+            "The part %r of %s was saved at world size %d, and is loaded at %d. Its position is "
+            "right only if every rank reads the same global batches, as then."
+        )
+        logger.warning(message, name, folder, ranks, world.size)
+
+
+def _differs_by_rank(name: str, part: Any, world: World) -> bool:
+    """A new module differs only by its random weights, and asking a loader would start it."""
+    exempt = isinstance(part, nn.Module) or loaders.reads_data(part)
+    return len(set(world.coordinator.exchange(None if exempt else _digest(name, part)))) > 1
 
 
 def _digest(name: str, part: Any) -> str | None:

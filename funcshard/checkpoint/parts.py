@@ -88,6 +88,13 @@ def check_stored(folder: Path, manifest: Manifest, parts: Parts) -> None:
         if (name in states) != (name in parts.storages):
             then, now = ("a State", "an object") if name in states else ("an object", "a State")
             raise ValueError(f"The part {name!r} of {folder} is {then}, but {now} was passed.")
+    if manifest.interrupted and parts.storages and parts.objects:
+        raise ValueError(
+            f"A signal led to the save of {folder}, so {listing(map(repr, parts.objects), 3)} may "
+            "be a step ahead of the states or behind them. To accept that, load the objects and "
+            "the states in a call each. For an exact resume, move this checkpoint away and take "
+            "the one before. In future, have the handler set a flag, and save in the loop."
+        )
 
 
 def _check(given: Mapping[str, Any]) -> None:

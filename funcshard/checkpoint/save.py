@@ -1,5 +1,6 @@
 """`fs.save`."""
 
+import dataclasses
 import json
 import logging
 import secrets
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft, Shard
+from funcshard.checkpoint.lineage import lineage_of
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
 from funcshard.checkpoint.manifest import Manifest, Omitted, SavedObject, SavedState, Trained
-from funcshard.checkpoint.modules import encoded_extra_state, warn_of_custom_code
+from funcshard.checkpoint.modules import encoded_extra_state
 from funcshard.checkpoint.objects import plan_object
 from funcshard.checkpoint.param_groups import saved_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts
@@ -26,7 +28,6 @@ from funcshard.runtime.messages import check_flag, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
-from funcshard.weights.custom_io import SAVING
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
@@ -36,8 +37,9 @@ _DIFFERENT = (
     "buffers of the same shapes."
 )
 _MID_LOOP = (
-    "A signal led to this save, so %s may be a step ahead of the states or behind them. Have the "
-    "handler set a flag, and save at the end of the loop's body."
+    "A signal led to this save, so %s may be a step ahead of the states or behind them, and will "
+    "not load in one call with them. Have the handler set a flag, and save at the end of the "
+    "loop's body."
 )
 
 
@@ -65,18 +67,21 @@ def save(
         background: Copy this rank's part to host memory, and return while a thread writes it.
             A failure is raised by the result's `wait()` or the next save or load, or else at exit.
     """
-    return save_to(state, lambda _: as_path(path), metadata, frozen, background)
+    return save_to(state, lambda *_: as_path(path), metadata, frozen, background)
 
 
 def save_to(
     state: State | Mapping[str, Any],
-    choose_folder: Callable[[Parts], Path],
+    choose_folder: Callable[[Parts, bool], Path],
     metadata: Mapping[str, Any] | None,
     frozen: bool | Selector,
     background: bool,
-    afterwards: Callable[[Path], None] = lambda folder: None,
+    afterwards: Callable[[Path, Manifest], None] = lambda *_: None,
 ) -> Saving:
-    """`choose_folder` runs on all ranks, and `afterwards` on rank 0 on success."""
+    """`choose_folder` runs on all ranks, and is told whether the checkpoint is an interrupted one.
+
+    `afterwards` runs on rank 0, on success.
+    """
     check_not_rehearsing("save")
     begun, in_handler = None, being_handled() is not None
     try:
@@ -84,17 +89,22 @@ def save_to(
             world, coordinator = parts.world, parts.world.coordinator
             check_flag("background", background)
             wait_for_save()
-            folder = choose_folder(parts)
+            mixed = bool(parts.objects and parts.storages)
+            interrupted = mixed and any(coordinator.exchange(in_handler))
+            folder = choose_folder(parts, interrupted)
             frozen = checked_frozen(parts, frozen)
-            if in_handler and parts.objects and parts.storages and world.rank == 0:
+            if interrupted and world.rank == 0:
                 logger.warning(_MID_LOOP, listing(map(repr, parts.objects), 3))
             manifest, shards = _plan_all(parts, metadata, frozen, background)
+            manifest = dataclasses.replace(manifest, interrupted=interrupted)
+            for storage in parts.storages.values():
+                lineage_of(storage).checkpoints.add(manifest.id)
             draft = Draft(folder, manifest)
             saving = Saving(world, parts.timeout, draft)
 
             def commit() -> None:
                 draft.commit()
-                afterwards(folder)
+                afterwards(folder, manifest)
 
             if world.rank == 0:
                 begun = draft
@@ -159,7 +169,6 @@ def _plan(
     }
     local |= {f"buffers/{name}": replicated(buffer) for name, buffer in storage.buffers.items()}
     coordinator.agree({key: shard.entry for key, shard in local.items()}, _DIFFERENT)
-    warn_of_custom_code(storage, SAVING)
     # Extra state may differ by rank. Rank 0 writes both the manifest and shard 0, so its is kept.
     local |= {key: replicated(data) for key, data in encoded_extra_state(storage).items()}
     entries = {key: shard.entry for key, shard in local.items()}

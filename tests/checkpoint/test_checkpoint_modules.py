@@ -20,6 +20,7 @@ import funcshard as fs
 from funcshard.checkpoint.shards import write_shard
 from funcshard.state import live
 from funcshard.state.state import storage_of
+from tests.support.capture import logged
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.saving import Mixed, contents, train
 
@@ -345,38 +346,59 @@ def test_a_child_named_module_is_told_from_ddps(tmp_path):
 
 
 class OwnWay(nn.Linear):
-    def _save_to_state_dict(self, *args):
-        super()._save_to_state_dict(*args)
+    """It stores its weight transposed, and two things that are no buffers."""
 
-    def _load_from_state_dict(self, *args):
-        super()._load_from_state_dict(*args)
+    def __init__(self):
+        super().__init__(3, 2)
+        self.seen, self.best = 0, torch.zeros(2)
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "kernel"] = destination.pop(prefix + "weight").T
+        destination.update({prefix + "seen": self.seen, prefix + "best": self.best})
+
+    def _load_from_state_dict(self, given, prefix, *args):
+        given[prefix + "weight"] = given.pop(prefix + "kernel").T
+        self.seen, self.best = given.pop(prefix + "seen"), given.pop(prefix + "best")
+        super()._load_from_state_dict(given, prefix, *args)
 
 
-def with_hooks():
+class OnHost(OwnWay):
+    def state_dict(self, *args, **kwargs):
+        entries = super().state_dict(*args, **kwargs)
+        return entries | {"total": self.bias.sum().item()} if not args and not kwargs else entries
+
+
+class Importing(nn.Linear):
+    """It doubles what it loads, as code for another library's files would convert it."""
+
+    def _load_from_state_dict(self, given, prefix, *args):
+        super()._load_from_state_dict({key: 2 * t for key, t in given.items()}, prefix, *args)
+
+
+def caching():
     layer = nn.Linear(2, 2)
-    layer.register_state_dict_post_hook(lambda *_: None)
-    layer.register_load_state_dict_pre_hook(lambda *_: None)
+    layer.register_load_state_dict_post_hook(
+        lambda module, _: setattr(module, "norm", module.weight.norm().item())
+    )
     return layer
 
 
-def with_torchs_own():
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
-    spectral = nn.utils.spectral_norm(nn.Linear(2, 2))
-    return nn.Sequential(checkpoint_wrapper(nn.BatchNorm1d(2)), normed, spectral)
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("last", [caching, lambda: Importing(2, 2), OnHost])
+def test_a_modules_own_code_for_saving_and_loading_runs(last, tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(OwnWay(), nn.BatchNorm1d(2), last())
 
-
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [(lambda: OwnWay(2, 2), "OwnWay._"), (with_hooks, "with_hooks"), (with_torchs_own, None)],
-)
-def test_a_modules_own_code_for_saving_and_loading_is_reported(build, name, tmp_path, caplog):
-    file, folder = tmp_path / "model.safetensors", tmp_path / "checkpoint"
-    save_file(build().state_dict(), file)
-    for call in (
-        lambda model: fs.init(model, weights=file),
-        lambda model: fs.save(fs.init(model), folder),
-        lambda model: fs.load(folder, like=fs.init(model)),
-    ):
-        caplog.clear()
-        call(build())
-        assert [name in message for message in caplog.messages] == [True] * bool(name)
+    plain, old, new = build(0), build(0), build(1)
+    old[0].seen, old[0].best, old[2].seen = 7, torch.ones(2), 8
+    fs.save(fs.init(old, shard="params"), tmp_path)
+    wrapped = torch.compile(new, backend="eager") if last is caching else new
+    with logged() as messages:
+        fs.load(tmp_path, like=fs.init(wrapped, shard="params"), donate=True)
+    assert [p.tolist() for p in new.parameters()] == [p.tolist() for p in plain.parameters()]
+    assert not messages
+    assert (new[0].seen, new[0].best.tolist()) == (7, [1, 1])
+    assert last is not OnHost or new[2].seen == 8
+    assert last is not caching or new[2].norm == pytest.approx(plain[2].weight.norm().item())

@@ -232,8 +232,8 @@ def test_what_belongs_to_a_rank_is_refused_at_another_world_size(tmp_path):
         run_on(ranks, lambda n: fs.RunFolder(tmp_path / str(n)).save(parts()).wait(), ranks)
     refused = {"own": "has its own", "split": "has its own", "sliced": "had 6 examples"}
     run_on(1, load, tmp_path / "2", refused, ["same global batches"])
-    refused = {"split": "divides the data", "sliced": "had 12 examples"}
-    run_on(2, load, tmp_path / "1", refused, ["differs by rank now", "same global batches"])
+    refused = {"own": "by rank now", "split": "divides the data", "sliced": "had 12 examples"}
+    run_on(2, load, tmp_path / "1", refused, ["same global batches"])
 
 
 @pytest.mark.ranks(2)
@@ -442,11 +442,24 @@ def test_a_run_never_goes_back_past_damaged_parts(tmp_path):
         run.resume(like)
 
 
-def test_a_save_of_objects_from_a_handler_warns(tmp_path):
-    parts = {"a": small(), "x": Holder()}
-    previous = signal.signal(signal.SIGUSR1, lambda number, frame: fs.save(parts, tmp_path))
-    with logged() as messages:
-        signal.raise_signal(signal.SIGUSR1)
-        signal.signal(signal.SIGUSR1, previous)
-        fs.save(parts, tmp_path)
-    assert len(messages) == 1 and "'x' may be a step ahead" in messages[0]
+@pytest.mark.ranks(1, 2)
+def test_objects_that_a_handler_saved_resume_only_on_request_and_cost_no_checkpoint(tmp_path):
+    def signalled():
+        previous = signal.signal(signal.SIGUSR1, lambda number, frame: run.save(parts))
+        try:
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+
+    run, parts = fs.RunFolder(tmp_path, keep=1), {"a": small(), "x": Holder(0)}
+    run.save(parts)
+    with pytest.raises(FileExistsError, match="has this step already"):
+        signalled()
+    parts = {"a": parts["a"].replace(step=1), "x": Holder(1)}
+    signalled()
+    assert sorted(os.listdir(tmp_path)) == ["step-00000000", "step-00000001"]
+    like = {"a": small(), "x": Holder()}
+    with pytest.raises(ValueError, match="'x' may be a step ahead"):
+        run.resume(like)
+    assert fs.load(run.latest(), like={"x": like["x"]})["x"].value == 1
+    assert run.resume({"a": like["a"]})["a"].step == 1

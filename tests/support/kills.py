@@ -51,6 +51,8 @@ def save_for_ever(path, overwrite, background, report):
     """Every number in the state is its step, so a mix of two saves shows."""
     run, state = fs.RunFolder(path, keep=1, background=background), fresh()
     first = fs.read_metadata(path if overwrite else run.latest())["step"] + 1
+    if not overwrite:
+        state = run.resume({"state": state})["state"] if has_parts(first - 1) else run.resume(state)
     for step in itertools.count(first):
         state = state.replace(step=step).clone()
         for leaf in tensors(state):
