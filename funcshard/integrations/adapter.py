@@ -3,17 +3,25 @@
 The gradient is DDP's: the sum over microbatches, and the mean over ranks.
 """
 
+import dataclasses
+import logging
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.checkpoint.export import full_leaf
+from funcshard.checkpoint.load import load
+from funcshard.checkpoint.local import trained_shards
+from funcshard.checkpoint.manifest import average_tree
 from funcshard.checkpoint.to_module import to_module
 from funcshard.data.batch import Split
 from funcshard.module.compiler import Compiler, RegionalCompiler
@@ -24,7 +32,7 @@ from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state import live
 from funcshard.state.edits import local_memory
-from funcshard.state.state import State, opened, storage_of, thawed_leaves
+from funcshard.state.state import State, opened, set_trainable, storage_of, thawed_leaves
 from funcshard.state.take_up import take_weights_of_module
 from funcshard.step.accumulate import Accumulator
 from funcshard.step.call import Call
@@ -222,6 +230,69 @@ class Adapter:
                 own.grad = None
         to_module(self.state, share_frozen=True)
         self.is_released = True
+
+    def scaler(self) -> dict[str, Any]:
+        """The loss scale, under the keys of `GradScaler.state_dict`."""
+        progress = storage_of(self.state).resolve().progress
+        scale = {"scale": progress.loss_scale, "_growth_tracker": progress.streak}
+        return {} if progress.loss_scale is None else scale
+
+    def averages(self) -> dict[str, Any]:
+        """For a stock trainer's file. All ranks must call this, and rank 0 gets the tensors."""
+        with opened(self.state, "gathering the averages") as storage:
+            tensors = {}
+            for average in storage.config.averages:
+                for name, leaf in storage.average(average).items():
+                    full = full_leaf(storage, leaf)
+                    if storage.shard_group.world.rank == 0:
+                        tensors[f"{average_tree(average)}/{name}"] = full.to("cpu", copy=True)
+            return {"updates": storage.resolve().progress.updates, "tensors": tensors}
+
+    def take_over(
+        self, step: int, scaler: Mapping[str, Any], averages: Mapping[str, Any] | None = None
+    ) -> None:
+        """Call this on all ranks once stock code has loaded the module and the optimizer.
+
+        The other arguments are what the methods of those names gave. An average that is not among
+        them starts from the loaded weights.
+        """
+        saved = averages or {"updates": step, "tensors": {}}
+        with opened(self.state, "taking over a run") as storage:
+            shards, trees = trained_shards(storage), map(average_tree, storage.config.averages)
+            for tree, name in product(trees, storage.names):
+                entry, first, rows = shards[f"{tree}/{name}"]
+                if (full := saved["tensors"].get(f"{tree}/{name}")) is None:
+                    rows.copy_(shards[f"trainable/{name}"].tensor)
+                else:
+                    full = full.view(entry.shape)
+                    rows.copy_(full[first : first + len(rows)] if full.ndim else full)
+            progress = storage.resolve().progress
+            progress = dataclasses.replace(progress, step=step, updates=saved["updates"])
+            if "scale" in scaler and progress.loss_scale is not None:
+                scale, streak = scaler["scale"], scaler["_growth_tracker"]
+                progress = dataclasses.replace(progress, loss_scale=scale, streak=streak)
+            with storage.coordinator.lockstep():
+                storage.advance(progress, storage.buffers)
+                live.show(storage)
+
+
+def load_parts(path: str | Path, like: Mapping[str, Any], optimizer: bool = True) -> State:
+    """The state among `like`, which comes first. As in stock trainers, the module's flags say what
+    trains, and not the checkpoint."""
+
+    def applies(record: logging.LogRecord) -> bool:
+        return "decides what trains" not in record.getMessage()
+
+    name, state = next(iter(like.items()))
+    trainable = set(state.trainable)
+    (logger := logging.getLogger("funcshard")).addFilter(applies)
+    try:
+        state = load(path, like=like, donate=True, optimizer=optimizer)[name]
+    finally:
+        logger.removeFilter(applies)
+    if optimizer and state.trainable.keys() != trainable:
+        state = set_trainable(state, lambda leaf, _: leaf in trainable)
+    return state
 
 
 class RandomState:

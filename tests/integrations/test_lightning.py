@@ -36,6 +36,7 @@ from tests.support.lightning_runs import (
 )
 from tests.support.models import mlp, mse, regression
 from tests.support.pool import forks
+from tests.support.saving import contents
 
 LEVELS = "grads", "params"
 CLAMP = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
@@ -195,15 +196,16 @@ def test_hooks_can_freeze_and_unfreeze_and_a_step_can_be_skipped():
 
 
 @contained
-def test_a_gradient_that_is_gone_gets_a_warning(caplog):
-    class Late(Regressor):
-        def on_train_batch_end(self, *_):
-            assert self.net[2].weight.grad is None
+def test_a_read_of_a_gradient_that_is_gone_is_refused():
+    def late(self, *_):
+        self.seen.append(self.net[2].weight.grad)
 
-    fit(Regressor())
-    assert not caplog.text
-    fit(Late())
-    assert caplog.text.count("on_train_batch_end reads param.grad") == 1
+    def harmless(self, *_):
+        self.net.to(self.device).zero_grad()
+
+    fit(with_hook("on_train_batch_end", harmless), max_steps=2)
+    with pytest.raises(ValueError, match=r"read of param\.grad in on_train_batch_end"):
+        fit(with_hook("on_train_batch_end", late))
 
 
 @pytest.mark.ranks(1, 2)
@@ -475,23 +477,15 @@ def with_hook(name, hook):
 
 
 @contained
-def test_what_cannot_be_honoured_is_refused_by_name_before_training(tmp_path):
-    def drop(self, checkpoint):
-        checkpoint["state_dict"].pop("net.0.bias", None)
-
-    (pickled := tmp_path / "old.ckpt").write_bytes(b"")
-    saving = {"callbacks": [callbacks.ModelCheckpoint(tmp_path)]}
+def test_what_cannot_be_honoured_is_refused_by_name_before_training():
     cases = [
         ("automatic_optimization", with_hook("automatic_optimization", False), {}),
         ("Hooked.backward", with_hook("backward", lambda self, loss: None), {}),
         ("configure_optimizers", with_hook("configure_optimizers", lambda self: None), {}),
-        ("on_save_checkpoint", with_hook("on_save_checkpoint", drop), saving),
         ("bf16-true", Regressor(), {"precision": "bf16-true"}),
         ("same precision", Regressor(), {"init": {"precision": "bf16"}}),
-        ("AsyncCheckpointIO", Regressor(), {"plugins": [plugins.AsyncCheckpointIO()]}),
         ("WeightAveraging", Regressor(), {"callbacks": [callbacks.WeightAveraging()]}),
         ("BackboneFinetuning", Regressor(), {"callbacks": [callbacks.BackboneFinetuning()]}),
-        ("pickle", Regressor(), {"ckpt_path": pickled}),
     ]
     for name, model, options in cases:
         with pytest.raises(ValueError, match=name):
@@ -564,3 +558,116 @@ def test_draws_are_torchs_own_and_a_hook_on_one_rank_saves_the_weights(shard, tm
         fit(model, name, accumulate_grad_batches=2)
     if fs.rank() == 0:
         assert_close(load_file(tmp_path / shard), load_file(tmp_path / "None"))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", LEVELS)
+@contained
+def test_stock_and_sharded_trainers_resume_each_others_files(shard, tmp_path):
+    def leg(level, epochs):
+        saving = callbacks.ModelCheckpoint(tmp_path, save_last=True)
+        init = {"ema": fs.EMA(0.5)}
+        run = fit(Regressor(), level, "last", callbacks=[saving], max_epochs=epochs, init=init)
+        run.strategy.barrier()
+        return run
+
+    leg(None, 1)
+    (tmp_path / "last.ckpt").chmod(0o600)
+    second = leg(shard, 2)
+    assert (tmp_path / "last.ckpt").stat().st_mode & 0o777 == 0o600
+    loaded = Regressor.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert_close(loaded.state_dict(), second.model.state_dict(), **EXACT)
+    again = leg(shard, 2).strategy.state
+    assert_close(fs.gather(again.ema), fs.gather(second.strategy.state.ema), **EXACT)
+    assert again.updates == 10
+    unbroken = fit(Regressor(), None, max_epochs=3)
+    assert_close(leg(None, 3).lightning_module.state_dict(), unbroken.lightning_module.state_dict())
+
+
+class Dropping(Regressor):
+    strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.0.bias"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("cause", ["weights only", "plugin", "hook"])
+@contained
+def test_what_a_folder_cannot_hold_is_saved_as_the_stock_trainer_saves_it(cause, tmp_path):
+    def saved(shard):
+        only = cause == "weights only"
+        keep = callbacks.ModelCheckpoint(tmp_path / str(shard), save_weights_only=only)
+        options = {"plugins": [plugins.TorchCheckpointIO()]} if cause == "plugin" else {}
+        model = Dropping() if cause == "hook" else Regressor()
+        run = fit(model, shard, callbacks=[keep], max_epochs=1, **options)
+        file = torch.load(keep.best_model_path)
+        scores = run.test(ckpt_path="best", dataloaders=loader(4), verbose=False)
+        states = [each["state"] for each in file.get("optimizer_states", ())]
+        return list(file), [file["state_dict"], states, scores]
+
+    ours, stock = saved("params"), saved(None)
+    assert ours[0] == stock[0]
+    assert_close(ours[1], stock[1])
+
+
+@pytest.mark.ranks(2)
+@contained
+def test_a_file_fills_a_module_on_meta(tmp_path):
+    fit(Regressor(), None, max_epochs=1).save_checkpoint(file := tmp_path / "stock.ckpt")
+    (blank := Regressor()).to("meta")
+    fit(blank, "params", file)
+    assert_close(blank.state_dict(), fit(Regressor(), None, file).lightning_module.state_dict())
+
+
+@contained
+def test_the_loss_scale_travels_in_a_file(tmp_path):
+    def run(shard, epochs, path=None):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
+        both = [plugins.MixedPrecision("16-mixed", "cpu", scaler), plugins.TorchCheckpointIO()]
+        each = fit(Regressor(), shard, path, plugins=both, max_epochs=epochs)
+        each.save_checkpoint(file := tmp_path / f"{shard}{epochs}.ckpt")
+        return file, torch.load(file)["MixedPrecision"]
+
+    file, scaler = run(None, 1)
+    assert scaler["scale"] < 2.0**19
+    assert run("grads", 2, file)[1] == run(None, 2, file)[1] != scaler
+
+
+@contained
+def test_saving_and_removing_spare_what_is_not_the_checkpoint(tmp_path):
+    run = fit(Regressor(), max_steps=1)
+    run.save_checkpoint(best := tmp_path / "best.ckpt")
+    before = contents(best)
+    (last := tmp_path / "last.ckpt").symlink_to(best)
+    run.save_checkpoint(last)
+    assert contents(best) == before
+    run.save_checkpoint(last, weights_only=True)
+    assert last.is_file() and len(os.listdir(tmp_path)) == 2
+    (best / "notes.txt").touch()
+    run.strategy.remove_checkpoint(best)
+    assert os.listdir(best) == ["notes.txt"]
+
+
+@contained
+def test_a_checkpoint_keeps_the_moments_after_a_test_of_another_and_a_metrics_state(tmp_path):
+    class Measuring(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.total = torchmetrics.SumMetric()
+            self.total.persistent(True)
+
+        def on_train_batch_start(self, *_):
+            self.total.update(1)
+
+        def on_load_checkpoint(self, checkpoint):
+            assert "net.0.bias" in checkpoint["state_dict"]
+
+    def resumed(shard):
+        run = fit(model := Measuring(), shard, max_epochs=1)
+        run.save_checkpoint(first := tmp_path / f"{shard}.ckpt")
+        run.test(model, loader(4), ckpt_path=first, verbose=False)
+        run.save_checkpoint(second := tmp_path / f"{shard}-again.ckpt")
+        return [fit(Measuring(), shard, p).lightning_module.state_dict() for p in (first, second)]
+
+    assert_close(resumed("grads"), resumed(None))

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import pickle
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 import funcshard as fs
 from funcshard.integrations.transformers import sharded
 from tests.support import trainers
+from tests.support.saving import contents
 from tests.support.trainers import arguments, assert_same, build, history, llama, sandbox, table
 
 
@@ -192,9 +195,6 @@ def test_the_best_model_is_kept_loaded_and_saved(tmp_path, only_model):
             loaded = LlamaForCausalLM.from_pretrained(folder)
             torch.testing.assert_close(loaded.state_dict(), stock.model.state_dict())
             assert (folder / "tokenizer.json").exists()
-        if not only_model:
-            with pytest.raises(ValueError, match=r"optimizer\.pt is a pickle"):
-                trainer.train(str(tmp_path / "Trainer/checkpoint-1"))
 
 
 @pytest.mark.ranks(2)
@@ -280,16 +280,110 @@ def test_an_output_folder_that_is_used_again_keeps_nothing_of_the_earlier_run(tm
         barrier()
         return trainer
 
+    def assert_resumes_with(last):
+        (resumed := build(sharded(Trainer), tmp_path, max_steps=2, learning_rate=0)).train(True)
+        torch.testing.assert_close(resumed.model.state_dict(), last.model.state_dict())
+        barrier()
+
     with sandbox():
         run(sharded(Trainer))
         stock = run(Trainer, learning_rate=0.1)
-        with pytest.raises(ValueError, match="is a pickle"):
-            build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)
-        barrier()
+        assert_resumes_with(stock)
+        run(sharded(Trainer))
+        assert_resumes_with(run(Trainer, learning_rate=0.2, save_only_model=True))
         best = {"save_only_model": True, "load_best_model_at_end": True}
         trainer = run(sharded(Trainer), learning_rate=0.1, **best)
         torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
-        assert not (tmp_path / "checkpoint-2/optimizer.pt").exists()
+        assert not list(tmp_path.glob("checkpoint-2/[of]*"))
+        before = contents(tmp_path)
+        with pytest.raises(FileExistsError, match="run of a whole model"):
+            build(sharded(Trainer), tmp_path, llama(lora=True), save_strategy="steps").train()
+        assert contents(tmp_path) == before
+
+
+class Wrapper(torch.nn.Module):
+    """No `PreTrainedModel`."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = llama().model
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids).last_hidden_state[..., 0].square().mean()}
+
+
+MODELS = {
+    "whole": lambda: llama(attention_dropout=0.3),
+    "lora": lambda: llama(lora=True),
+    "plain": Wrapper,
+}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_stock_checkpoint_resumes_and_ours_has_its_files_and_stops_a_stock_trainer(
+    tmp_path, model
+):
+    def make(kind, name):
+        settings = {"save_strategy": "steps", "save_steps": 2, "logging_steps": 1}
+        options = {"processing_class": trainers.tokenizer()}
+        return build(kind, tmp_path / name, MODELS[model](), options, **settings)
+
+    def names(name):
+        files = os.listdir(tmp_path / name / "checkpoint-4")
+        return {file for file in files if not file.startswith(("rng_state", "funcshard"))}
+
+    with sandbox():
+        (stock := make(Trainer, "stock")).train()
+        barrier()
+        start, still = str(tmp_path / "stock/checkpoint-2"), fs.EMA(1 - 1e-9)
+        (ours := make(sharded(Trainer, shard=levels()[-1], ema=still), "ours")).train(start)
+        torch.testing.assert_close(history(ours)[:-1], history(stock)[:-1], rtol=2e-5, atol=2e-5)
+        torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
+        barrier()
+        assert names("ours") == names("stock") and ours.sharded_state.step == 4
+        [file] = Path(start).glob("*.safetensors")  # The average starts from these weights.
+        averaged = fs.gather(ours.sharded_state.ema).values()
+        sums = (sorted(t.sum().item() for t in ts) for ts in (averaged, load_file(file).values()))
+        torch.testing.assert_close(*sums, rtol=1e-5, atol=1e-5)
+        with pytest.raises(pickle.UnpicklingError, match=r"Resume it with .*sharded"):
+            make(Trainer, "again").train(str(tmp_path / "ours/checkpoint-4"))
+
+
+@pytest.mark.ranks(2)
+def test_the_best_adapter_is_loaded_from_the_weights_alone(tmp_path):
+    def make(kind):
+        settings = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+        settings |= {"eval_steps": 1, "max_steps": 2, "warmup_steps": 0, "save_only_model": True}
+        settings |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+        options = {"compute_metrics": lambda _, scores=[0, 1]: {"score": scores.pop()}}
+        return build(kind, tmp_path / kind.__name__, llama(lora=True), options, **settings)
+
+    with sandbox():
+        compare(make, levels=last_level)
+
+
+def test_a_checkpoint_keeps_its_modes_and_other_files_and_one_in_pieces_is_refused(tmp_path):
+    def run(*checkpoint):
+        settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+        build(sharded(Trainer), tmp_path, **settings).train(*checkpoint)
+
+    with sandbox():
+        run()
+        folder = tmp_path / "checkpoint-1"
+        (folder / "funcshard/notes.txt").touch()
+        patterns = "funcshard/*", "trainer_state.json", "*.pt", "*.bin"
+        for file in (file for pattern in patterns for file in folder.glob(pattern)):
+            file.chmod(0o600)
+        run()
+        assert (folder / "funcshard/notes.txt").exists()
+        assert {f.stat().st_mode & 0o777 for p in patterns for f in folder.glob(p)} == {0o600}
+        shutil.rmtree(folder / "funcshard")
+        with pytest.raises(FileNotFoundError, match="has lost its folder"):
+            run(True)
+        (folder / "global_step1").mkdir()
+        with pytest.raises(ValueError, match="DeepSpeed or FSDP"):
+            run(True)
 
 
 @pytest.mark.ranks(2)

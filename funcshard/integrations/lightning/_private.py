@@ -49,8 +49,9 @@ def running_hook(module: LightningModule) -> str:
     return module._current_fx_name or ""
 
 
-def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
-    return trainer._checkpoint_connector.dump_checkpoint(False)
+def has_checkpoint_plugin(trainer: Trainer) -> bool:
+    """The strategy's own attribute has a default."""
+    return trainer._accelerator_connector.checkpoint_io is not None
 
 
 def keep_samplers(trainer: Trainer) -> None:

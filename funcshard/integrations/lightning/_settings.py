@@ -55,10 +55,7 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 def check_trainer(trainer: Trainer) -> None:
-    module, strategy = trainer.lightning_module, trainer.strategy
-    if type(strategy.checkpoint_io) is not plugins.TorchCheckpointIO:
-        name = type(strategy.checkpoint_io).__name__
-        raise Refused(f"the plugin {name}", "It writes checkpoints with fs.save. Leave it out.")
+    module = trainer.lightning_module
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, fix in _CALLBACKS.items():
             if isinstance(callback, kind):
@@ -71,13 +68,6 @@ def check_trainer(trainer: Trainer) -> None:
     if overrides(module, "backward"):
         fix = "It runs backward itself. Move that code to on_before_backward or on_after_backward."
         raise Refused(f"{type(module).__name__}.backward", fix)
-
-
-def check_checkpoint_folders(trainer: Trainer) -> None:
-    """Call this once the callbacks have been set up."""
-    for callback in trainer.checkpoint_callbacks:
-        if "://" in (folder := str(getattr(callback, "dirpath", ""))):
-            raise Refused(f"the dirpath {folder}", "Use a folder that all ranks have mounted.")
 
 
 def precision(plugin: plugins.Precision, own: str | fs.Precision | None) -> str | fs.Precision:

@@ -1,6 +1,6 @@
 """The strategy: where Lightning's stock loops call into funcshard."""
 
-import logging
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import funcshard as fs
-from funcshard.integrations.adapter import Adapter, RandomState
+from funcshard.checkpoint.folder import delete, is_checkpoint
+from funcshard.integrations.adapter import Adapter, RandomState, load_parts
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
 from funcshard.integrations.lightning._settings import Refused
 from funcshard.integrations.lightning._signals import Signals
 from funcshard.integrations.lightning._training import Training
 from funcshard.module.live import on_grad_read
-
-logger = logging.getLogger("funcshard")
 
 
 class Strategy(_private.Base):
@@ -43,7 +42,10 @@ class Strategy(_private.Base):
         self._resume_from: str | Path | None = None
         self._prediction: _Prediction | None = None
         self._failure: BaseException | None = None
-        self._warnings: set[str] = set()
+        self._file: tuple[dict[str, Any], bool] | None = None
+        """A stock checkpoint that waits for the state, and whether it loads strictly."""
+        self._dumped: dict[str, Any] = {}
+        self._has_optimizer = self._is_folder = False
 
     @property
     def state(self) -> fs.State:
@@ -60,16 +62,11 @@ class Strategy(_private.Base):
             raise RuntimeError("There is no state until the trainer has set up a module to run.")
         return self._adapter
 
-    def _warn_once(self, message: str) -> None:
-        if self.is_global_zero and message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning(message)
-
     # Setting up, and ending a run.
 
     def setup_environment(self) -> None:
         assert self.lightning_module is not None
-        self._failure = self._resume_from = None
+        self._failure = self._resume_from = self._file = None
         self._is_running = False
         _settings.check_trainer(self.lightning_module.trainer)
         _settings.precision(self.precision_plugin, self._options.get("precision"))
@@ -92,7 +89,6 @@ class Strategy(_private.Base):
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
         self.accelerator.setup(trainer)
         if fitting:
-            _settings.check_checkpoint_folders(trainer)
             self.sync_batch_norms(module)
         self.precision_plugin.convert_module(module)
         self.model_to_device()
@@ -115,6 +111,7 @@ class Strategy(_private.Base):
         module, options = trainer.lightning_module, dict(self._options)
         options.setdefault("seed", self.broadcast(torch.initial_seed()))
         options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
+        loads_late = self._loads_late()
         last = self._adapter if self._module is module else None
         self._adapter = self._training = ema = None
         # After a run the module has that run's weights, so only the EMA needs to be carried over.
@@ -127,17 +124,27 @@ class Strategy(_private.Base):
         optimizer = self.optimizers[0] if fitting else fs.optim.sgd(0.0)
         state = fs.init(module, optimizer, device=self.root_device, **options)
         trainable = set(state.trainable)
-        if self._resume_from is not None:
-            state = _checkpoints.load(self._resume_from, state, optimizer=fitting)
-            # As in Lightning, the module's flags say what trains, and not the checkpoint.
-            if fitting and state.trainable.keys() != trainable:
-                state = fs.set_trainable(state, lambda name, _: name in trainable)
+        if self._resume_from is not None and self._file is None:
+            state = load_parts(self._resume_from, {"model": state}, optimizer=fitting)
             if fitting:
                 _checkpoints.load_random_state(self._resume_from, self.root_device)
         elif ema is not None and trainable == trained:
             state = state.replace(ema=ema).clone()
-        self._adapter, self._module = Adapter(state), module
+        self._adapter, self._module, self._has_optimizer = Adapter(state), module, fitting
         self._adapter.resume()
+        if self._file is not None:
+            (checkpoint, strict), self._file = self._file, None
+            if loads_late:
+                super().load_model_state_dict(checkpoint, strict)
+            scaler = checkpoint.get(type(self.precision_plugin).__qualname__, {})
+            averages = checkpoint.get(_checkpoints.AVERAGES)
+            self._adapter.take_over(checkpoint.get("global_step", 0), scaler, averages)
+
+    def _loads_late(self) -> bool:
+        """Whether `fs.init` fills the module, so that a file's weights must wait for it."""
+        assert self.lightning_module is not None
+        on_meta = any(param.is_meta for param in self.lightning_module.parameters())
+        return on_meta or self._options.get("weights") is not None
 
     @property
     def _shard(self) -> str:
@@ -174,11 +181,6 @@ class Strategy(_private.Base):
             self._optimizers = optimizers
 
     # Training.
-
-    def on_train_start(self) -> None:
-        assert self.lightning_module is not None
-        if self.lightning_module.trainer.checkpoint_callbacks:
-            _checkpoints.rehearse_save(self.lightning_module.trainer)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None
@@ -238,41 +240,98 @@ class Strategy(_private.Base):
 
     # Checkpoints.
 
-    def lightning_module_state_dict(self) -> Any:
-        return _checkpoints.Weights()
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Sharded weights are gathered only if they are read."""
+        with torch.inference_mode(False):
+            weights = super().lightning_module_state_dict()
+        self._dumped = dict(weights)
+        return weights
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """It is filled in later if the checkpoint is a file."""
         return {}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        if storage_options is not None:
-            raise Refused("storage_options", "Save to a folder that all ranks have mounted.")
-        if "lr_schedulers" not in checkpoint:
-            self._warn_once(
-                "A checkpoint has the optimizer's state, also with save_weights_only. For the "
-                "weights alone, call fs.export(trainer.strategy.state, path)."
-            )
-        # As in Lightning, rank 0's dict is the one that is saved, so any world size can resume.
-        part = _checkpoints.Part(self.broadcast(_checkpoints.without_weights(checkpoint)))
+        assert self.lightning_module is not None
+        weights, self._dumped = self._dumped, {}
         with torch.inference_mode(False):
             self._current.follow_module()
-            parts = {"model": self.state, "trainer": part, "random": RandomState(self.root_device)}
+            is_folder = (
+                self.is_global_zero
+                and storage_options is None
+                and not _private.has_checkpoint_plugin(self.lightning_module.trainer)
+                # After `test(ckpt_path=...)`, only the optimizer has the moments of the last `fit`.
+                and (self._has_optimizer or not self.optimizers)
+                and _checkpoints.fits_a_folder(checkpoint, weights, filepath)
+            )
+            # As in Lightning, rank 0's dict is the one that is saved, so any world size can resume.
+            plain = _checkpoints.without_weights(checkpoint) if is_folder else None
+            if self.is_global_zero:
+                _checkpoints.unlink_if_link(filepath)
+            fs.barrier()  # The others serve what rank 0 reads.
+            if (plain := self.broadcast(plain)) is None:
+                return self._save_file(checkpoint, filepath, storage_options)
+            parts = {"model": self.state, "trainer": _checkpoints.Part(plain)}
+            parts["random"] = RandomState(self.root_device)
             fs.save(parts, filepath, metadata={"ranks": self.world_size})
 
-    def load_checkpoint(self, checkpoint_path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
+    def _save_file(self, checkpoint: dict[str, Any], path: str | Path, options: Any) -> None:
+        """Rank 0 gathers it all, one tensor at a time, into host memory."""
+        averages = self._current.averages()
+        if self.is_global_zero:
+            weights = checkpoint.get("state_dict", {})
+            weights.update(_checkpoints.on_host(dict(weights)))  # In place, to keep its versions.
+            if "optimizer_states" in checkpoint:
+                states = map(super().optimizer_state, self.optimizers)
+                checkpoint["optimizer_states"] = _checkpoints.on_host(list(states))
+            if scaler := checkpoint.get(type(self.precision_plugin).__qualname__):
+                scaler.update(self._current.scaler())
+            if averages["tensors"]:
+                checkpoint[_checkpoints.AVERAGES] = averages
+            with _checkpoints.replacing(Path(path)):
+                super().save_checkpoint(checkpoint, path, options)
+        fs.barrier()
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        """Lightning would also remove the user's own files from a folder."""
+        if not self.is_global_zero:
+            return
+        if os.path.islink(filepath):
+            os.unlink(filepath)
+        elif is_checkpoint(Path(filepath)):
+            delete(Path(filepath))
+        else:
+            super().remove_checkpoint(filepath)
+
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
         """Lightning asks before there is an optimizer, so `setup` loads the state."""
         if self._is_running:
             raise Refused("a restore in the middle of a run", "Pass ckpt_path to the next call.")
-        self._resume_from = checkpoint_path
-        return _checkpoints.read(checkpoint_path)
+        self._resume_from, self._is_folder = checkpoint_path, os.path.isdir(checkpoint_path)
+        if self._is_folder:
+            return _checkpoints.read(checkpoint_path, super().lightning_module_state_dict())
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        _checkpoints.without_weights(dict(checkpoint))  # It refuses weights that a hook put in.
+        if not self._is_folder:
+            self._file = dict(checkpoint), strict
+            if not self._loads_late():
+                super().load_model_state_dict(checkpoint, strict)
+        elif not isinstance(checkpoint["state_dict"], _checkpoints.Weights):
+            _checkpoints.Weights().refuse()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """`setup` has loaded it."""
+        """`setup` has loaded a folder's. Of a file's, each rank keeps its own rows."""
+        if not self._is_folder:
+            for optimizer, saved in zip(
+                self.optimizers, checkpoint["optimizer_states"], strict=False
+            ):
+                optimizer.load_state_dict(saved)
+            self._current.resume()
 
 
 class _Prediction(Callback):

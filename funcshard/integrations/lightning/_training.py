@@ -1,6 +1,6 @@
 """Lightning's forward, backward and optimizer step, on the adapter."""
 
-import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,8 +14,6 @@ from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.lightning import _private
 from funcshard.integrations.lightning._settings import Refused, overrides
 from funcshard.integrations.lightning._signals import Signals
-
-logger = logging.getLogger("funcshard")
 
 _SEE_GRADIENTS = (
     "on_before_zero_grad",
@@ -36,7 +34,7 @@ class Training:
         owners: list[Callback | LightningModule] = [module, *trainer.callbacks]  # type: ignore[attr-defined]
         self._has_hooks = any(overrides(o, hook) for o in owners for hook in _SEE_GRADIENTS)
         self._own_clipping = overrides(module, "configure_gradient_clipping")
-        self._microbatch, self._has_warned = ExitStack(), False
+        self._microbatch, self._is_used_up = ExitStack(), False
         _private.wrap_closures(trainer, self._closure, self._zero_grad)
 
     def _closure(self, forward_and_backward: Callable[[], Any]) -> Any:
@@ -64,6 +62,7 @@ class Training:
     def backward(self, loss: Tensor) -> None:
         _private.call_hooks(self._trainer, "on_before_backward", loss)
         self._adapter.backward(loss)
+        self._is_used_up = not self._shows_gradients()
         self._microbatch.close()
         if self._shows_gradients():
             self._adapter.expose_gradients()
@@ -76,19 +75,20 @@ class Training:
             hook = partial(_private.call_module_hook, trainer, "configure_gradient_clipping")
             algorithm = trainer.gradient_clip_algorithm
             hook(optimizer, gradient_clip_val=limit, gradient_clip_algorithm=algorithm)
-        self._adapter.step(limit if limit and limit > 0 and not self._clips_by_hook() else None)
+        clip_norm = limit if limit and limit > 0 and not self._clips_by_hook() else None
+        self._adapter.step(clip_norm)
+        self._is_used_up = clip_norm is not None or not self._shows_gradients()
 
     def note_grad_read(self) -> None:
+        """Under DDP, a hook after the update still finds the clipped gradient."""
         hook = _private.running_hook(self._trainer.lightning_module)
-        if not hook or hook.endswith("zero_grad") or not self._trainer.is_global_zero:
+        if not (self._is_used_up and hook.startswith("on_train_")) or self._adapter.is_bound:
             return
-        if not (self._shows_gradients() or self._adapter.is_bound or self._has_warned):
-            self._has_warned = True
-            logger.warning(
-                "%s reads param.grad, which is None, since the update has used it up. Read it in "
-                "on_before_optimizer_step.",
-                hook,
-            )
+        reader = sys._getframe(2).f_globals.get("__name__", "")
+        # Moving, copying and zeroing look at the gradient too, and do no harm.
+        if not reader.startswith(("torch.", "funcshard.")) or reader.startswith("torch.nn.utils"):
+            fix = "The update has used it up. Read it in on_before_optimizer_step."
+            raise Refused(f"a read of param.grad in {hook}", fix)
 
     def _clips_by_hook(self) -> bool:
         return self._own_clipping or self._trainer.gradient_clip_algorithm == "value"

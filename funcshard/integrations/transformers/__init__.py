@@ -7,7 +7,7 @@ The stock loop runs unchanged. These are all the private names of other librarie
   `_save_scaler`, `_save_rng_state`, `_load_from_checkpoint`, `_load_rng_state` and
   `_load_best_model`.
 - Attributes: `Trainer._tr_loss`, `Trainer._globalstep_last_logged`, `Trainer._get_output_dir`,
-  and `Accelerator._optimizers`.
+  `Trainer._load_optimizer_and_scheduler`, `Trainer._load_scaler` and `Accelerator._optimizers`.
 - Methods of `Trainer` that a subclass may not override: `_clip_grad_norm`, `_get_grad_norm` and
   `_run_epoch`.
 """

@@ -4,6 +4,8 @@ Each runs where the stock loop has it. The model shows the state, so nothing els
 """
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,13 +13,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer import SCALER_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import funcshard as fs
-from funcshard.integrations.adapter import Adapter, RandomState
+from funcshard.integrations.adapter import Adapter, RandomState, load_parts
 from funcshard.integrations.transformers import _checkpoints, _refusals
 from funcshard.integrations.transformers._accelerator import FilteredLoss, take_over
-from funcshard.integrations.transformers._checkpoints import parts_of
+from funcshard.integrations.transformers._checkpoints import has_parts, parts_of
+from funcshard.weights.custom_io import LOADING, custom_code
+from funcshard.weights.names import unwrap
 
 _COMPUTE = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PLACEMENT = "shard", "precision", "device", "transport", "mesh", "keep_gathered", "timeout", "seed"
@@ -132,12 +138,17 @@ class ShardedTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, loader, None)
-        has_parts = checkpoint is not None and parts_of(checkpoint).exists()
-        weights = [checkpoint] if checkpoint and not has_parts else []
-        self._adapter = adapter = self._shard(self.optimizer.optimizer, *weights)
-        if checkpoint and has_parts:
-            like = {"state": adapter.state, "scheduler": self.lr_scheduler}
-            adapter.state = fs.load(parts_of(checkpoint), like=like, donate=True)["state"]
+        if self.args.save_strategy != "no":
+            is_adapter = bool(getattr(self.model, "peft_config", None))
+            _checkpoints.check_kind(str(self.args.output_dir), self.state.global_step, is_adapter)
+        self._resumes_parts = checkpoint is not None and has_parts(checkpoint)
+        if checkpoint and not self._resumes_parts:
+            self._resume_stock(checkpoint)
+        else:
+            self._adapter = adapter = self._shard(self.optimizer.optimizer)
+            if checkpoint:
+                like = {"state": adapter.state, "scheduler": self.lr_scheduler}
+                adapter.state = load_parts(parts_of(checkpoint), like)
         self._own_checkpoint = Path(checkpoint).resolve() if checkpoint else None
         self._step_metrics: fs.Metrics | None = None
         return prepared
@@ -214,36 +225,56 @@ class ShardedTrainer(Trainer):
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}").resolve()
         # A step that this run saves twice must stay whole meanwhile, as it may be the only one.
         if self.args.should_save and folder != self._own_checkpoint:
-            _checkpoints.clear(str(folder))
+            _checkpoints.clear(str(folder), self.args.save_only_model)
         self._own_checkpoint = folder
         super()._save_checkpoint(model, trial)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        adapter, folder = self._sharded, str(output_dir or self.args.output_dir)
-        configs = getattr(self.model, "peft_config", {}).values()
-        only_peft_can = len(configs) > 1 or any(config.is_prompt_learning for config in configs)
-        if adapter is None or state_dict is not None or only_peft_can:
+        adapter, folder = self._sharded, Path(output_dir or str(self.args.output_dir))
+        if adapter is None or state_dict is not None or not self._exports(adapter):
             return super()._save(output_dir, state_dict)
         # An export holds one leaf at a time, where `save_pretrained` would gather them all.
         tensors = (t for t in self.model.state_dict().values() if isinstance(t, Tensor))
         dtypes = {t.dtype for t in tensors if t.is_floating_point()}
         state, dtype = adapter.state, dtypes.pop() if len(dtypes) == 1 else None
-        fs.export(state, folder, weights=state.bound_weights or "params", dtype=dtype)
+        model = unwrap(self.model)
+        has_layout = isinstance(model, PreTrainedModel) or hasattr(model, "peft_config")
+        path = folder if has_layout else folder / SAFE_WEIGHTS_NAME
+        fs.export(state, path, weights=state.bound_weights or "params", dtype=dtype)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
-        if hasattr(self.model, "save_pretrained"):
-            vars(self.model)["save_pretrained"] = lambda *_, **__: None
+        with tempfile.TemporaryDirectory() as rest:
+            vars(model)["save_pretrained"] = lambda *_, **__: None
             try:
-                super()._save(folder)
+                super()._save(rest, state_dict={})
             finally:
-                del vars(self.model)["save_pretrained"]
-        elif self.args.should_save and self.processing_class is not None:
-            self.processing_class.save_pretrained(folder)
+                del vars(model)["save_pretrained"]
+            for file in Path(rest).rglob("*"):
+                if file.is_file() and file.name != SAFE_WEIGHTS_NAME:
+                    (target := folder / file.relative_to(rest)).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    shutil.copyfile(file, target)
+
+    def _exports(self, adapter: Adapter) -> bool:
+        """Otherwise the model saves itself on the main rank, which reads the weights that it needs.
+
+        That suits an adapter, which is small, and a class with a `save_pretrained` of its own.
+        """
+        configs = getattr(self.model, "peft_config", {}).values()
+        if adapter.state.bound_weights:  # The model has those weights in the compute dtype.
+            return len(configs) <= 1 and not any(each.is_prompt_learning for each in configs)
+        stock = PreTrainedModel.save_pretrained
+        return not configs and getattr(type(unwrap(self.model)), "save_pretrained", stock) is stock
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         generators = RandomState(self.args.device)
         parts = {"state": self.sharded_state, "scheduler": self.lr_scheduler, "random": generators}
         has_base = not getattr(self.model, "peft_config", None)
-        fs.save(parts, parts_of(output_dir), frozen=has_base, metadata={"ranks": fs.world_size()})
+        arguments = _checkpoints.arguments_of(output_dir) if self.args.should_save else None
+        metadata = {"ranks": fs.world_size(), "arguments": arguments}
+        fs.save(parts, parts_of(output_dir), frozen=has_base, metadata=metadata)
+        if self.args.should_save:
+            _checkpoints.leave_notices(output_dir)
 
     def _save_scaler(self, output_dir: str) -> None:
         """The loss scale is in the state."""
@@ -255,19 +286,41 @@ class ShardedTrainer(Trainer):
         """The weights are loaded once there is a state to load them into."""
         _checkpoints.check_resumable(os.fspath(resume_from_checkpoint))
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not (parts := parts_of(checkpoint)).exists():
+    def _resume_stock(self, checkpoint: str) -> None:
+        """The stock code loads the optimizer, and each rank keeps its own rows of that."""
+        self._load_weights(checkpoint, lambda: Trainer._load_from_checkpoint(self, checkpoint))
+        scaler = {}
+        if _checkpoints.has_stock_state(checkpoint):
+            self._load_optimizer_and_scheduler(checkpoint)
+            if self.accelerator.scaler is not None and Path(checkpoint, SCALER_NAME).is_file():
+                self._load_scaler(checkpoint)
+                scaler = self.accelerator.scaler.state_dict()
+        self._training.take_over(self.state.global_step, scaler)
+
+    def _load_weights(self, checkpoint: str, stock_load: Callable[[], None]) -> None:
+        """A rank reads only its slices of a whole model. The stock code reads anything else."""
+        names = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
+        is_whole = any(Path(checkpoint, name).is_file() for name in names)
+        if is_whole and not custom_code(self.model, LOADING):
+            self._adapter = self._shard(self.optimizer.optimizer, checkpoint)
             return
-        if fs.read_metadata(parts)["ranks"] == fs.world_size():
+        self._adapter = self._shard(self.optimizer.optimizer)
+        stock_load()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not self._resumes_parts:
+            super()._load_rng_state(checkpoint)
+        elif fs.read_metadata(parts := parts_of(checkpoint))["ranks"] == fs.world_size():
             fs.load(parts, like={"random": RandomState(self.args.device)})
 
     def _load_best_model(self) -> None:
         adapter, best = self._training, str(self.state.best_model_checkpoint)
-        if parts_of(best).exists():
-            like = {"state": adapter.state}
-            adapter.state = fs.load(parts_of(best), like=like, donate=True)["state"]
-        else:  # With `save_only_model`.
-            self._adapter = self._shard(self.optimizer.optimizer, best)
+        fs.barrier()  # The main rank may still be writing it.
+        if has_parts(best):
+            adapter.state = load_parts(parts_of(best), {"state": adapter.state})
+        else:  # With `save_only_model`, or from the stock run that this one resumed.
+            self._load_weights(best, super()._load_best_model)
+            self._training.take_over(self.state.global_step, adapter.scaler())
 
 
 def _is_on_meta(module: nn.Module) -> bool:
