@@ -79,7 +79,7 @@ def _additions(module: nn.Module) -> dict[str, Any]:
 
 def _belongs(key: str, names: set[str]) -> bool:
     """A quantised weight's parts are named after it."""
-    return not names.isdisjoint(accumulate(key.split("."), join))
+    return any(prefix in names for prefix in accumulate(key.split("."), join))
 
 
 def run_loading_code(state: State, entries: Entries) -> None:
@@ -87,11 +87,14 @@ def run_loading_code(state: State, entries: Entries) -> None:
     storage = storage_of(state)
     if not (custom_code(model := unwrap(storage.model.slots.model), LOADING) or entries):
         return
+    altered = storage.altered()
     with without_wrappers(model):
         for path, module in owners(model):
             _reload(storage, module, entries.get(path, {}))
     with opened(state, "loading modules"):
         pass  # The state takes up the writes, which frees them.
+    for edited in (storage.ledger.edited, storage.frozen.edited):
+        edited &= altered  # They changed no value, so `frozen=False` still leaves a base out.
 
 
 def _reload(storage: Storage, module: nn.Module, added: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.parallel import DistributedDataParallel
 
 import funcshard as fs
+from funcshard.checkpoint.manifest import read
 from funcshard.checkpoint.shards import write_shard
 from funcshard.state import live
 from funcshard.state.state import storage_of
@@ -402,3 +403,13 @@ def test_a_modules_own_code_for_saving_and_loading_runs(last, tmp_path):
     assert (new[0].seen, new[0].best.tolist()) == (7, [1, 1])
     assert last is not OnHost or new[2].seen == 8
     assert last is not caching or new[2].norm == pytest.approx(plain[2].weight.norm().item())
+
+
+def test_a_base_that_such_code_has_loaded_is_still_left_out(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return fs.init(nn.Sequential(OwnWay(), caching()), trainable="1.*")
+
+    fs.save(build(), tmp_path, frozen=False)
+    fs.save(fs.load(tmp_path, like=build(), donate=True), tmp_path, frozen=False)
+    assert list(read(tmp_path).states[""].omitted) == ["0.weight", "0.bias"]
