@@ -38,7 +38,7 @@ from funcshard.module.slots import writes_to_each
 from funcshard.runtime.capturing import refuse
 from funcshard.runtime.device import upload
 from funcshard.runtime.interrupts import guarded
-from funcshard.runtime.messages import listing
+from funcshard.runtime.messages import listing, shortened
 from funcshard.runtime.tracebacks import format_error
 from funcshard.state.state import State, opened
 from funcshard.step.inputs import Arguments, Inputs, Opener
@@ -234,7 +234,9 @@ class Capturer:
                     f"captured. This call has changed nothing.\n{format_error(error)}"
                 )
             else:
-                logger.warning("The next call tries the capture again, after %.300r.", error)
+                logger.warning(
+                    "The next call tries the capture again, after %s.", shortened(repr(error), 300)
+                )
             entry.has_failed = True
             return
         if replay is None or self._is_eager:
@@ -302,13 +304,13 @@ class Capturer:
         if self._misses >= _MISSES_TO_WARN or not has_room:
             self._warn_once(
                 "kinds",
-                "This step's input keeps changing, lately in %s: %.80s after %.80s. Each kind is "
+                "This step's input keeps changing, lately in %s: %s after %s. Each kind is "
                 "run eagerly and then captured, up to %d kinds, and the rest always run eagerly. "
                 "Pad to a few shapes, pass a number that changes as a tensor, and leave out what "
                 "the loss does not use.",
                 changed,
-                kind.facts.get(changed),
-                last.get(changed),
+                shortened(str(kind.facts.get(changed)), 80),
+                shortened(str(last.get(changed)), 80),
                 MAX_GRAPHS,
             )
 

@@ -21,6 +21,7 @@ from funcshard.capture.operators import aten, is_dense, tensors_in
 from funcshard.module.tracked import unwatched
 from funcshard.runtime import capturing
 from funcshard.runtime.capturing import refuse, setting
+from funcshard.runtime.overrides import keywords_of
 
 _READ = (
     "reads a tensor's value on the host, as .item(), .tolist(), print and `if tensor:` do. Return "
@@ -173,9 +174,9 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
+            return function(*args, **kwargs or {})
+        kwargs = keywords_of(function, kwargs)
         self._guard.check_call(function, args, kwargs)
         # Given `num_classes`, `one_hot` reads its input only for a range check, and only on a CPU.
         only_checks = function is F.one_hot and [*args[1:], *kwargs.values(), -1][0] >= 0

@@ -47,6 +47,7 @@ from funcshard.weights.files import PathLike, as_path
 logger = logging.getLogger("funcshard")
 
 
+@filtered
 def read_metadata(path: PathLike) -> dict[str, Any]:
     """The `metadata` that a checkpoint was saved with. One rank alone may call this."""
     revalidate(folder := as_path(path))

@@ -23,6 +23,7 @@ from funcshard.checkpoint.shards import Reader
 from funcshard.distributed.world import rank
 from funcshard.optim.ema import exponent_of
 from funcshard.runtime.messages import listing
+from funcshard.runtime.tracebacks import filtered
 from funcshard.weights.files import PathLike, as_path
 
 logger = logging.getLogger("funcshard")
@@ -40,6 +41,7 @@ class _Snapshot(NamedTuple):
     exponent: float
 
 
+@filtered
 def posthoc_ema(
     checkpoints: Checkpoints, length: float, *, part: str | None = None
 ) -> Mapping[str, Tensor]:

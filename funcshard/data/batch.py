@@ -16,6 +16,7 @@ from funcshard.distributed.world import rank, world_size
 from funcshard.runtime.device import upload
 from funcshard.runtime.interrupts import interruptible
 from funcshard.runtime.messages import check_count
+from funcshard.runtime.tracebacks import filtered
 
 _TO_SPLIT = (
     "Stack the examples along dim 0 and pass what they share as a further argument of the step, or "
@@ -130,6 +131,7 @@ def _guess(rows: int, doubt: object) -> Guess:
     return count
 
 
+@filtered
 def shard_batch(batch: Any) -> Any:
     """This rank's rows of a global batch. The last ranks may get one row fewer, or none."""
     if isinstance(batch, Microbatches):

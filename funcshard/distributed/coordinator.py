@@ -99,7 +99,6 @@ class Coordinator:
         """What the last round has asked for, and this rank has not served yet."""
         self._error: BaseException | None = None
         """What a round has raised on all ranks. Every later request raises it again."""
-        self._transcript: list[object] | None = None
 
     @property
     def intact(self) -> bool:
@@ -131,7 +130,6 @@ class Coordinator:
     def following(self, schedule: Schedule) -> Iterator[None]:
         """All ranks begin this together, before any may need something. End it with `end_pass`."""
         outer, self._schedule = self._schedule, schedule
-        self.note(schedule.text)
         try:
             with self._settling_on_error(*list(self._servers.values())[self._inherited :]):
                 yield
@@ -151,20 +149,6 @@ class Coordinator:
         finally:
             self._names.pop()
             self._inherited = outer
-
-    @contextmanager
-    def transcribing(self) -> Iterator[list[object]]:
-        """Yields all that the ranks learn from each other in the block. It is the same on all."""
-        self._transcript = transcript = list[object]()
-        try:
-            yield transcript
-        finally:
-            self._transcript = None
-
-    def note(self, agreed: object) -> None:
-        """Add a value that the ranks agreed on earlier to the transcript, if one is being kept."""
-        if self._transcript is not None:
-            self._transcript.append(agreed)
 
     def request(self, needs: Collection[Request]) -> None:
         """Have all ranks serve `needs`, which are of one kind, and whatever the others need."""
@@ -327,8 +311,6 @@ class Coordinator:
                 first = min(needs, default=None)
                 served = {need for need in needs if first and need[0] == first[0]}
                 self._owed.extend(sorted(served))
-                if self._transcript is not None:
-                    self.note([message.get("need", message.get("value")) for message in messages])
                 self._issue(0)
                 return _Round(messages, served)
             # A handler that ran between two microbatches may have made an inner call.

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from funcshard.runtime.messages import shortened
 from funcshard.runtime.tracebacks import format_error
 
 # It is raised on all as the first of these types that fits it, so that an `except` clause takes
@@ -33,7 +34,7 @@ class RankTraceback(Exception):
 
 
 def summary(rank: int, error: BaseException) -> str:
-    return f"rank {rank} failed with {type(error).__name__}: {error}"[:4000]
+    return shortened(f"rank {rank} failed with {type(error).__name__}: {error}", 4000)
 
 
 def as_message(rank: int, error: BaseException) -> list[Any]:

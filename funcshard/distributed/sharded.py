@@ -23,6 +23,7 @@ from funcshard.distributed import operators
 from funcshard.distributed.shard_group import placements_on
 from funcshard.distributed.views import Base, View
 from funcshard.module.wrappers import Wrapper, written_arguments
+from funcshard.runtime.overrides import keywords_of
 
 aten = torch.ops.aten
 
@@ -72,7 +73,7 @@ class Sharded(Wrapper, DTensor):
         cls, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass(), _Dispatch():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **keywords_of(func, kwargs))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -33,6 +33,7 @@ from funcshard.module.tracked import (
     unwatched,
 )
 from funcshard.runtime import capturing
+from funcshard.runtime.overrides import keywords_of
 
 active: list["Binding"] = []
 """The innermost comes last."""
@@ -74,8 +75,9 @@ class Binding:
         self.written: set[str] = set()
         self.problems: dict[str, str] = {}
         """The leaves whose change no state could keep, with what the model did to them."""
-        self.notes: dict[str, str] = {}
-        """A warning for each thing that the model did and that has no effect, with a leaf."""
+        self.hooked: set[str] = set()
+        self.thawed: set[str] = set()
+        """The leaves that the model gave a gradient hook, or frozen ones that it flagged."""
         self.refuses_writes = False
         """Whether a write raises, since the code that makes it may have to run again."""
         self.wait: Callable[[], None] = lambda: None
@@ -85,7 +87,7 @@ class Binding:
         self._copied: set[str] = set()
         self._only_read: set[str] = set()
         """Those that were copied in vain once, since the model only reads their `.data`."""
-        self._tagged: dict[str, dict[str, Any]] = {}
+        self.tagged: dict[str, dict[str, Any]] = {}
         self._facts: list[list] = []
         self._own_tags: list[int] = []
 
@@ -117,6 +119,7 @@ class Binding:
         """The aliases are in the module, and its own parameters stand for them."""
         slots = self._slots
         self.written, self.problems, self._copied = set(), {}, set()
+        self.hooked, self.thawed = set(), set()
         self._follow_module()
         try:
             with slots.borrowed(), self._redirecting():
@@ -177,8 +180,8 @@ class Binding:
                 self.tensors[name].requires_grad = name not in slots.paused
         if (ids := _tag_ids(slots.own)) != self._own_tags:
             tags = ((n, tags_of(own)) for n, own in slots.own.items() if n not in slots.quantised)
-            self._own_tags, self._tagged = ids, {name: each for name, each in tags if each}
-            for name, each in self._tagged.items():
+            self._own_tags, self.tagged = ids, {name: each for name, each in tags if each}
+            for name, each in self.tagged.items():
                 vars(self.tensors[name]).update(each)
 
     def _flags(self) -> list[bool]:
@@ -197,7 +200,7 @@ class Binding:
     def trace(self, tracers: Tree) -> None:
         """Bind `torch.func`'s tracers in place of the trainable aliases, until `settle`."""
         for name, tracer in tracers.items():
-            vars(self._alias(name, tracer)).update(self._tagged.get(name, ()))
+            vars(self._alias(name, tracer)).update(self.tagged.get(name, ()))
         self._put(self.tensors | tracers)
 
     def _before_write(self, tensor: Tensor) -> None:
@@ -291,7 +294,7 @@ class Binding:
                 self._note_flag(name, now[2][at])
             if now[3][at] != hooks[at] and name in self._trains:
                 self._spent.add(name)
-                self.notes[_NEW_HOOK] = name
+                self.hooked.add(name)
             if (new := replaced.get(name, tensor)) is not tensor:
                 self._note_replacement(name, new)
             elif now[1][at] != marks[at] or name in touched:
@@ -306,7 +309,7 @@ class Binding:
             return
         self._spent.add(name)
         if self._trains:
-            self.notes[_THAWED] = name
+            self.thawed.add(name)
 
     def _note_replacement(self, name: str, new: Tensor | None) -> None:
         if new is not None and new.is_meta:  # As accelerate's offloading leaves it.
@@ -329,16 +332,6 @@ class Binding:
             self._spent.add(name)
         elif name in self._trains:  # A cast of a frozen leaf stays right, and may stay.
             self._spent.add(name)
-
-
-_NEW_HOOK = (
-    "A gradient hook was registered on %s inside the step. It sees the gradient of one microbatch "
-    "on one rank, and is then gone. Register it before fs.init."
-)
-_THAWED = (
-    "The model sets requires_grad on frozen weights such as %s inside the step, which does not "
-    "make them train. Set it between steps, or use fs.set_trainable."
-)
 
 
 def is_bound(slots: Slots) -> bool:
@@ -404,7 +397,7 @@ class _Redirected(Tensor):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return outside_the_graph(_call_bound, func, args, kwargs or {})
-        return _call_bound(func, args, kwargs or {})
+        return _call_bound(func, args, keywords_of(func, kwargs))
 
     @property
     def data(self) -> Tensor:

@@ -83,6 +83,10 @@ class Changes:
         slots.take_over_hooks()
         own = set(slots.identities())
         added = [n for n, p in now.items() if id(p) not in own and n not in self._parameters]
+        if idle := [name for name in added if now[name].requires_grad]:
+            raise ValueError(
+                f"{listing(idle, 3)} were added after fs.init, so they would not train. {ADVICE}"
+            )
         lost = [name for name in lost if name in self._parameters]
         changes = {"were added": added, "were removed": lost}
         return [f"{listing(names, 3)} {what}" for what, names in changes.items() if names]

@@ -21,6 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from funcshard.module.lazy import Lazy
 from funcshard.module.slots import writes_to
 from funcshard.module.tracked import InModule, is_in_transform, unsafe_view, unwatched
+from funcshard.runtime.overrides import keywords_of
 
 Sources = dict[int, Lazy]
 """Gathered weights by their addresses."""
@@ -50,9 +51,9 @@ class LazyWeight(InModule, Lazy):
             )
         # Functions that are written in Python also list the class of plain tensors.
         if not all(each is Tensor or issubclass(each, LazyWeight) for each in classes):
-            return _call_as_lazy(func, args, kwargs or {})
+            return _call_as_lazy(func, args, keywords_of(func, kwargs))
         if func not in _LAYERS:
-            return _call_unwatched(func, classes, args, kwargs or {})
+            return _call_unwatched(func, classes, args, keywords_of(func, kwargs))
         with unwatched():
             return _run_on_gathered(func, args, kwargs or {})
 

@@ -100,8 +100,7 @@ class Lazy(Wrapper):
 
     def _showing(self, source: Source, views: ViewChain) -> "Lazy":
         self._source, self._views = source, views
-        if source.casts_later:
-            _forbid_address(self)
+        _forbid_address(self)
         return self
 
     @property

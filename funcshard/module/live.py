@@ -212,8 +212,8 @@ class LiveParameters:
         """They change when any parameter is written to, moved, replaced, or shows other leaves."""
         own = self._plain().values()
         try:
-            with unwatched():
-                addresses = list(map(Tensor.data_ptr, own))  # `share_memory` changes only those.
+            with unwatched():  # `share_memory` changes only the addresses, which lazy ones lack.
+                addresses = [Tensor.data_ptr(each) for each in own if not isinstance(each, Lazy)]
             leaves = list(map(attrgetter("_link.leaves"), own))
             return [self._slots.identities(), marks_of(own), addresses, leaves]
         except (AttributeError, KeyError):  # Some are plain parameters again, or are gone.

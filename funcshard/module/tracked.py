@@ -82,7 +82,9 @@ class Tracked(InModule):
 
     @property
     def data(self) -> Tensor:
-        _announce(self)
+        # On its first call, compiled code checks the type of each weight's `.data` in such a mode.
+        if torch.compiler.is_compiling() or sys._getframe(1).f_code.co_name != "__torch_dispatch__":
+            _announce(self)
         if is_in_transform():  # Its aliases do not outlive the transform.
             self._moves += 1
             return into_transform(DATA.__get__(self))
@@ -149,7 +151,9 @@ def marks_of(weights: Iterable[Tensor]) -> list[tuple[int, int, int]]:
 
 
 def tags_of(tensor: Tensor) -> dict[str, Any]:
-    return {key: value for key, value in vars(tensor).items() if key not in PRIVATE}
+    """Dynamo's marks are left out, since they would make the second step compile again."""
+    pairs = vars(tensor).items()
+    return {k: v for k, v in pairs if k not in PRIVATE and not k.startswith("_dynamo")}
 
 
 def is_plain(cls: Any) -> bool:

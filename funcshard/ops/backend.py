@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from funcshard.runtime.messages import shortened
+
 logger = logging.getLogger("funcshard")
 
 INTERPRETER_BLOCK = 1 << 14
@@ -62,7 +64,7 @@ def _error_of(launch: Callable[[], object]) -> str | None:
     except (torch.OutOfMemoryError, torch.AcceleratorError):  # The twins would fare no better.
         raise
     except Exception as error:  # Triton passes on those of its compilers, files and imports.
-        return f"{type(error).__name__}: {error}"[:500]
+        return shortened(f"{type(error).__name__}: {error}", 500)
     return None
 
 

@@ -56,7 +56,7 @@ def init(
     ema: Averages | None = None,
     shard: str = "grads",
     precision: str | Precision = "fp32",
-    seed: int = 0,
+    seed: int | None = None,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     weights: Weights | None = None,
@@ -85,6 +85,7 @@ def init(
             splits gradients, as backward produces them. `"params"` also splits all weights.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
         seed: With the step, rank and microbatch, it fixes the random draws of a loss function.
+            By default it is torch's seed on rank 0.
         device: By default this rank's GPU, or the CPU if there is none.
         transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
             through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
@@ -109,6 +110,8 @@ def init(
     # Ranks may reach this far apart, for instance after a download.
     with world.collective_call("init", max(timeout, TIMEOUT)) as coordinator:
         check_choice("transport", transport, ("auto", *TRANSPORTS))
+        if seed is None:
+            seed = coordinator.exchange(torch.initial_seed())[0]
         check_count("seed", seed, least=0)
         slots = Slots(model)
         if bind.is_bound(slots) or any(each.holds(slots) for each in bind.active):

@@ -20,6 +20,7 @@ from funcshard.optim import adamw
 from funcshard.optim.ema import Averages
 from funcshard.optim.rule import Optimizer
 from funcshard.runtime.messages import check_count
+from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.progress import Progress
@@ -126,6 +127,7 @@ class Plan(Displayed):
         return Report("Plan", facts, [memory_table("shard", self.levels, traffic=True)], notes)
 
 
+@filtered
 def plan(
     model: nn.Module,
     optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)

@@ -55,6 +55,10 @@ class Outcome(NamedTuple):
     """How often each leaf has been updated."""
     unused: tuple[str, ...]
     """The leaves that the last update had no gradient for."""
+    idle: int = 0
+    """How many steps in a row have had no weight."""
+    refusal: str = ""
+    """Why the device skipped the last step, if a CPU would have raised in it."""
 
 
 class Pending(NamedTuple):
@@ -90,10 +94,17 @@ class Ledger:
     def resolve(self) -> Outcome:
         """The outcome of the last step. This waits for the device if that step still runs."""
         if self._pending is not None:  # Cut short by Ctrl-C, this can simply run again.
-            progress, self._outcome.counts[:], unused = self._pending.outcome()
-            self._outcome = Outcome(progress, self._outcome.counts, unused)
+            outcome = self._pending.outcome()
+            self._outcome.counts[:] = outcome.counts
+            self._outcome = outcome._replace(counts=self._outcome.counts)
             self._pending = None
         return self._outcome
+
+    def raise_refusal(self) -> None:
+        """Once, so that the state stays usable."""
+        if refusal := self.resolve().refusal:
+            self._outcome = self._outcome._replace(refusal="")
+            raise ValueError(f"The step before this one was skipped. {refusal}")
 
     def altered(self) -> set[str]:
         """The leaves that building the model again would not bring back."""

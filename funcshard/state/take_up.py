@@ -144,7 +144,7 @@ def _take_up_optimizer(storage: Storage) -> None:
         moments.absorbed.clear()
     is_new, storage.has_new_optimizer_state = storage.has_new_optimizer_state, False
     if any(storage.coordinator.exchange(is_new)):
-        progress, counts, _ = storage.resolve()
+        progress, counts, *_ = storage.resolve()
         message = "Call the optimizer's `eval` and `train` on all ranks, or on none."
         storage.coordinator.agree(
             [kept.get("train_mode") for kept in progress.group_state], message

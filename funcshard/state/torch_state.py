@@ -217,7 +217,7 @@ def note_edits(storage: Storage) -> None:
 
 def import_state(storage: Storage, source: TorchOptimizer) -> None:
     """Go on from what the optimizer holds. Nothing is changed unless all of it fits."""
-    progress, counts, _ = storage.resolve()
+    progress, counts, *_ = storage.resolve()
     copies, new_counts, strides = [], counts.copy(), source.strides()
     for name, group in storage.group_of.items():
         state, number = source.optimizer.state.get(source.named[name], {}), storage.number_of[name]

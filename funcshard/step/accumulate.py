@@ -154,7 +154,6 @@ class Accumulator:
                 # Gradient that crosses to another rank must take this rank's weight with it.
                 # Divided by the usual weight, it stays within the range of fp16.
                 weight, counts = float(self._inputs.most_examples), True
-                self.storage.coordinator.note(weight)
                 scale = output.loss_weight / weight * (1.0 if scale is None else scale)
         self.outputs.append(output)
         self.reducer.begin(weight)

@@ -11,6 +11,7 @@ from funcshard.distributed.world import rank
 from funcshard.module.compiler import Compiler, RegionalCompiler
 from funcshard.module.graph import leaves_behind
 from funcshard.module.remat import heeds_switch, is_switched_on, warn_of_idle_switch
+from funcshard.module.tracked import InModule
 from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import check_choice, check_flag, listing
 from funcshard.state.storage import Storage
@@ -58,16 +59,16 @@ class Engine:
         self.autodiff = "autograd"
 
     def check_first_loss(self, storage: Storage, loss: Tensor) -> None:
-        """Warn of what would make the user's settings idle."""
+        """Refuse parameters that would not train, and warn of settings that have no effect."""
         if self._has_run:
             return
-        self._has_run = True
-        if foreign := [tuple(p.shape) for p in leaves_behind(loss) if type(p) is nn.Parameter]:
-            logger.warning(
-                "The loss uses parameters that are in no State and will not train, of the shapes "
-                "%s. Add them to the model before fs.init, or call requires_grad_(False) on them.",
-                listing(foreign, 3),
+        if foreign := [tuple(p.shape) for p in leaves_behind(loss) if _is_foreign(p)]:
+            raise ValueError(
+                "The loss uses parameters that are in no State, so they would not train. Their "
+                f"shapes are {listing(foreign, 3)}. Add them to the model before fs.init, or call "
+                "requires_grad_(False) on them."
             )
+        self._has_run = True
         if self._compiler and not self._compiler.graphs:
             logger.warning("compile=True found nothing in this step that Dynamo could trace.")
         if rank() == 0 and not storage.model.recomputed:
@@ -94,6 +95,10 @@ class Engine:
                 self.give_up_func("activation checkpointing is on")
             return False
         return isinstance(inputs.split.parts, Sequence)  # A loader could not give them again.
+
+
+def _is_foreign(leaf: Tensor) -> bool:
+    return isinstance(leaf, nn.Parameter) and not isinstance(leaf, InModule)
 
 
 def _needs_autograd(storages: list[Storage]) -> bool:

@@ -11,6 +11,7 @@ from funcshard.module.graph import leaves_behind
 from funcshard.module.kept import release_cached_tensors
 from funcshard.module.precision import autocast
 from funcshard.module.slots import Tree
+from funcshard.module.tracked import InModule, class_for
 from funcshard.runtime import capturing
 from funcshard.runtime.interrupts import interruptible
 from funcshard.step.accumulate import Sink
@@ -31,10 +32,11 @@ class FullGraph:
         storage.full_weights.wait()  # It reads all the weights at once.
         weights = {name: binding.leaves[name] for name in binding.trainable}
         batch, paused = to_device(batch, device), frozenset(slots.paused)
+        classes = {own: class_for(InModule, own) for own in set(slots.classes.values())}
         sizes = None if call.inputs.is_whole else compiled.Sizes(*call.described(batch, examples))
         try:
             with torch.enable_grad():
-                arguments = call, loss_fn, weights, paused, batch, scale, sizes
+                arguments = call, loss_fn, weights, classes, paused, batch, scale, sizes
                 with compiled.tracing(loss_fn, call.arguments[:2]):
                     grads, used, scalars, buffers, replaced = interruptible(
                         self._compiled, *arguments
@@ -52,7 +54,7 @@ class FullGraph:
             while grads:
                 sink(*grads.popitem())
 
-        weighing = sizes and compiled.weighing_of(scalars, list(bare_numbers(scalars)), sizes)
+        weighing = sizes and compiled.weighing_of(scalars, list(bare_numbers(scalars)))
         return scalars["loss"], as_output(scalars, weighing, examples, device), pull_back
 
 
@@ -60,6 +62,7 @@ def _grad_and_value(
     call: Call,
     loss_fn: LossFn,
     weights: Tree,
+    classes: dict[type, type],
     paused: frozenset[str],
     batch: Any,
     scale: Tensor | None,
@@ -70,6 +73,7 @@ def _grad_and_value(
     own, precision = storages[0].model.slots, storages[0].config.precision
     device = storages[0].shard_group.device
     everyone = [storage.model.slots for storage in storages]
+    tagged = call.weights[0].binding.tagged
     numbers, replaced = {}, []
 
     def forward(tracers: Tree) -> tuple[Tensor, tuple]:
@@ -78,7 +82,13 @@ def _grad_and_value(
             slots.assign({name: buffer.clone() for name, buffer in buffers.items()})
         # Dynamo thinks that the tracers themselves need no gradient, and would skip the backward
         # of a custom `autograd.Function` that is given one. It knows better of their views.
-        own.assign({n: t.detach() if n in paused else t.view_as(t) for n, t in tracers.items()})
+        for name, tracer in tracers.items():
+            view = tracer.detach() if name in paused else tracer.view_as(tracer)
+            # The model may test a weight's class, or read its attributes.
+            weight: Tensor = view.as_subclass(classes[own.classes[name]])
+            for key, value in tagged.get(name, {}).items():
+                setattr(weight, key, value)
+            own.assign({name: weight})
         copies = own.buffers()
         begun = None if sizes is None else compiled.begin(sizes.tensors, *sizes.size)
         with autocast(precision, device):

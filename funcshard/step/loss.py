@@ -1,5 +1,6 @@
 """What a loss function returns."""
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcshard.runtime.device import upload
+from funcshard.runtime.messages import described
 from funcshard.weighing import proportions
 from funcshard.weighing.weigh import Weighing
 
@@ -107,11 +109,12 @@ def unpack(result: Any) -> dict[_Key, Any]:
         scalars["weight"] = loss.weight
         loss = loss.mean
     if not isinstance(loss, Tensor) or not loss.is_floating_point():
-        found = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        kind = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        found = described(loss) if inspect.isroutine(loss) else f"a {kind}"
         hint = " Return its `.loss`." if hasattr(loss, "loss") else ""
         raise TypeError(
             "The loss function must return a floating-point scalar tensor, an fs.Weighted, or "
-            f"(loss, aux). Its loss was a {found}.{hint}"
+            f"(loss, aux). Its loss was {found}.{hint}"
         )
     if loss.numel() != 1:
         raise ValueError(
@@ -186,7 +189,9 @@ def _tensor(value: Any, device: torch.device, path: Path, dtype: Any = None) -> 
         value = torch.tensor(np.asarray(value), device="cpu")
     is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
     if not is_dense or (dtype and value.is_complex()):
-        raise ValueError(f"{name_of(path)} must hold a dense tensor of numbers, not {value!r:.40}.")
+        raise ValueError(
+            f"{name_of(path)} must hold a dense tensor of numbers, not {described(value)}."
+        )
     copy = upload(value.detach(), device).to(dtype or value.dtype, copy=True)
     return torch.func.debug_unwrap(copy)
 
@@ -206,7 +211,8 @@ def _scalar(value: Any, device: torch.device, what: str, hint: str = "") -> Scal
         return torch.func.debug_unwrap(value.to(device, torch.float64, copy=True))
     if isinstance(value, int | float | np.number):
         return float(value)
-    found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.40}"
+    is_tensor = isinstance(value, Tensor)
+    found = f"has shape {tuple(value.shape)}" if is_tensor else f"is {described(value)}"
     raise ValueError(f"{what} must be a number or a scalar tensor, but it {found}.{hint}")
 
 

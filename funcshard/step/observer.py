@@ -21,6 +21,7 @@ from funcshard.capture.operators import (
 )
 from funcshard.distributed.job.channel import Channel
 from funcshard.runtime import device as devices
+from funcshard.runtime.overrides import keywords_of
 
 
 class Observer(TorchDispatchMode):
@@ -98,6 +99,7 @@ class _Reads(TorchFunctionMode):
     ) -> Any:
         if not torch.compiler.is_compiling():
             self._observer.note_call(function, args)
+            kwargs = keywords_of(function, kwargs)
         return function(*args, **kwargs or {})
 
 

@@ -21,6 +21,7 @@ from funcshard.ops.backend import chunk_size
 from funcshard.optim.ema import ema_update
 from funcshard.optim.rule import LeafState, Rule, Step, checked_update
 from funcshard.runtime.capturing import is_recording
+from funcshard.runtime.messages import shortened
 from funcshard.state.param_group import ParamGroup
 
 logger = logging.getLogger("funcshard")
@@ -77,7 +78,9 @@ class GroupOptimizer:
                 step = settings.step_on_device(number, rule._varying)
                 return compiled(rule, step, updated.clone(), factor, leaf)
             except Exception as error:  # If the rule is at fault, the eager update says so.
-                logger.warning("The %s rule is not compiled: %.300s", rule.name, error)
+                logger.warning(
+                    "The %s rule is not compiled: %s", rule.name, shortened(str(error), 300)
+                )
                 self._compiled[rule] = None
         step_of = settings.step_on_device if is_recording() else settings.step
         _apply(rule, step_of(number, rule._varying), *arguments)

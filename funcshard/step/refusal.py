@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from funcshard.distributed.job.groups import is_ahead
-from funcshard.runtime.messages import listing
+from funcshard.runtime.messages import listing, shortened
 from funcshard.step.call import Call
 
 _ADVICE = 'torch.func refused this step {}. Pass autodiff="autograd". The refusal: {}'
@@ -27,7 +27,7 @@ class Refusal:
         except RuntimeError as error:
             if not coordinator.intact or _is_out_of_memory(error):
                 raise
-            self.reason = f"{type(error).__name__}: {error}"[:1000]
+            self.reason = shortened(f"{type(error).__name__}: {error}", 1000)
             if channel is not None:  # For a rank that waits for this one in the user's collective.
                 channel.failure = _ADVICE.format(f"on rank {channel.rank}", self.reason)
         finally:

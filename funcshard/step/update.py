@@ -31,11 +31,12 @@ from funcshard.step.optimizers import GroupOptimizer, Update
 from funcshard.step.reduce import Gradients
 from funcshard.step.totals import Download, Totals
 from funcshard.step.weights import Buffers
+from funcshard.weighing import proportions
 
 logger = logging.getLogger("funcshard")
 
 MAX_FAILURES = 20
-"""The non-finite step that would make this many in a row raises."""
+"""The step that would make this many in a row that are not finite, or have no weight, raises."""
 
 
 class Reduced(NamedTuple):
@@ -134,6 +135,8 @@ def commit(
 ) -> None:
     """The host's part of an update."""
     stages.begin("update")
+    storage.ledger.raise_refusal()
+    _check_not_idle(storage, totals)
     _check_not_stuck(storage, gradients, totals)
     tensors, attributes = buffers
     progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
@@ -233,13 +236,27 @@ def _outcome(
     if result.applied:
         return Outcome(applied, skipped.counts + result.used, result.unused)
     if math.isfinite(result.grad_norm):
-        return skipped
+        return skipped._replace(idle=skipped.idle + 1)
+    if result.bad_weight == proportions.UNEQUAL:
+        return skipped._replace(progress=overflow, refusal=proportions.MESSAGE)
     if rank() == 0 and (result.bad_weight or overflow.failures > skipped.progress.failures):
         cause = "its gradient is not finite"
         if result.bad_weight:
             cause = f"fs.Weighted was given the weight {result.bad_weight}"
         logger.warning("Step %d was skipped: %s.", overflow.step - 1, cause)
     return skipped._replace(progress=overflow)
+
+
+def _check_not_idle(storage: Storage, totals: Totals) -> None:
+    """The host waits for the device only if this step could be the last of such a run."""
+    if storage.resolve().idle + 1 < MAX_FAILURES:
+        return
+    if not (result := totals.download.result()).applied and math.isfinite(result.grad_norm):
+        raise ValueError(
+            f"{MAX_FAILURES} steps in a row have had nothing to train on. Look for empty batches, "
+            "labels that are all ignored, an fs.Weighted whose weight is always 0, or an "
+            "fs.Microbatches of a generator that is used up."
+        )
 
 
 def _check_not_stuck(storage: Storage, gradients: Gradients, totals: Totals) -> None:

@@ -21,6 +21,7 @@ from funcshard.module.modes import evaluating
 from funcshard.module.slots import Attributes, Tree
 from funcshard.ops import foreach
 from funcshard.runtime.device import on_this_stream
+from funcshard.runtime.messages import listing
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 
@@ -58,6 +59,24 @@ class Weights:
         if self.binding.trainable:
             model.buffers.let_go_of(replaced)
         self.binding.settle()
+        self._check_flags_and_hooks()
+
+    def _check_flags_and_hooks(self) -> None:
+        binding, optimizer = self.binding, self.storage.config.torch_optimizer
+        if binding.hooked:
+            raise ValueError(
+                f"The model registers gradient hooks on {listing(sorted(binding.hooked), 3)} inside "
+                "the step, where they would see one microbatch and then be gone. Register them "
+                "between steps."
+            )
+        if thawed := sorted(n for n in binding.thawed if not optimizer or n in optimizer.named):
+            message = (
+                f"The model sets requires_grad on {listing(thawed, 3)} inside the step, which does "
+                "not make frozen weights train. Set it between steps, or use fs.set_trainable."
+            )
+            if optimizer:  # In plain PyTorch it would update them.
+                raise ValueError(message)
+            self._model.warn_once(message)
 
     @contextmanager
     def arriving(self, one_by_one: bool) -> Iterator[None]:
@@ -135,8 +154,6 @@ def bound(
                 storage.coordinator.exchange()
     finally:
         addressed.clear()
-        while binding.notes:
-            model.warn_once(*binding.notes.popitem())
         bind.catch_up()
     if flat_shards:
         storage.transport.fence()  # A peer may still be reading shards that the user may edit.

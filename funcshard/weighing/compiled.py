@@ -96,13 +96,12 @@ def end(token: Tensor, is_bare: bool, loss: Tensor, aux: list[Tensor]) -> tuple[
         except ValueError as error:
             active.errors.append(error)
             raise
-    unit, weight, others, of_aux, total = weighing
+    unit, weight, others, of_aux = weighing
     if len(others) > _MOST_TERMS:
         raise RuntimeError(f"the loss adds more than {_MOST_TERMS} means with counts of their own")
     form = [
         _UNITS.index(unit),
         len(others),
-        total is not None,
         *(i in of_aux for i in range(len(aux))),
     ]
     values = [weight, *others, *[0] * (_MOST_TERMS - len(others))]
@@ -112,15 +111,13 @@ def end(token: Tensor, is_bare: bool, loss: Tensor, aux: list[Tensor]) -> tuple[
     return loss.clone(), torch.tensor(form, device="cpu"), counts
 
 
-def weighing_of(scalars: dict[Any, Any], paths: list[Any], sizes: Sizes) -> Weighing | None:
+def weighing_of(scalars: dict[Any, Any], paths: list[Any]) -> Weighing | None:
     """Takes what `end` returned out of `scalars`."""
     with capturing.reading():
-        unit, others, uses_total, *has_own = scalars.pop("form").tolist()
+        unit, others, *has_own = scalars.pop("form").tolist()
     weight, *counts = scalars.pop("counts").unbind()
     if "weight" in scalars:
         return None
     own = zip(paths, counts[_MOST_TERMS:], has_own, strict=True)
     aux = {path: count for path, count, flag in own if flag}
-    return Weighing(
-        _UNITS[unit], weight, counts[:others], aux, sizes.size.total if uses_total else None
-    )
+    return Weighing(_UNITS[unit], weight, counts[:others], aux)

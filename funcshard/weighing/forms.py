@@ -40,8 +40,8 @@ class Terms(NamedTuple):
     """The function that keeps it from being such a combination, if one does."""
     is_norm: bool = False
     """Whether its square is a sum."""
-    count: int = 1
-    """How many reductions it has. A loop over the examples makes one for each."""
+    reductions: int = 1
+    """How many it has. A loop over the examples makes one for each."""
     elements: int = 0
     """How many the first of them reduced."""
     divisor: float = 0
@@ -61,7 +61,7 @@ class Terms(NamedTuple):
 Form = Made | Rows | Terms
 
 ROWS, RAGGED = Rows(), Rows(is_ragged=True)
-PER_EXAMPLE, CONSTANT = Terms((None,)), Terms(has_constant=True, count=0)
+PER_EXAMPLE, CONSTANT = Terms((None,)), Terms(has_constant=True, reductions=0)
 
 
 def as_terms(form: Form | None) -> Terms:
@@ -70,7 +70,7 @@ def as_terms(form: Form | None) -> Terms:
         return form
     if isinstance(form, Rows):
         return PER_EXAMPLE
-    return Terms(count=0) if form is Made.ZERO else CONSTANT
+    return Terms(reductions=0) if form is Made.ZERO else CONSTANT
 
 
 def added(terms: Iterable[Terms]) -> Terms:
@@ -81,6 +81,6 @@ def added(terms: Iterable[Terms]) -> Terms:
         total=reduce(add, totals) if totals else None,
         has_constant=any(each.has_constant for each in terms),
         nonlinear=next((each.nonlinear for each in terms if each.nonlinear), ""),
-        count=sum(each.count for each in terms),
+        reductions=sum(each.reductions for each in terms),
         elements=next((each.elements for each in terms if each.elements), 0),
     )

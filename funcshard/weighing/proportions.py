@@ -32,8 +32,6 @@ _UNITS = [(None, unit) for unit in ("examples", "counts", "given")]
 def columns(weighing: Weighing, weight: Scalar, others: list[Scalar]) -> Columns:
     """A microbatch's, each with a weight and a value."""
     found: Columns = {(None, weighing.unit): (1.0, 0.0)}
-    if weighing.total is not None:  # A graph that has this number in it must not serve another.
-        found[None, "total", weighing.total] = 1.0, 0.0
     for number, other in enumerate(others):
         ratio = (other + 1e-30) / (weight + 1e-30)
         value = ratio.log() if isinstance(ratio, Tensor) else math.log(ratio)

@@ -29,7 +29,7 @@ from funcshard.weighing.numbers import Scope, is_constant
 
 _EPSILON = 1e-3
 """A number up to this that is added to a sum only keeps a division by it finite."""
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat
+_NUMBERS: Any = int, float, torch.SymInt, torch.SymFloat
 
 
 def _words(text: str) -> frozenset[str]:
@@ -261,7 +261,7 @@ class Rules:
         if call.name == "rsub":
             forms, operands = forms[::-1], operands[::-1]
         first, second = (
-            Terms(count=0)
+            Terms(reductions=0)
             if isinstance(each, _NUMBERS) and abs(each) <= _EPSILON
             else as_terms(form)
             for each, form in zip(operands, forms, strict=True)
@@ -288,7 +288,7 @@ class Rules:
             scale = {"as_sum" if bottom.is_sum else "as_mean": (count,)} if count else {}
             return Rows(top.is_ragged, **scale)
         if count and (top.is_sum if bottom.is_sum else top.is_mean):
-            return Terms((count,), count=top.count)
+            return Terms((count,), reductions=top.reductions)
         return _nonlinear(call, [top, bottom])
 
     def _scale(self, call: Call, value: Any, factor: Any, operator: Callable) -> Form | None:
@@ -324,9 +324,9 @@ class Rules:
             if not is_rows or self._is_constant(number, operator, form.elements):
                 return None
             if divides:  # The mean of a loop's results.
-                return PER_EXAMPLE if form.count % self._rows == 0 else None
+                return PER_EXAMPLE if form.reductions % self._rows == 0 else None
             measures = any(scope.measures for scope in self._scopes()[:1])
-            is_sum = form.is_mean and not form.has_constant and form.count == 1 and measures
+            is_sum = form.is_mean and not form.has_constant and form.reductions == 1 and measures
             return Terms(total=result.clone()) if is_sum and form.means == (None,) else None
         if self._is_constant(number, operator, form.elements):
             return None
@@ -389,9 +389,9 @@ def _nonlinear(call: Call, terms: list[Terms]) -> Terms:
         return PER_EXAMPLE._replace(is_stacked=True)
     if any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in call.args):
         return CONSTANT
-    if not (count := max(each.count for each in terms)):
+    if not (count := max(each.reductions for each in terms)):
         return CONSTANT
-    return Terms(nonlinear=call.name, count=count)
+    return Terms(nonlinear=call.name, reductions=count)
 
 
 def _size(number: Any, operator: Callable) -> Any:

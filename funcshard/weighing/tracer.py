@@ -60,7 +60,7 @@ class Tracer(TorchFunctionMode):
             self._forms[id(tensor)] = weakref.ref(tensor), form
 
     def _forms_in(self, values: Iterable[Any]) -> list[Form]:
-        found = []
+        found: list[Form] = []
         for value in values:
             if type(value) in (tuple, list):
                 found += filter(None, map(self.form_of, value))

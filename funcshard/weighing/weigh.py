@@ -31,8 +31,6 @@ class Weighing(NamedTuple):
     """The denominators of its other terms. They must be in one proportion in all microbatches."""
     aux: dict[Any, Scalar]
     """Those of the bare numbers in `aux` that are not means over examples."""
-    total: int | None = None
-    """The number of all examples, if the loss was rewritten with it."""
 
 
 def weigh(
@@ -59,20 +57,20 @@ def weigh(
     if terms.is_sum:
         return loss, Weighing("sum", 1.0, [], of_aux)
 
-    counts, total = sorted(terms.means, key=lambda count: count is None) or [None], None
+    counts = sorted(terms.means, key=lambda count: count is None) or [None]
     if terms.total is not None:
-        if (total := size.total) is None:
+        if size.total is None:
             raise ValueError(
                 "The loss adds a sum over the batch to other terms, which takes the number of all "
                 "examples. Pass fs.Microbatches a list, or make every term a mean."
             )
         # Averaged over the examples, this gives the sum and the other terms once each.
-        loss = loss + (total / size.rows - 1) * terms.total.sum()
+        loss = loss + (size.total / size.rows - 1) * terms.total.sum()
         counts = list(dict.fromkeys([*counts, None]))
     if None in counts and size.doubt:
         raise ValueError(f"The batch's examples cannot be counted, since {size.doubt}. {ADVICE}")
     weight, *others = (values[count] if count else float(size.rows) for count in counts)
-    return loss, Weighing("counts" if counts[0] else "examples", weight, others, of_aux, total)
+    return loss, Weighing("counts" if counts[0] else "examples", weight, others, of_aux)
 
 
 def _value(count: Count) -> Scalar:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.shard_group import is_distributed
+from funcshard.runtime.messages import shortened
 from funcshard.weights.writing import DTYPES, as_bytes
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -122,6 +123,6 @@ def decode(encoded: bytes, device: torch.device) -> Any:
                 tensor = torch.empty(len(content), dtype=torch.uint8, device="cpu")
                 tensor.numpy()[:] = content
                 return tensor.view(DTYPES[dtype]).view(shape).to("cpu" if on_cpu else device)
-        raise ValueError(f"bad value {str(node)[:40]}")
+        raise ValueError(f"bad value {shortened(str(node), 40)}")
 
     return value(json.loads(text))

@@ -89,7 +89,7 @@ def test_chains_of_views(seed):
         while len(names) < 4:
             try:
                 probe = VIEWS[name := draw.choice(list(VIEWS))](probe)
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError, TypeError):
                 continue
             names.append(name)
         consume = draw.choice(CONSUMERS)
@@ -155,7 +155,9 @@ def test_cpp_code_gets_an_error_and_never_a_null_pointer(take):
         assert torch._C.TensorBase.data_ptr(prepare(take(model[0].weight)))
         return mse(model, batch)
 
-    state, step = fs.init(mlp(), shard="params"), fs.train_step(loss)
+    state, step = fs.init(model := mlp(), shard="params"), fs.train_step(loss)
+    with pytest.raises(RuntimeError, match=r"no address|Cannot access data pointer"):
+        torch._C.TensorBase.data_ptr(model[0].weight)
     with pytest.raises(RuntimeError, match=r"no address to give to C\+\+ code.*clone"):
         step(state, regression(), lambda weight: weight)
     step(state, regression(), torch.clone)

@@ -160,6 +160,3 @@ def test_checkpoints_that_cannot_give_a_post_hoc_average_are_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             fs.posthoc_ema(*arguments)
     assert_close(dict(fs.posthoc_ema(tmp_path / "two", 0.1, part="b")), state.ema["long"])
-    with logged() as messages:
-        fs.load(tmp_path / "0", like=fs.init(mlp(), ema=POWERS | {"long": fs.EMA.power(0.2)}))
-    assert "another length" in messages[0]

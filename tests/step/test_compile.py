@@ -359,3 +359,39 @@ def test_a_custom_function_of_a_weight_keeps_its_backward(autodiff):
     torch.manual_seed(0)
     metrics = train_both(nn.Linear(6, 3), loss_fn, autodiff=autodiff)
     assert metrics.engine == ("func" if autodiff == "auto" else "autograd")
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+class Inspecting(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight = Marked(self.weight.data)
+
+    def forward(self, x):
+        classes = isinstance(self.weight, Marked) + isinstance(self.bias, nn.Parameter)
+        return super().forward(x) * (classes + getattr(self.bias, "gain", 0.0))
+
+
+@both_engines
+def test_weights_keep_their_classes_and_attributes(autodiff):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(Inspecting(6, 4), Inspecting(4, 3))
+        model[0].bias.gain = 0.5
+        return model
+
+    rule, make_optimizer = sgd_pair()
+    plain, state = Plain(build(), make_optimizer, copied=False), fs.init(build(), rule)
+    with compilations():
+        state, _ = fs.train_step(mse, autodiff=autodiff, compile=True)(state, regression())
+    plain.step(mse(plain.model, regression()))
+    plain.check(state)
+
+
+def test_a_frozen_layer_leaves_the_step_one_graph():
+    model = mlp()
+    model[0].requires_grad_(False)
+    assert train_both(model, mse).engine == "func"

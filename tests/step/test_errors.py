@@ -232,3 +232,18 @@ def test_ctrl_c_before_the_update_consumes_nothing_and_during_it_waits(shard):
         step(state, regression(), False)
     plain.step(mse(plain.model, regression()))
     plain.check(state.latest())
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda loss: loss.sum,
+        lambda loss: fs.Weighted(loss, loss.sum),
+        lambda loss: (loss, {"total": loss.sum}),
+        lambda loss: (loss, {"total": fs.Summed(loss.sum)}),
+    ],
+)
+def test_a_method_that_was_not_called_is_named(result):
+    step = fs.train_step(lambda model, batch: result(mse(model, batch)))
+    with pytest.raises((TypeError, ValueError), match="`sum`, which was not called"):
+        step(fs.init(mlp()), regression())

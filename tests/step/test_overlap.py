@@ -18,6 +18,7 @@ from funcshard.step import reduce
 from tests.support.hostile import LateStreams, Race, late_device, late_streams
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.scenario import Scenario, play
+from tests.support.torchscript import script
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
 WORK = [[(4, [0, 1, 2]), (3, [2, 2])]] * 2 + [[(0, []), (1, [0])], [(2, [2, 0]), (2, [1])]]
@@ -117,7 +118,7 @@ READERS = {
     "attribute": lambda model: model[0].weight.sum(),
     "parameters": lambda model: sum(param.sum() for param in model.parameters()),
     "state_dict": lambda model: model.state_dict()["0.weight"].sum(),
-    "TorchScript": lambda model: torch.jit.script(scripted_product)(X, model[0].weight).sum(),
+    "TorchScript": lambda model: script(scripted_product)(X, model[0].weight).sum(),
 }
 
 
@@ -179,7 +180,7 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.scripted, self.rnn = torch.jit.script(nn.Linear(16, 16)), nn.GRU(16, 16)
+        self.scripted, self.rnn = script(nn.Linear(16, 16)), nn.GRU(16, 16)
         self.first = nn.Linear(16, 16)
 
     def forward(self, x):

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 import funcshard as fs
 from funcshard.checkpoint.folder import delete, is_checkpoint
+from funcshard.distributed.job.environment import is_loopback
+from funcshard.distributed.job.network import keep_store_private, prepare_gloo
 from funcshard.integrations.adapter import Adapter, RandomState, load_parts
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
 from funcshard.integrations.lightning._settings import Refused
@@ -79,6 +81,12 @@ class Strategy(_private.Base):
 
     def setup_distributed(self) -> None:
         if self.world_size > 1:
+            self.set_world_ranks()
+            place = self.cluster_environment
+            assert place is not None
+            if not dist.is_initialized() and is_loopback(place.main_address):
+                prepare_gloo(on_one_host=True)
+                _server = keep_store_private(place.main_address, place.main_port, self.global_rank)
             super().setup_distributed()
         else:  # DDP's sampler would shuffle a loader that the default strategy leaves in order.
             assert self.lightning_module is not None
@@ -109,7 +117,6 @@ class Strategy(_private.Base):
 
     def _set_up_state(self, trainer: Trainer, fitting: bool) -> None:
         module, options = trainer.lightning_module, dict(self._options)
-        options.setdefault("seed", self.broadcast(torch.initial_seed()))
         options["precision"] = _settings.precision(self.precision_plugin, options.get("precision"))
         loads_late = self._loads_late()
         last = self._adapter if self._module is module else None

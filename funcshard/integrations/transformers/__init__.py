@@ -19,6 +19,7 @@ from transformers import Trainer
 
 from funcshard.integrations.transformers._refusals import check_class, check_options
 from funcshard.integrations.transformers._trainer import ShardedTrainer
+from funcshard.runtime.messages import shortened
 
 __all__ = ["sharded"]
 
@@ -35,7 +36,8 @@ def sharded(trainer_class: type[T], **init_options: Any) -> type[T]:
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise TypeError(
-            f"sharded takes transformers.Trainer or a subclass of it, not {trainer_class!r:.80}. "
+            "sharded takes transformers.Trainer or a subclass of it, not "
+            f"{shortened(repr(trainer_class), 80)}. "
             "Write sharded(Trainer)(model, args, ...)."
         )
     if issubclass(trainer_class, ShardedTrainer):

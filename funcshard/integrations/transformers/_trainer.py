@@ -107,7 +107,7 @@ class ShardedTrainer(Trainer):
             given = given if isinstance(given, list | tuple) else [given]
             options["weights"] = [*given, *checkpoint]
         if optimizer is None:
-            state = _frozen(self.model, options, "weights", "grow")
+            state = _frozen(self.model, options, "weights", "grow", "fresh")
         else:
             state = fs.init(self.model, optimizer, **options)
         self._sharded_model = self.model
