@@ -99,10 +99,8 @@ def make_optimizer(lr: float, **options: Any) -> Any:
     return fs.optim.partition({("*.bias", "*.ln_*", "*norm*"): no_decay, "*": decay})
 
 
-def loss_fn(model: nn.Module, batch: Batch) -> fs.Weighted:
-    """`.loss` is a mean over tokens, so a microbatch must count by its tokens and not its rows."""
-    tokens = (batch["labels"][:, 1:] != IGNORED).sum()
-    return fs.Weighted(model(**batch, use_cache=False).loss, tokens)
+def loss_fn(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**batch, use_cache=False).loss
 
 
 def report(when: str, state: fs.State, held_out: Any, tokenizer: Any, prompt: str) -> None:

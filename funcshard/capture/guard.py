@@ -30,7 +30,7 @@ _READ = (
 )
 _SHAPE = (
     "makes a tensor whose shape depends on values, as x[mask], nonzero and unique do. Multiply by "
-    "the mask or use torch.where, and give the count to fs.Weighted"
+    "the mask or use torch.where, and divide the sum by the mask's"
 )
 _HOST_DRAW = "draws random numbers on the CPU, which would stay as they are. Pass device=x.device"
 _SEED = "calls torch.manual_seed. Draw the fixed numbers before the step, and pass them in"

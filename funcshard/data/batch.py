@@ -133,7 +133,10 @@ def _guess(rows: int, doubt: object) -> Guess:
 
 @filtered
 def shard_batch(batch: Any) -> Any:
-    """This rank's rows of a global batch. The last ranks may get one row fewer, or none."""
+    """This rank's rows of a global batch. The last ranks may get one row fewer, or none.
+
+    All ranks must pass the same batch. The next step raises if they have not.
+    """
     if isinstance(batch, Microbatches):
         raise TypeError(
             "fs.Microbatches holds this rank's own microbatches, which are never split. Give each "

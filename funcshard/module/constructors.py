@@ -15,7 +15,7 @@ from funcshard.module.slots import Tree
 REPEATED = ("reset_parameters", "_reset_parameters", "_init_weights")
 """The methods that are run again for a model on `meta`."""
 
-_KEEP_TO_THOSE = ("torch", "transformers", "peft", "builtins")
+_KEEP_TO_THOSE = ("torch", "transformers", "peft", "lightning", "pytorch_lightning", "builtins")
 _WRITES = {n for n in (*dir(Tensor), *dir(nn.init)) if n.endswith("_") and not n.startswith("_")}
 _WRITES = _WRITES - {"requires_grad_", "share_memory_", "detach_"} | {"data", "Parameter"}
 _WEIGHTS = {"weight", "bias", "parameters", "named_parameters"}

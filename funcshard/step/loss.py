@@ -26,7 +26,7 @@ _NOT_A_MEAN = " Wrap a tensor in fs.Collected for its rows, or in fs.Summed for 
 
 @dataclass(frozen=True)
 class Weighted:
-    """A loss that is a mean over `weight` things, such as tokens, and not over the examples.
+    """A loss that is a mean over `weight` things, whatever a step would make of the bare loss.
 
     The step's loss is `sum(mean * weight) / sum(weight)` over all microbatches and ranks. With
     weight 0 the microbatch contributes nothing, even if its mean is NaN. In `aux` it is such a

@@ -26,7 +26,7 @@ class Metrics(Displayed):
     """
 
     loss: float = math.nan
-    """The weighted mean over all microbatches and ranks."""
+    """That of the whole batch, over all microbatches and ranks."""
     grad_norm: float = math.nan
     """The global norm before clipping."""
     skipped: bool = False
@@ -34,7 +34,7 @@ class Metrics(Displayed):
     unused: tuple[str, ...] = ()
     """The trainable leaves that no rank gave a gradient."""
     aux: Any = field(default_factory=dict)
-    """What else the loss function returned. Bare numbers are averaged like the loss."""
+    """What else the loss function returned. Bare numbers are averaged."""
     engine: str | None = None
     """`"func"` or `"autograd"`, or `None` if nothing was differentiated."""
     weight: float = 0.0

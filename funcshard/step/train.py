@@ -87,8 +87,8 @@ def train_step(
 ) -> Any:
     """Turn `loss_fn(model, batch, ...)` into `step(state, batch, ...) -> (state, metrics)`.
 
-    `loss_fn` returns `loss` or `(loss, aux)`. A bare loss is a mean over the examples of its
-    microbatch. Return `fs.Weighted(mean, count)` for a mean over anything else, such as tokens.
+    `loss_fn` returns `loss` or `(loss, aux)`. A bare loss means what it would on the whole batch,
+    be it a mean over examples or tokens, or a sum. `fs.Weighted(mean, count)` sets the weight.
 
     Args:
         microbatches: How many parts this rank's batch is run in, one after another. A batch that

@@ -65,9 +65,9 @@ class Weights:
         binding, optimizer = self.binding, self.storage.config.torch_optimizer
         if binding.hooked:
             raise ValueError(
-                f"The model registers gradient hooks on {listing(sorted(binding.hooked), 3)} inside "
-                "the step, where they would see one microbatch and then be gone. Register them "
-                "between steps."
+                f"The model registers gradient hooks on {listing(sorted(binding.hooked), 3)} in a "
+                "step, where they would see one microbatch and then be gone. Register them between "
+                "steps."
             )
         if thawed := sorted(n for n in binding.thawed if not optimizer or n in optimizer.named):
             message = (

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from funcshard.runtime import capturing
 from funcshard.weighing.numbers import Scope, named
 from funcshard.weighing.tracer import Tracer
-from funcshard.weighing.weigh import Size, Weighing, weigh
+from funcshard.weighing.weigh import ADVICE, Size, Weighing, weigh
 
 _UNITS = "examples", "counts", "sum"
 _MOST_TERMS = 16
@@ -37,7 +37,6 @@ class _Tracing(NamedTuple):
     arguments: Any
     stack: ExitStack
     begun: list[tuple[Tracer, Size]]
-    errors: list[ValueError]
 
     def scopes(self) -> list[Scope]:
         """No frame of the user's runs, so all that were traced count, with the loss function's
@@ -55,19 +54,17 @@ class _Tracing(NamedTuple):
 
 
 _active: list[_Tracing] = []
+_refusals: list[str] = []
+"""Graphs hold their numbers. An error in mid-trace would leave `torch.func` half entered."""
 
 
 @contextmanager
 def tracing(loss_fn: Callable[..., Any], arguments: Any) -> Iterator[None]:
     """Around each call of the compiled function, since any may compile."""
     with ExitStack() as stack:
-        _active.append(active := _Tracing(loss_fn, arguments, stack, [], []))
+        _active.append(_Tracing(loss_fn, arguments, stack, []))
         try:
             yield
-        except Exception:
-            if active.errors:  # The compiler has wrapped it.
-                raise active.errors[0] from None
-            raise
         finally:
             _active.pop()
 
@@ -85,25 +82,20 @@ def begin(tensors: list[Tensor] | None, rows: int, total: int | None, doubt: str
 @torch.compiler.allow_in_graph
 def end(token: Tensor, is_bare: bool, loss: Tensor, aux: list[Tensor]) -> tuple[Tensor, ...]:
     """The loss, a constant that tells its form, and the denominators that the form has."""
-    weighing, active = Weighing("examples", 1.0, [], {}), _active[-1]
+    weighing, refusal, active = Weighing("examples", 1.0, [], {}), -1, _active[-1]
     if active.begun:
         active.stack.close()
         tracer, size = active.begun.pop()
         try:
-            loss, weighing = (
-                weigh(tracer, loss, dict(enumerate(aux)), size) if is_bare else (loss, weighing)
-            )
+            if is_bare:
+                loss, weighing = weigh(tracer, loss, dict(enumerate(aux)), size)
+            if len(weighing.others) > _MOST_TERMS:
+                raise ValueError(f"A compiled loss adds over {_MOST_TERMS} counted means. {ADVICE}")
         except ValueError as error:
-            active.errors.append(error)
-            raise
+            weighing, refusal = weighing._replace(others=[]), len(_refusals)
+            _refusals.append(str(error))
     unit, weight, others, of_aux = weighing
-    if len(others) > _MOST_TERMS:
-        raise RuntimeError(f"the loss adds more than {_MOST_TERMS} means with counts of their own")
-    form = [
-        _UNITS.index(unit),
-        len(others),
-        *(i in of_aux for i in range(len(aux))),
-    ]
+    form = [refusal, _UNITS.index(unit), len(others), *(i in of_aux for i in range(len(aux)))]
     values = [weight, *others, *[0] * (_MOST_TERMS - len(others))]
     values += [of_aux.get(i, 0) for i in range(len(aux))]
     zero = loss.detach().new_zeros((), dtype=torch.float64)
@@ -114,7 +106,9 @@ def end(token: Tensor, is_bare: bool, loss: Tensor, aux: list[Tensor]) -> tuple[
 def weighing_of(scalars: dict[Any, Any], paths: list[Any]) -> Weighing | None:
     """Takes what `end` returned out of `scalars`."""
     with capturing.reading():
-        unit, others, *has_own = scalars.pop("form").tolist()
+        refusal, unit, others, *has_own = scalars.pop("form").tolist()
+    if refusal >= 0:
+        raise ValueError(_refusals[refusal])
     weight, *counts = scalars.pop("counts").unbind()
     if "weight" in scalars:
         return None

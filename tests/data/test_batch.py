@@ -13,7 +13,7 @@ from torch import nn
 from transformers import BatchEncoding
 
 import funcshard as fs
-from tests.support.models import mlp
+from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, sgd_pair
 
 Pair = collections.namedtuple("Pair", "x names")
@@ -223,18 +223,12 @@ def test_a_clear_batch_weighs_its_examples_without_a_word(batch, weight, caplog)
         (object(), 1),
     ],
 )
-def test_an_ambiguous_batch_trains_and_warns_once_unless_the_loss_has_a_weight(
-    batch, weight, caplog
-):
-    state = fs.init(mlp())
-    fs.eval_step(lambda model, _: fs.Weighted(model[0].bias.sum(), 1))(state, batch)
-    assert not caplog.records
-    step = fs.train_step(lambda model, _: model[0].bias.sum())
-    for _ in range(2):
-        state, metrics = step(state, batch)
-    assert (metrics.weight, metrics.skipped) == (weight, False)
-    (message,) = caplog.messages
-    assert "fs.Weighted" in message and "fs.Microbatches" in message
+def test_an_ambiguous_batch_is_refused_where_its_count_would_matter(batch, weight):
+    assert microbatches_of(batch, 1)[1] == weight
+    state, twice = fs.init(mlp()), fs.Microbatches([batch] * 2)
+    assert fs.eval_step(lambda m, _: fs.Weighted(m[0].bias.sum(), 1))(state, twice).weight == 2
+    with pytest.raises(ValueError, match=r"cannot be counted.*fs\.Weighted"):
+        fs.train_step(lambda model, _: model[0].bias.sum())(state, twice)
 
 
 @pytest.mark.parametrize(
@@ -246,10 +240,9 @@ def test_an_ambiguous_batch_trains_and_warns_once_unless_the_loss_has_a_weight(
         {"x": torch.ones(4), "packed": Object(points=torch.ones(9, 3))},
     ],
 )
-def test_a_split_that_may_be_wrong_warns(batch, caplog):
-    microbatches_of(batch, 2)
-    (message,) = caplog.messages
-    assert "ambiguous" in message and "fs.Microbatches" in message
+def test_a_split_that_may_be_wrong_is_refused(batch):
+    with pytest.raises(ValueError, match=r"cannot be split.*fs\.Microbatches"):
+        microbatches_of(batch, 2)
 
 
 def test_a_batch_that_can_be_read_both_ways_is_read_as_those_before_it():
@@ -304,6 +297,7 @@ def test_ragged_examples_train_as_in_plain_pytorch(microbatches):
         (ragged, lambda batch: batch),
         ([x.tolist() for x in ragged], lambda batch: batch),
         ({"x": ragged[1:], "y": torch.ones(4), "size": (8, 8)}, lambda b: b["x"][: b["size"][1]]),
+        ((ragged, (0, 1, 2, 3, 4)), lambda batch: batch[0]),
         ((ragged[:3], (0, 1, 2)), lambda batch: batch[0]),
         ((ragged[:1], torch.ones(1)), lambda batch: batch[0]),
         (types.SimpleNamespace(x=ragged[0]), lambda batch: batch.x),
@@ -339,3 +333,38 @@ def test_what_one_step_function_found_shared_does_not_bind_another():
 def test_what_shard_batch_found_shared_stays_so_in_a_share_of_that_length():
     share = fs.shard_batch({"x": torch.ones(8), "box": [0, 0, 9, 9]})
     assert microbatches_of(share, 2)[0][0]["box"] == [0, 0, 9, 9]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, lambda rows: [str(row) for row in rows]])
+@pytest.mark.parametrize("is_drawn", [False, True])
+def test_ranks_that_cut_different_batches_find_out(kind, is_drawn):
+    def batch(first):
+        rows = kind(list(range(first, first + 4)))
+        return fs.Microbatches(map(fs.shard_batch, [rows])) if is_drawn else fs.shard_batch(rows)
+
+    state, step = fs.init(mlp(), device="cpu"), fs.train_step(lambda m, _: m[0].bias.sum())
+    with pytest.raises(ValueError, match=r"different global batches.*torch\.manual_seed"):
+        step(state, batch(100 * (1 + fs.rank()) + 10 * is_drawn + 1000 * len(str(kind([1])))))
+    assert step(state, batch(0))[0].updates == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_may_prefetch_or_cut_batches_alone():
+    state, step = fs.init(mlp()), fs.train_step(mse)
+    for seed in range(3):
+        for alone in range(100 * fs.rank()):
+            fs.shard_batch(torch.full((2,), alone))
+        share = fs.shard_batch(regression(seed=seed))
+        if fs.rank():
+            fs.shard_batch(regression(seed=seed + 1))
+        state, _ = step(state, share)
+    assert state.updates == 3
+
+
+@pytest.mark.ranks(2)
+def test_samplers_that_differ_between_ranks_find_out():
+    x, state = regression(), fs.init(mlp())
+    rows = next(iter(fs.BatchSampler(8, 4, seed=77 + fs.rank())))
+    with pytest.raises(ValueError, match="same arguments"):
+        fs.train_step(mse)(state, {key: value[rows] for key, value in x.items()})

@@ -267,6 +267,6 @@ USES = {
 def test_the_fast_path_gives_way_to_whatever_else_is_going_on(use):
     (rule, optimizer), x = sgd_pair(), regression()["x"]
     plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule, shard="params")
-    state, _ = fs.train_step(USES[use])(state, x)
+    state, _ = fs.train_step(lambda m, x: fs.Weighted(USES[use](m, x), 1))(state, x)
     plain.step(USES[use](plain.model, x))
     plain.check(state)

@@ -115,7 +115,7 @@ def test_a_new_path_is_learned_and_an_old_one_is_forgotten():
 @pytest.mark.ranks(2)
 def test_an_evaluation_a_teacher_and_the_halves_of_a_step_have_schedules_too():
     def distil(model, batch, teacher, route):
-        return routed_loss(model, batch, route) * routed_loss(teacher, batch, route)
+        return routed_loss(model, batch, route) + routed_loss(teacher, batch, route)
 
     def calls(depth):
         state, teacher, route = (

@@ -94,13 +94,24 @@ def test_hooks_that_cannot_be_honoured_are_refused(hook, ranks, message):
     assert_identical(model.state_dict(), mlp().state_dict())
 
 
-def test_a_hook_that_is_registered_in_forward_is_reported(caplog):
+def test_a_hook_that_is_registered_in_forward_is_refused():
     def loss_fn(model, batch):
         model[0].weight.register_hook(torch.zeros_like)
         return mse(model, batch)
 
-    train_both(mlp, loss_fn)
-    assert caplog.text.count("Register it before fs.init") == 1
+    with pytest.raises(ValueError, match=r"gradient hooks on 0\.weight.*between steps"):
+        fs.train_step(loss_fn)(fs.init(mlp()), regression())
+
+
+def test_thawing_in_forward_what_the_optimizer_would_update_is_refused():
+    def loss_fn(model, batch):
+        return mse(model.requires_grad_(), batch)
+
+    model = mlp()
+    model[0].requires_grad_(False)
+    state = fs.init(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(ValueError, match=r"requires_grad on 0\.bias, 0\.weight"):
+        fs.train_step(loss_fn, autodiff="autograd")(state, regression())
 
 
 class Merging(nn.Linear):
@@ -189,10 +200,14 @@ def test_parameters_on_the_same_memory_are_refused():
         fs.init(model)
 
 
-def test_a_layer_that_is_added_after_init_is_reported_once(caplog):
+def test_a_layer_that_is_added_after_init_is_refused_if_it_would_train(caplog):
     model, step = mlp(), fs.train_step(mse)
     state, _ = step(fs.init(model), regression())
     model[1].add_module("extra", nn.Linear(1, 1))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="would not train"):
+            step(state, regression())
+    model[1].requires_grad_(False)
     for _ in range(2):
         state, _ = step(state, regression())
     assert len(caplog.records) == 1

@@ -8,12 +8,15 @@ import funcshard as fs
 from tests.support.models import mlp, mse, regression
 
 
-def test_a_parameter_outside_the_state_is_reported(caplog):
-    temperature = nn.Parameter(torch.ones(()))
-    fs.train_step(mse)(fs.init(mlp()), regression())
-    assert not caplog.text
-    fs.train_step(lambda m, batch: mse(m, batch) * temperature)(fs.init(mlp()), regression())
-    assert "will not train" in caplog.text
+@pytest.mark.parametrize("shard", ["grads", "params"])
+def test_a_parameter_outside_the_state_is_refused_until_it_is_frozen(shard):
+    temperature, state = nn.Parameter(torch.ones(())), fs.init(mlp(), shard=shard)
+    step = fs.train_step(lambda m, batch: mse(m, batch) * temperature)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="in no State"):
+            step(state, regression())
+    temperature.requires_grad_(False)
+    assert step(state, regression())[0].updates == 1
 
 
 def test_fp16_weights_without_a_loss_scale_are_reported(caplog):

@@ -118,7 +118,7 @@ READERS = {
     "attribute": lambda model: model[0].weight.sum(),
     "parameters": lambda model: sum(param.sum() for param in model.parameters()),
     "state_dict": lambda model: model.state_dict()["0.weight"].sum(),
-    "TorchScript": lambda model: script(scripted_product)(X, model[0].weight).sum(),
+    "TorchScript": lambda model: script(scripted_product)(X, model[0].weight).mean(),
 }
 
 

@@ -214,7 +214,9 @@ def test_16_bit_weights_get_fp32_masters_that_keep_small_updates(shard):
     nn.init.ones_(model.weight)
     state = fs.init(model, fs.optim.sgd(2.0**-12), shard=shard, ema=fs.EMA(0.5))
     for _ in range(16):
-        state, _ = fs.train_step(lambda m, x: m(x).sum())(state, torch.ones(1, 1).bfloat16())
+        state, _ = fs.train_step(lambda m, x: m(x).sum(1).mean())(
+            state, torch.ones(1, 1).bfloat16()
+        )
     assert_identical(snapshot(state)["trainable"]["weight"], torch.full((2, 1), 1 - 2.0**-8))
     assert state.ema["weight"].dtype == torch.float32
     assert dtypes_in_forward(state) == {"weight": torch.bfloat16}

@@ -192,14 +192,18 @@ def test_an_inf_on_one_rank_skips_on_all_and_a_run_of_them_names_the_leaves(shar
 
 @pytest.mark.ranks(1, 2)
 @every_level
-def test_zero_total_weight_skips_any_number_of_times(shard):
+def test_steps_without_weight_are_skipped_until_the_20th_in_a_row_raises(shard):
     state = fs.init(Stateful(), ema=fs.EMA(0.5), shard=shard)
     before = snapshot(state)
     step = fs.train_step(lambda model, batch: fs.Weighted(mse(model, batch) * math.nan, 0))
-    for batch in [None, regression(0), regression()] * 8:
+    for batch in [None, *[None, regression(0), regression()] * 6]:
         state, metrics = step(state, batch)
         assert (metrics.skipped, metrics.weight) == (True, 0)
+    with pytest.raises(ValueError, match="20 steps in a row have had nothing to train on"):
+        step(state, fs.Microbatches(iter([])))
     assert_identical(snapshot(state), before)
+    state, _ = fs.train_step(mse)(state, regression())
+    assert step(state, None)[1].skipped
 
 
 @pytest.mark.ranks(1, 2)
@@ -216,7 +220,7 @@ def test_gradient_penalties(shard, autodiff, wrt):
 
     rule, optimizer = sgd_pair()
     plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule, shard=shard)
-    step = fs.train_step(loss, autodiff=autodiff)
+    step = fs.train_step(lambda m, batch: fs.Weighted(loss(m, batch), 1), autodiff=autodiff)
     for _ in range(2):
         state, _ = step(state, regression())
         plain.step(loss(plain.model, regression()))
@@ -403,3 +407,13 @@ def test_an_attribute_that_tracks_a_replaced_buffer_goes_wherever_the_buffer_goe
     state, _ = fs.apply_gradients(state, grads, buffers=buffers)
     state, _ = step(state, {}, 4)
     assert (len(state.buffers["table"]), model.length) == (5, 5)
+
+
+@pytest.mark.ranks(1, 2)
+def test_torchs_seed_on_rank_0_controls_the_draws():
+    def draw(first, others, **options):
+        model = mlp()
+        torch.manual_seed(others if fs.rank() else first)
+        return fs.eval_step(lambda *_: torch.rand(()))(fs.init(model, **options), regression()).loss
+
+    assert draw(1, 1) == draw(1, 5) == draw(2, 2, seed=1) != draw(2, 2)

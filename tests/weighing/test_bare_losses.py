@@ -68,12 +68,13 @@ def test_captured(name):
 def test_compiled(autodiff, monkeypatch):
     monkeypatch.setattr("funcshard.module.compiler.compile_graph", traced_only)
     for name in ["tokens", "masked", "half a sum", "a sum over len", "a mean and a sum"]:
-        batches = [padded(), padded(7)]
+        batches = [padded(), padded(7)][: 1 + (name == "a sum over len")]
         metrics = check(loss_fn(name), batches, microbatches=2, compile=True, autodiff=autodiff)
         assert metrics.engine == autodiff
     step = fs.train_step(loss_fn("sqrt"), microbatches=2, compile=True, autodiff=autodiff)
     with pytest.raises(ValueError, match=r"`sqrt`.*fs\.Weighted"):
         step(fs.init(tagger()), padded())
+    assert not torch._C._are_functorch_transforms_active()
 
 
 def traced_only(graph, inputs):
@@ -232,3 +233,16 @@ def test_an_override_keeps_the_weight_of_l1_loss(options):
     expected = F.l1_loss(model(batch["x"]), batch["y"], weight=batch["y"].abs()).item()
     evaluate, state = fs.eval_step(loss_fn("weighted l1"), **options), fs.init(model)
     assert_close([evaluate(state, batch).loss for _ in range(2)], [expected] * 2, rtol=1e-5, atol=0)
+
+
+def test_a_refusal_that_only_the_device_sees_is_raised_by_the_next_step(monkeypatch):
+    monkeypatch.setattr("funcshard.step.totals.Download.ready", lambda self: False)
+    state, step = fs.init(tagger()), fs.train_step(loss_fn("tokens and examples"), microbatches=2)
+    before = snapshot(state)
+    state, metrics = step(state, padded())
+    with pytest.raises(ValueError, match="proportion"):
+        print(metrics.loss)
+    with pytest.raises(ValueError, match=r"step before this one was skipped.*proportion"):
+        step(state, padded(even=True))
+    assert_identical(snapshot(state), before)
+    assert step(state, padded(even=True))[0].updates == 1
