@@ -46,6 +46,7 @@ _KEEP_SCALE = _words(
     "view reshape flatten squeeze unsqueeze expand expand_as view_as transpose permute contiguous "
     "clone detach to type type_as float double half bfloat16 neg masked_fill where getitem"
 )
+_KEEP_FORM = _KEEP_SCALE - {"where", "getitem"}
 _LIKE_FIRST = _words(
     "to type_as view_as expand_as index_add index_copy index_put scatter scatter_add "
     "scatter_reduce masked_scatter"
@@ -104,6 +105,13 @@ class Rules:
         """The values of the sums that the loss function has read, as with `mask.sum().item()`."""
 
     def __call__(self, call: Call) -> Form | None:
+        if (
+            call.name in _KEEP_FORM
+            and call.forms == [ROWS]
+            and call.args
+            and self._form_of(call.args[0])
+        ):
+            return ROWS
         if call.name in _MAKE_ZEROS:
             return Made.ZERO
         if call.name in _MAKE and not (call.forms and "tensor" in call.name):
@@ -112,7 +120,7 @@ class Rules:
         if all(isinstance(form, Made) for form in call.forms):
             if call.name in _LAYERS or not call.forms:
                 return self.of_layer(call.forms) if call.name in _LAYERS else None
-            return call.forms[0] if call.name in _KEEP_SCALE - {"where"} else Made.ANY
+            return call.forms[0] if call.name in _KEEP_FORM or call.name == "getitem" else Made.ANY
         rule = _RULES.get(call.name, Rules._loss if "reduction" in call.kwargs else Rules._other)
         return rule(self, call)
 

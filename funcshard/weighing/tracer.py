@@ -2,6 +2,8 @@
 
 A model spends nearly all its calls in repeated blocks, which reduce nothing over the batch. Once
 a block has shown that, it runs unwatched.
+
+This is the only use of torch's private stack of function modes.
 """
 
 import weakref
@@ -11,7 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch._C import (
+    _get_function_stack_at,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
+from torch.overrides import TorchFunctionMode
 
 from funcshard.module.tracked import unwatched
 from funcshard.runtime.interrupts import interruptible
@@ -20,9 +28,8 @@ from funcshard.weighing.forms import RAGGED, ROWS, Form, Made, Rows, Terms
 from funcshard.weighing.numbers import Scope, running_scopes
 from funcshard.weighing.rules import Call, Rules, count_labels, name_of
 
+_FACTS = {torch.Size, torch.dtype, torch.device, bool}
 _READS = {Tensor.item, Tensor.__int__, Tensor.__float__}
-_reduces: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
-"""Whether a block has returned a scalar, for those that have been watched."""
 
 
 class Tracer(TorchFunctionMode):
@@ -74,7 +81,10 @@ class Tracer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             self._note_compiled(function, args, kwargs or {})
             return function(*args, **kwargs or {})
-        result = function(*args, **(kwargs := keywords_of(function, kwargs)))
+        kwargs = keywords_of(function, kwargs) if kwargs else {}
+        result = function(*args, **kwargs)
+        if type(result) in _FACTS:
+            return result
         written = args[0] if function is Tensor.__setitem__ else result
         if outputs := _tensors_in(written):
             forms = self._forms_in((*args, *kwargs.values()) if kwargs else args)
@@ -94,28 +104,25 @@ class Tracer(TorchFunctionMode):
                 options = given.get("ignore_index", -100), given.get("weight")
                 self.compiled_counts.append(count_labels(given["target"], *options))
 
-    def run_block(
-        self, block: nn.Module, forward: Callable, is_compiled: bool, args: tuple, kwargs: dict
-    ) -> Any:
-        forms = self._forms_in(args) or self._forms_in(kwargs.values())
-        if is_compiled or _reduces.get(block) is False:
-            self.__exit__(None, None, None)
-            try:
-                result = interruptible(forward, *args, **kwargs)
-            finally:
-                self.__enter__()
-        else:
-            before = dict(self._forms)
-            result = interruptible(forward, *args, **kwargs)
-            _reduces[block] = _reduces.get(block) or self._has_new_terms(before)
-            if _reduces[block]:
-                return result
-            self._forms = before  # The first call must find what later ones will.
+    def watch_block(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, bool]:
+        """Its result, and whether it has left a reduction over the batch."""
+        before = dict(self._forms)
+        result = interruptible(forward, *args, **kwargs)
+        if not (reduces := self._has_new_terms(before)):
+            self._forms = before  # This call must find what those that run unwatched will.
+            self.note_block(args, kwargs, result)
+        return result, reduces
+
+    def note_block(self, args: tuple, kwargs: dict, result: Any) -> None:
+        first = self._forms.get(id(args[0])) if args and type(result) is Tensor else None
+        if first is not None and first[1] == ROWS and first[0]() is args[0]:
+            self._forms[id(result)] = weakref.ref(result), ROWS
+            return
+        forms = self._forms_in((*args, *kwargs.values()))
         rows = [form for form in forms if isinstance(form, Rows)]
-        form = Rows(rows[0].is_ragged) if rows else self._rules.of_layer(forms)
+        form = (RAGGED if rows[0].is_ragged else ROWS) if rows else self._rules.of_layer(forms)
         for tensor in _tensors_in(list(result.values()) if isinstance(result, dict) else result):
             self._mark(tensor, form)
-        return result
 
     def _has_new_terms(self, before: dict[int, Any]) -> bool:
         new = (entry for key, entry in self._forms.items() if before.get(key) is not entry)
@@ -132,19 +139,31 @@ class Forwards:
         self._made: dict[nn.Module, partial] = {}
 
     def __call__(self, block: nn.Module, forward: Callable, is_compiled: bool) -> Callable:
-        if block not in self._made or self._made[block].args[1:] != (forward, is_compiled):
-            self._made[block] = partial(_run_block, block, forward, is_compiled)
-        return self._made[block]
+        made = self._made.get(block)
+        if made is None or made.args[0] != forward:
+            # Whether it reduces is learned by its first call, which a compiled one would hide.
+            reduces = [False] if is_compiled else made.args[1] if made else []
+            made = self._made[block] = partial(_run_block, forward, reduces)
+        return made
 
 
-def _run_block(
-    block: nn.Module, forward: Callable, is_compiled: bool, /, *args: Any, **kwargs: Any
-) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        if isinstance(tracer := _get_current_function_mode(), Tracer):
-            return tracer.run_block(block, forward, is_compiled, args, kwargs)
+def _run_block(forward: Callable, reduces: list[bool], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return forward(*args, **kwargs)
+    depth = _len_torch_function_stack()
+    if not (depth and isinstance(tracer := _get_function_stack_at(depth - 1), Tracer)):
         return interruptible(forward, *args, **kwargs)
-    return forward(*args, **kwargs)
+    if reduces != [False]:
+        result, found = tracer.watch_block(forward, args, kwargs)
+        reduces[:] = [found or any(reduces)]
+        return result
+    _pop_torch_function_stack()
+    try:
+        result = interruptible(forward, *args, **kwargs)
+    finally:
+        _push_on_torch_function_stack(tracer)
+    tracer.note_block(args, kwargs, result)
+    return result
 
 
 def _tensors_in(result: Any) -> list[Tensor]:
