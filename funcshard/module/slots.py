@@ -120,15 +120,16 @@ def patched_forward(
 ) -> Iterator[None]:
     """Wrap each module's `forward`, which may be one that the user has patched in."""
     patches = [vars(module).get("forward") for module in modules]
+    wrapped = [wrap(module, module.forward) for module in modules]
     try:
-        for module in modules:
-            vars(module)["forward"] = wrap(module, module.forward)
+        for module, forward in zip(modules, wrapped, strict=True):
+            vars(module)["forward"] = forward
         yield
     finally:
-        for module, patch in zip(modules, patches, strict=True):
-            vars(module).pop("forward", None)
-            if patch is not None:
-                vars(module)["forward"] = patch
+        for module, patch, forward in zip(modules, patches, wrapped, strict=True):
+            if vars(module).get("forward") is forward:  # Or the block has patched it for good.
+                del vars(module)["forward"]
+                vars(module).update({} if patch is None else {"forward": patch})
 
 
 def _is_offloaded(tensor: Tensor, path: str, model: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from funcshard.distributed.world import TIMEOUT, rank
 from funcshard.module.attributes import LiveAttributes
-from funcshard.module.blocks import ModuleSelector, assign_units, find_blocks
+from funcshard.module.blocks import ModuleSelector, assign_units
 from funcshard.module.buffers import LiveBuffers
 from funcshard.module.changes import Changes
 from funcshard.module.compiler import blocks_to_compile
@@ -22,7 +22,7 @@ from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
 from funcshard.optim.torch_optimizer import TorchOptimizer
 from funcshard.runtime.messages import check_choice, check_count, check_flag
-from funcshard.weighing.tracer import Forwards
+from funcshard.weighing.spared import Spared
 
 logger = logging.getLogger("funcshard")
 
@@ -74,7 +74,7 @@ class ModelSpec:
         self.attributes = LiveAttributes(slots)
         self.follows = True
         """Whether the module shows each state that is updated or loaded."""
-        self.changes, self.forwards = Changes(slots), Forwards()
+        self.changes = Changes(slots)
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str, *args: object) -> None:
@@ -103,5 +103,5 @@ class ModelSpec:
         return self.compiled or blocks_to_compile(self.slots.model, None, sharded=True)
 
     @cached_property
-    def blocks(self) -> list[nn.Module]:
-        return list(find_blocks(self.slots.model).values())
+    def spared(self) -> Spared:
+        return Spared(self.slots.model)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -103,10 +102,12 @@ class Call:
         if tracer is None:
             yield
             return
-        models, is_compiled = [each.model for each in self.arguments.storages], bool(self.compiler)
-        blocks = (each.compiled_apart if is_compiled else each.blocks for each in models)
-        spared = list(dict.fromkeys(chain.from_iterable(blocks)))
-        with patched_forward(spared, partial(models[0].forwards, is_compiled=is_compiled)), tracer:
+        with ExitStack() as stack:
+            for model in dict.fromkeys(each.model for each in self.arguments.storages):
+                modules = model.compiled_apart if self.compiler else model.spared.modules()
+                wrap = partial(model.spared.forward, is_compiled=bool(self.compiler))
+                stack.enter_context(patched_forward(modules, wrap))
+            stack.enter_context(tracer)
             yield
 
 

@@ -1,24 +1,11 @@
-"""Following a loss function's torch calls, to give each tensor that depends on the batch a form.
-
-A model spends nearly all its calls in repeated blocks, which reduce nothing over the batch. Once
-a block has shown that, it runs unwatched.
-
-This is the only use of torch's private stack of function modes.
-"""
+"""Following a loss function's torch calls, to give a form to what depends on the batch."""
 
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import (
-    _get_function_stack_at,
-    _len_torch_function_stack,
-    _pop_torch_function_stack,
-    _push_on_torch_function_stack,
-)
 from torch.overrides import TorchFunctionMode
 
 from funcshard.module.tracked import unwatched
@@ -104,70 +91,39 @@ class Tracer(TorchFunctionMode):
                 options = given.get("ignore_index", -100), given.get("weight")
                 self.compiled_counts.append(count_labels(given["target"], *options))
 
-    def watch_block(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, bool]:
-        """Its result, and whether it has left a reduction over the batch."""
+    def watch(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, bool]:
+        """A module's result, and whether `note_unwatched` would have told as much of it."""
         before = dict(self._forms)
         result = interruptible(forward, *args, **kwargs)
-        if not (reduces := self._has_new_terms(before)):
-            self._forms = before  # This call must find what those that run unwatched will.
-            self.note_block(args, kwargs, result)
-        return result, reduces
-
-    def note_block(self, args: tuple, kwargs: dict, result: Any) -> None:
-        first = self._forms.get(id(args[0])) if args and type(result) is Tensor else None
-        if first is not None and first[1] == ROWS and first[0]() is args[0]:
-            self._forms[id(result)] = weakref.ref(result), ROWS
-            return
-        forms = self._forms_in((*args, *kwargs.values()))
-        rows = [form for form in forms if isinstance(form, Rows)]
-        form = (RAGGED if rows[0].is_ragged else ROWS) if rows else self._rules.of_layer(forms)
-        for tensor in _tensors_in(list(result.values()) if isinstance(result, dict) else result):
-            self._mark(tensor, form)
-
-    def _has_new_terms(self, before: dict[int, Any]) -> bool:
         new = (entry for key, entry in self._forms.items() if before.get(key) is not entry)
-        return any(isinstance(form, Terms) and tensor() is not None for tensor, form in new)
+        if any(isinstance(form, Terms) and tensor() is not None for tensor, form in new):
+            return result, False
+        after, self._forms = self._forms, before
+        outputs, form = _tensors_in(result, depth=3), self._form_of_outputs(args, kwargs)
+        # A result that has no form here comes from the weights alone, or from compiled code.
+        if not all(each.ndim and after.get(id(each), (None, None))[1] == form for each in outputs):
+            self._forms = after
+            return result, False
+        self.note_unwatched(args, kwargs, result)
+        return result, True
+
+    def note_unwatched(self, args: tuple, kwargs: dict, result: Any) -> bool:
+        """Give a module's result the form of its input. Returns whether it has no scalar."""
+        outputs, form = _tensors_in(result, depth=3), self._form_of_outputs(args, kwargs)
+        for tensor in outputs:
+            self._mark(tensor, form)
+        return all(each.ndim for each in outputs)
+
+    def _form_of_outputs(self, args: tuple, kwargs: dict) -> Form | None:
+        forms = self._forms_in(_tensors_in((*args, *kwargs.values()), depth=2))
+        rows = [form for form in forms if isinstance(form, Rows)]
+        return Rows(rows[0].is_ragged) if rows else self._rules.of_layer(forms)
 
 
-class Forwards:
-    """What stands in for the `forward` of a model's blocks while a tracer runs.
-
-    Each is made once, since Dynamo would compile a model again for a new one.
-    """
-
-    def __init__(self) -> None:
-        self._made: dict[nn.Module, partial] = {}
-
-    def __call__(self, block: nn.Module, forward: Callable, is_compiled: bool) -> Callable:
-        made = self._made.get(block)
-        if made is None or made.args[0] != forward:
-            # Whether it reduces is learned by its first call, which a compiled one would hide.
-            reduces = [False] if is_compiled else made.args[1] if made else []
-            made = self._made[block] = partial(_run_block, forward, reduces)
-        return made
-
-
-def _run_block(forward: Callable, reduces: list[bool], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        return forward(*args, **kwargs)
-    depth = _len_torch_function_stack()
-    if not (depth and isinstance(tracer := _get_function_stack_at(depth - 1), Tracer)):
-        return interruptible(forward, *args, **kwargs)
-    if reduces != [False]:
-        result, found = tracer.watch_block(forward, args, kwargs)
-        reduces[:] = [found or any(reduces)]
-        return result
-    _pop_torch_function_stack()
-    try:
-        result = interruptible(forward, *args, **kwargs)
-    finally:
-        _push_on_torch_function_stack(tracer)
-    tracer.note_block(args, kwargs, result)
-    return result
-
-
-def _tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    is_sequence = isinstance(result, tuple | list) and not isinstance(result, torch.Size)
-    return [item for item in result if isinstance(item, Tensor)] if is_sequence else []
+def _tensors_in(value: Any, depth: int = 1) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not depth or not isinstance(value, tuple | list | dict) or isinstance(value, torch.Size):
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [tensor for item in items for tensor in _tensors_in(item, depth - 1)]

@@ -246,3 +246,35 @@ def test_a_refusal_that_only_the_device_sees_is_raised_by_the_next_step(monkeypa
         step(state, padded(even=True))
     assert_identical(snapshot(state), before)
     assert step(state, padded(even=True))[0].updates == 1
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = tagger()
+
+    def forward(self, x, labels=None, mask=None):
+        out = self.layers(x)
+        if labels is not None:
+            return losses.tokens(out, {"labels": labels})
+        return out if mask is None else out[mask]
+
+
+@pytest.mark.parametrize("key", ["labels", "mask"])
+def test_a_module_that_has_run_unwatched_is_watched_when_it_is_given_more(key):
+    def loss(model, batch):
+        more = {key: batch[key]} if batch["later"] else {}
+        return model[0](batch["x"], **more).mean()
+
+    batches = [padded(seed=seed) | {"later": seed > 0} for seed in range(3)]
+    check(loss, batches, lambda: nn.Sequential(Inner()), microbatches=2)
+
+
+def test_a_forward_that_the_loss_function_patches_stays_patched():
+    def loss(model, batch):
+        if not hasattr(model, "is_patched"):
+            model.is_patched, forward = True, model[0].forward
+            model[0].forward = lambda x: 2 * forward(x)
+        return model(batch["x"]).square().mean()
+
+    check(loss, [padded()] * 2, lambda: nn.Sequential(Inner()), microbatches=2)
