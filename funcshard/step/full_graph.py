@@ -37,7 +37,7 @@ class FullGraph:
         try:
             with torch.enable_grad():
                 arguments = call, loss_fn, weights, classes, paused, batch, scale, sizes
-                with compiled.tracing(loss_fn, call.arguments[:2]):
+                with compiled.tracing():
                     grads, used, scalars, buffers, replaced = interruptible(
                         self._compiled, *arguments
                     )

@@ -6,23 +6,27 @@ a `Tracer` around the calls between them, and the denominators become outputs of
 This is the only use of the list of functions that Dynamo has traced.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.traceback import get_current_meta
 
 from funcshard.runtime import capturing
-from funcshard.weighing.numbers import Scope, named
+from funcshard.weighing.numbers import Origin, traced_origin
 from funcshard.weighing.tracer import Tracer
 from funcshard.weighing.weigh import ADVICE, Size, Weighing, weigh
 
 _UNITS = "examples", "counts", "sum"
 _MOST_TERMS = 16
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 class Sizes(NamedTuple):
@@ -33,24 +37,25 @@ class Sizes(NamedTuple):
 
 
 class _Tracing(NamedTuple):
-    loss_fn: Callable[..., Any]
-    arguments: Any
     stack: ExitStack
     begun: list[tuple[Tracer, Size]]
 
-    def scopes(self) -> list[Scope]:
-        """No frame of the user's runs, so all that were traced count, with the loss function's
-        variables."""
-        (args, kwargs), function = self.arguments, inspect.unwrap(self.loss_fn)
-        given = [*args, *kwargs.values(), *getattr(function, "keywords", {}).values()]
-        function = getattr(function, "func", function)
-        given += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-        given += getattr(function, "__defaults__", None) or ()
-        libraries = tuple(f"/{name}/" for name in ("torch", "funcshard/step", "funcshard/module"))
-        traced = TracingContext.get_traced_code() or ()
-        codes = [c for c in traced if not any(name in c.co_filename for name in libraries)]
-        namespace = getattr(function, "__globals__", {})
-        return [Scope(code, [*named(code, namespace), *given], is_running=False) for code in codes]
+    def origin(self, number: float, symbol: str) -> Origin:
+        """No frame of the user's runs, but the graph's node has the lines that made it."""
+        traced = TracingContext.get_traced_code() or []
+        lines = re.findall(
+            r'File "(.*)", line (\d+), in (.*)', get_current_meta().get("stack_trace", "")
+        )
+        own = [each for each in lines if not each[0].startswith(_LIBRARIES)]
+        codes = [_code_at(traced, file, int(line), name) for file, line, name in reversed(own)]
+        if not codes or None in codes:
+            return "unknown"
+        return traced_origin(codes, int(own[-1][1]), number, symbol)  # type: ignore[arg-type]
+
+
+def _code_at(codes: list[CodeType], file: str, line: int, name: str) -> CodeType | None:
+    named = (code for code in codes if (code.co_filename, code.co_name) == (file, name))
+    return next((code for code in named if line in (each for *_, each in code.co_lines())), None)
 
 
 _active: list[_Tracing] = []
@@ -59,10 +64,10 @@ _refusals: list[str] = []
 
 
 @contextmanager
-def tracing(loss_fn: Callable[..., Any], arguments: Any) -> Iterator[None]:
+def tracing() -> Iterator[None]:
     """Around each call of the compiled function, since any may compile."""
     with ExitStack() as stack:
-        _active.append(_Tracing(loss_fn, arguments, stack, []))
+        _active.append(_Tracing(stack, []))
         try:
             yield
         finally:
@@ -74,7 +79,7 @@ def begin(tensors: list[Tensor] | None, rows: int, total: int | None, doubt: str
     token = torch.zeros((), device="cpu")
     if get_proxy_mode() is not None:
         active = _active[-1]
-        tracer = Tracer(tensors and list(tensors), rows, bool(doubt), active.scopes)
+        tracer = Tracer(tensors and list(tensors), rows, bool(doubt), active.origin)
         active.begun.append((active.stack.enter_context(tracer), Size(rows, total, doubt)))
     return token
 

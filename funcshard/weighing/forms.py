@@ -1,6 +1,6 @@
 """What a tensor is in terms of the batch. One that has no form does not depend on the batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import reduce
 from operator import add
@@ -23,10 +23,16 @@ class Rows(NamedTuple):
 
     is_ragged: bool = False
     """Whether the parts may differ in size, as after `x[mask]`."""
+    is_moved: bool = False
+    """Whether the examples may have left dimension 0, as after a transposition."""
     as_sum: tuple[Count, ...] = ()
     """If it has been divided by a count already, the mean that its sum is."""
     as_mean: tuple[Count, ...] = ()
     """If it has been divided by a mean, the mean that its mean is."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.as_sum or self.as_mean)
 
 
 class Terms(NamedTuple):
@@ -40,12 +46,10 @@ class Terms(NamedTuple):
     """The function that keeps it from being such a combination, if one does."""
     is_norm: bool = False
     """Whether its square is a sum."""
-    reductions: int = 1
-    """How many it has. A loop over the examples makes one for each."""
     elements: int = 0
-    """How many the first of them reduced."""
+    """How many the first of its terms reduced."""
     divisor: float = 0
-    """If it is a sum that was divided by Python's integers, their product."""
+    """If it is a sum that was divided by Python's numbers, their product."""
     is_stacked: bool = False
     """Whether it is a stack with an item for each example."""
 
@@ -61,7 +65,12 @@ class Terms(NamedTuple):
 Form = Made | Rows | Terms
 
 ROWS, RAGGED = Rows(), Rows(is_ragged=True)
-PER_EXAMPLE, CONSTANT = Terms((None,)), Terms(has_constant=True, reductions=0)
+PER_EXAMPLE, CONSTANT = Terms((None,)), Terms(has_constant=True)
+
+
+def joined(rows: Sequence[Rows]) -> Rows:
+    """The form of some function of these."""
+    return Rows(any(each.is_ragged for each in rows), any(each.is_moved for each in rows))
 
 
 def as_terms(form: Form | None) -> Terms:
@@ -70,7 +79,7 @@ def as_terms(form: Form | None) -> Terms:
         return form
     if isinstance(form, Rows):
         return PER_EXAMPLE
-    return Terms(reductions=0) if form is Made.ZERO else CONSTANT
+    return Terms() if form is Made.ZERO else CONSTANT
 
 
 def added(terms: Iterable[Terms]) -> Terms:
@@ -81,6 +90,5 @@ def added(terms: Iterable[Terms]) -> Terms:
         total=reduce(add, totals) if totals else None,
         has_constant=any(each.has_constant for each in terms),
         nonlinear=next((each.nonlinear for each in terms if each.nonlinear), ""),
-        reductions=sum(each.reductions for each in terms),
         elements=next((each.elements for each in terms if each.elements), 0),
     )

@@ -4,18 +4,20 @@ Where a call can be read both ways, it is read so that the loss is a mean over t
 """
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from operator import mul, truediv
-from typing import Any, NamedTuple
+from functools import partial
+from operator import mul, sub, truediv
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcshard.weighing import calls
+from funcshard.weighing.calls import Call
 from funcshard.weighing.forms import (
     CONSTANT,
     PER_EXAMPLE,
-    RAGGED,
     ROWS,
     Count,
     Form,
@@ -24,64 +26,13 @@ from funcshard.weighing.forms import (
     Terms,
     added,
     as_terms,
+    joined,
 )
-from funcshard.weighing.numbers import Scope, is_constant
+from funcshard.weighing.numbers import Origin
 
 _EPSILON = 1e-3
 """A number up to this that is added to a sum only keeps a division by it finite."""
-_NUMBERS: Any = int, float, torch.SymInt, torch.SymFloat
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_MAKE_ZEROS = _words("zeros zeros_like new_zeros")
-_MAKE = _words(
-    "tensor as_tensor scalar_tensor full ones empty eye arange linspace rand randn randint "
-    "randperm ones_like full_like empty_like new_tensor new_ones new_full new_empty"
-)
-_LAYERS = _words("linear embedding embedding_bag conv1d conv2d conv3d")
-_KEEP_SCALE = _words(
-    "view reshape flatten squeeze unsqueeze expand expand_as view_as transpose permute contiguous "
-    "clone detach to type type_as float double half bfloat16 neg masked_fill where getitem"
-)
-_KEEP_FORM = _KEEP_SCALE - {"where", "getitem"}
-_LIKE_FIRST = _words(
-    "to type_as view_as expand_as index_add index_copy index_put scatter scatter_add "
-    "scatter_reduce masked_scatter"
-)
-_PICK = _words("nonzero argwhere masked_select unique repeat_interleave")
-_CONTRACT = _words("dot vdot inner einsum tensordot trace matmul count_nonzero")
-_NORMS = _words("norm linalg_norm linalg_vector_norm dist")
-_STATISTICS = _words(
-    "max min amax amin std var std_mean var_mean logsumexp prod median nanmedian quantile"
-)
-_NONLINEAR = _STATISTICS | _words(
-    "sqrt rsqrt log log2 log10 log1p exp pow rpow square reciprocal rdiv rtruediv sigmoid tanh "
-    "softplus mse_loss l1_loss"
-)
-_L2 = None, "fro", 2
-_BOUNDS = _words("max maximum")
-
-
-class Call(NamedTuple):
-    name: str
-    args: tuple
-    kwargs: dict[str, Any]
-    result: Tensor
-    forms: list[Form]
-    """Of the arguments that have one."""
-
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
-
-
-@cache
-def name_of(function: Any) -> str:
-    """Without what tells an operator or an in-place method from the function."""
-    name = getattr(function, "__name__", "").strip("_")
-    return {"iadd": "add", "isub": "sub", "imul": "mul", "idiv": "div"}.get(name, name)
+_NUMBERS: Any = numbers.Real, torch.SymInt, torch.SymFloat
 
 
 class Rules:
@@ -89,6 +40,7 @@ class Rules:
 
     Args:
         rows: Its number of examples.
+        origin: Tells where a number comes from, given it and the symbol of the operator.
         seeds_layers: Whether its data is in no tensor, so that layers' results must stand for it.
     """
 
@@ -96,31 +48,31 @@ class Rules:
         self,
         rows: int,
         form_of: Callable[[Any], Form | None],
-        scopes: Callable[[], list[Scope]],
+        origin: Callable[[Any, str], Origin],
         seeds_layers: bool,
     ) -> None:
-        self._rows, self._form_of, self._scopes = rows, form_of, scopes
+        self._rows, self._form_of, self._origin = rows, form_of, origin
         self._seeds_layers = seeds_layers
         self.counts_read: set[float] = set()
         """The values of the sums that the loss function has read, as with `mask.sum().item()`."""
 
     def __call__(self, call: Call) -> Form | None:
         if (
-            call.name in _KEEP_FORM
+            call.name in calls.KEEP_FORM
             and call.forms == [ROWS]
             and call.args
             and self._form_of(call.args[0])
         ):
             return ROWS
-        if call.name in _MAKE_ZEROS:
+        if call.name in calls.MAKE_ZEROS:
             return Made.ZERO
-        if call.name in _MAKE and not (call.forms and "tensor" in call.name):
+        if call.name in calls.MAKE and not (call.forms and "tensor" in call.name):
             is_zero = call.name.endswith("tensor") and _is_number(call.args[-1], 0)
             return Made.ZERO if is_zero else Made.ANY
         if all(isinstance(form, Made) for form in call.forms):
-            if call.name in _LAYERS or not call.forms:
-                return self.of_layer(call.forms) if call.name in _LAYERS else None
-            return call.forms[0] if call.name in _KEEP_FORM or call.name == "getitem" else Made.ANY
+            if call.name in calls.LAYERS or not call.forms:
+                return self.of_layer(call.forms) if call.name in calls.LAYERS else None
+            return call.forms[0] if call.name in calls.KEEP_SCALE - {"where"} else Made.ANY
         rule = _RULES.get(call.name, Rules._loss if "reduction" in call.kwargs else Rules._other)
         return rule(self, call)
 
@@ -130,83 +82,94 @@ class Rules:
 
     def _other(self, call: Call) -> Form | None:
         name, first = call.name, self._form_of(call.args[0]) if call.args else None
-        if name in _LIKE_FIRST and isinstance(first, Rows | Terms):
-            return first if name in _KEEP_SCALE or isinstance(first, Terms) else Rows(first[0])
-        if name in _LIKE_FIRST and name in _KEEP_SCALE:  # It takes only a dtype or a shape.
-            return first
-        if name in _LIKE_FIRST:
-            return ROWS
+        if name in calls.LIKE_FIRST:  # Of the others, it takes only a dtype, a shape or some items.
+            if name in calls.KEEP_SCALE or isinstance(first, Terms):
+                return first
+            return joined([first]) if isinstance(first, Rows) else ROWS
         if not (rows := [form for form in call.forms if isinstance(form, Rows)]):
             return self._of_terms(call)
-        if name in _KEEP_SCALE and (scaled := [each for each in rows if any(each[1:])]):
-            return scaled[0]
-        is_picked = name in _PICK or (name == "where" and len(call.args) == 1)
-        if not call.result.ndim:
-            if name in _CONTRACT or (name in _NORMS and call.argument(1, "p") == 1):
-                return self._sum(rows[0], call.result, 0)
-            if name in _STATISTICS or name in _NORMS:
-                return Terms(
-                    nonlinear=name, is_norm=name in _NORMS and call.argument(1, "p") in _L2
-                )
-        return RAGGED if is_picked or any(each.is_ragged for each in rows) else ROWS
+        form = next(
+            (each for each in rows if each.is_scaled and name in calls.KEEP_SCALE), joined(rows)
+        )
+        if name in calls.MOVE and _moves_first_dimension(call):
+            return form._replace(is_moved=True)
+        if name in calls.PICK or (name == "where" and len(call.args) == 1):
+            return form._replace(is_ragged=True)
+        if call.result.ndim or self._is_squeezed(form):
+            return form
+        if name in calls.CONTRACT or (name in calls.NORMS and call.argument(1, "p") == 1):
+            return self._sum(rows[0], call.result, 0)
+        if name in calls.STATISTICS or name in calls.NORMS:
+            return Terms(
+                nonlinear=name, is_norm=name in calls.NORMS and call.argument(1, "p") in calls.L2
+            )
+        return form
+
+    def _is_squeezed(self, form: Rows) -> bool:
+        """Whether a single example may have lost its dimension, and its reductions are its own."""
+        return self._rows == 1 and form.is_moved
 
     def _of_terms(self, call: Call) -> Form:
-        """Other functions of a reduction are casts, or guards such as `clamp` and `nan_to_num`."""
         terms = [form for form in call.forms if isinstance(form, Terms)]
-        is_bound = call.name in _BOUNDS and len(call.args) == 2 and len(terms) == 1
         is_square = call.name == "square" or (call.name == "pow" and _is_number(call.args[1], 2))
         if is_square and terms[0].is_norm:
             return Terms(total=call.result.clone())
-        if call.name in _NONLINEAR | _NORMS and not is_bound:
-            return _nonlinear(call, terms)
         if call.name == "neg":
             return _scaled(terms[0], -1, mul)
-        # The condition of `where` is of the same terms as its value.
-        return terms[-1] if call.name == "where" else terms[0]
+        if call.name in calls.LINEAR:  # The condition of `where` only guards its value.
+            return terms[-1] if call.name == "where" else terms[0]
+        if (
+            call.name in calls.BOUNDS
+            and len(terms) == 1
+            and terms[0].is_sum
+            and not call.result.ndim
+        ):
+            return terms[0]._replace(nonlinear=call.name)
+        return _nonlinear(call, terms)
 
     def _index(self, call: Call) -> Form | None:
         """A mask, or a list, may pick any number of elements from each example."""
         keys = call.args[1] if isinstance(call.args[1], tuple) else call.args[1:]
         masks = (isinstance(key, Tensor) and key.dtype == torch.bool for key in keys)
-        if isinstance(form := self._other(call), Rows) and (any(masks) or type(keys[0]) is list):
+        if isinstance(form := self._other(call), Rows) and (any(masks) or list in map(type, keys)):
             return form._replace(is_ragged=True)
-        return form._replace(is_stacked=False) if isinstance(form, Terms) else form
+        return _with_values(form, call.result) if isinstance(form, Terms) else form
 
     def _join(self, call: Call) -> Form | None:
-        items = call.argument(0, "tensors")
-        if all(isinstance(form, Made | Rows) for form in call.forms):
-            is_along_rows = call.name != "stack" and call.argument(1, "dim", 0) == 0
-            return RAGGED if is_along_rows else self._other(call)
-        if any(isinstance(form, Rows) for form in call.forms) and items[0].numel() > 1:
-            return self._other(call)
-        terms = added(as_terms(self._form_of(item))._replace(total=None) for item in items)
-        if any(isinstance(form, Terms) and form.total is not None for form in call.forms):
-            parts = [as_terms(self._form_of(item)).total for item in items]
-            zero = torch.zeros_like(items[0])
-            total = torch.cat([(zero if each is None else each).reshape(-1) for each in parts])
-            is_whole = total.numel() == call.result.numel()
-            terms = terms._replace(total=total.view_as(call.result) if is_whole else None)
-        return terms._replace(is_stacked=len(items) == self._rows)
+        items, is_first = call.argument(0, "tensors"), call.argument(1, "dim", 0) == 0
+        has_rows = any(isinstance(form, Rows) for form in call.forms)
+        if has_rows and (items[0].numel() > 1 or Terms not in map(type, call.forms)):
+            form = joined([each for each in call.forms if isinstance(each, Rows)])
+            flag = "is_moved" if call.name == "stack" else "is_ragged"
+            return form._replace(**{flag: True}) if is_first else form  # type: ignore[arg-type]
+        terms = [as_terms(self._form_of(item)) for item in items]
+        return self._vector(terms, call.result, len(items))
 
     def _assign(self, call: Call) -> Form | None:
-        """`target[index] = value`. A loop over the examples may fill a vector that way."""
+        """`target[index] = value` may collect the terms of a loss, or the losses of examples."""
         target, value = map(self._form_of, call.args[::2])
         if isinstance(target, Rows) or not isinstance(value, Terms):
             return target if isinstance(target, Rows | Terms) else ROWS
-        return ROWS if len(call.result) == self._rows else PER_EXAMPLE
+        earlier = target if isinstance(target, Terms) else Terms()
+        return self._vector([earlier, value], call.result, len(call.result.reshape(-1)))
+
+    def _vector(self, items: list[Terms], values: Tensor, length: int) -> Terms:
+        terms = added(each._replace(total=None) for each in items)
+        if any(each.total is not None for each in items):
+            terms = _with_values(terms._replace(total=values), values)
+        return terms._replace(is_stacked=length == self._rows)
 
     def _reduce(self, call: Call) -> Form | None:
         source, is_mean = call.argument(0, "input"), call.name.endswith("mean")
         if isinstance(form := self._form_of(source), Terms):
             if is_mean and form.is_stacked and call.result.numel() < max(source.numel(), 2):
                 return PER_EXAMPLE
-            total = None if form.total is None else call.result.clone()
-            if total is not None and not form.is_sum:
-                total = getattr(torch, call.name)(form.total)
-            return form._replace(total=total, is_stacked=False)
+            return _with_values(form, call.result) if source.numel() > 1 else form
         if not isinstance(form, Rows):
             return self._other(call)
         dims = call.argument(1, "dim", call.kwargs.get("axis"))
+        if dims is not None and self._is_squeezed(form) and 1 not in source.shape:
+            return form
         if (is_over_batch := self._is_over_batch(source.shape, dims, form)) is None:
             return form._replace(as_sum=(None,)) if is_mean else form
         if not is_over_batch:
@@ -226,7 +189,7 @@ class Rules:
         fitting = {dim for dim, size in enumerate(shape) if size == self._rows}
         may_be_flat = form.is_ragged or shape[0] % self._rows == 0
         if 0 not in reduced:
-            if 0 in fitting or not fitting & reduced:
+            if (0 in fitting and not form.is_moved) or not fitting & reduced:
                 return False
             return None if may_be_flat else True
         if fitting - reduced:
@@ -251,7 +214,7 @@ class Rules:
         rows = [form for form in call.forms if isinstance(form, Rows)]
         if not rows or call.result.ndim or reduction == "none":
             return self._other(call)
-        form, source = RAGGED if any(each.is_ragged for each in rows) else ROWS, call.args[0]
+        form, source = joined(rows), call.args[0]
         if reduction == "sum":
             return self._sum(form, call.result, source.numel())
         if count := labels_counted(call.name, call.args, options):
@@ -268,15 +231,21 @@ class Rules:
             return rows[0] if len(rows) == 2 and rows[0] == rows[1] else self._other(call)
         if call.name == "rsub":
             forms, operands = forms[::-1], operands[::-1]
-        first, second = (
-            Terms(reductions=0)
-            if isinstance(each, _NUMBERS) and abs(each) <= _EPSILON
-            else as_terms(form)
-            for each, form in zip(operands, forms, strict=True)
-        )
+        first, second = map(self._addend, operands, forms)
+        if first is None or second is None:  # As in `labels.numel() - padding.sum()`.
+            terms = first or second
+            return _with_values(terms, call.result) if terms.is_sum else added([terms, CONSTANT])
         factor = call.kwargs.get("alpha", 1) * (-1 if "sub" in call.name else 1)
         terms = added([first, second if factor == 1 else _scaled(second, factor, mul)])
         return terms._replace(is_stacked=first.is_stacked or second.is_stacked)
+
+    def _addend(self, value: Any, form: Form | None) -> Any:
+        """`None` for a number that may be a count."""
+        if not isinstance(value, _NUMBERS):
+            return as_terms(form)
+        if abs(value) <= _EPSILON:
+            return Terms()
+        return CONSTANT if self._is_constant(value, sub) else None
 
     def _multiply(self, call: Call) -> Form | None:
         operands = call.argument(0, "input"), call.argument(1, "other")
@@ -293,10 +262,10 @@ class Rules:
             return self._scale(call, value, divisor, truediv)
         count = None if divisor.requires_grad or divisor.numel() > 1 else _as_count(bottom, divisor)
         if isinstance(top, Rows):
-            scale = {"as_sum" if bottom.is_sum else "as_mean": (count,)} if count else {}
-            return Rows(top.is_ragged, **scale)
-        if count and (top.is_sum if bottom.is_sum else top.is_mean):
-            return Terms((count,), reductions=top.reductions)
+            form, means = joined([top]), (count,) if count else ()
+            return form._replace(as_mean=means) if bottom.means else form._replace(as_sum=means)
+        if count and (top.is_mean if bottom.means else top.is_sum):
+            return Terms((count,))
         return _nonlinear(call, [top, bottom])
 
     def _scale(self, call: Call, value: Any, factor: Any, operator: Callable) -> Form | None:
@@ -308,12 +277,16 @@ class Rules:
             if operator is mul and all(map(_is_averaged, (form, other))):
                 return CONSTANT  # A batch statistic, as in `_nonlinear`.
             if isinstance(other, Rows):
-                scaled = other if operator is mul and any(other[1:]) else form
-                return scaled._replace(is_ragged=form.is_ragged or other.is_ragged)
+                scaled = other if operator is mul and other.is_scaled else form
+                return joined([form, other])._replace(as_sum=scaled.as_sum, as_mean=scaled.as_mean)
             if is_number and operator is truediv and factor in self.counts_read:
                 return form._replace(as_sum=(lambda: factor,))
-            is_made = other is Made.ANY and factor.is_floating_point() and factor.ndim < 2
-            if is_made or (is_number and self._may_be_rows(factor, operator, value.numel())):
+            is_made = (
+                other is Made.ANY
+                and factor.is_floating_point()
+                and factor.numel() in (1, self._rows)
+            )
+            if is_made or (is_number and self._may_be_rows(factor, operator)):
                 return form._replace(as_sum=form.as_sum or (None,))
             return form
         assert isinstance(form, Terms)
@@ -322,41 +295,43 @@ class Rules:
         if is_number and (rescaled := self._by_number(form, factor, operator, call.result)):
             return rescaled
         if other is Made.ANY and form.total is not None:
-            return PER_EXAMPLE
+            is_count = operator is truediv and factor.numel() == 1 and not factor.requires_grad
+            return Terms((factor.detach,)) if is_count else PER_EXAMPLE
         return _scaled(form, factor, operator)
 
     def _by_number(self, form: Terms, number: Any, operator: Any, result: Tensor) -> Terms | None:
-        """`None` if the number is a constant factor."""
-        divides, is_rows = operator is truediv, type(number) is not float and number == self._rows
-        if form.total is None and not form.divisor:
-            if not is_rows or self._is_constant(number, operator, form.elements):
+        """`None` if the number only scales the terms."""
+        if form.total is not None or form.divisor:
+            if not result.is_floating_point() or self._is_constant(number, operator):
                 return None
-            if divides:  # The mean of a loop's results.
-                return PER_EXAMPLE if form.reductions % self._rows == 0 else None
-            measures = any(scope.measures for scope in self._scopes()[:1])
-            is_sum = form.is_mean and not form.has_constant and form.reductions == 1 and measures
-            return Terms(total=result.clone()) if is_sum and form.means == (None,) else None
-        if self._is_constant(number, operator, form.elements):
-            return None
-        if not (divides and number % 1 == 0 and number > 0):
-            return None if form.divisor else PER_EXAMPLE
-        divisor = (form.divisor or 1) * number
-        is_examples = divisor == self._rows and number not in self.counts_read
-        return Terms((None if is_examples else lambda: divisor,), divisor=divisor)
+            if operator is mul or not number > 0:
+                return None if form.divisor else PER_EXAMPLE
+            divisor = (form.divisor or 1) * number
+            is_examples = divisor == self._rows and number not in self.counts_read
+            return Terms((None if is_examples else lambda: divisor,), divisor=divisor)
+        divides = operator is truediv or isinstance(number, float)
+        if divides and _size(number, operator) == self._rows:  # A loop has added examples' losses.
+            return None if self._is_constant(number, operator) else PER_EXAMPLE
+        if operator is mul and number == self._rows and self._origin(number, "*") == "rows":
+            is_sum = form.means == (None,) and not (form.has_constant or form.nonlinear)
+            return Terms(total=result.clone()) if is_sum else Terms(nonlinear="mul")
+        return None
 
-    def _may_be_rows(self, number: Any, operator: Any, elements: int) -> bool:
+    def _may_be_rows(self, number: Any, operator: Any) -> bool:
         size = _size(number, operator)
-        return size % self._rows == 0 < size and not self._is_constant(number, operator, elements)
+        return size % self._rows == 0 < size and not self._is_constant(number, operator)
 
-    def _is_constant(self, number: Any, operator: Any, elements: int) -> bool:
-        if not isinstance(number, int | float):
+    def _is_constant(self, number: Any, operator: Any) -> bool:
+        if not isinstance(number, numbers.Real):
             return False  # A size that Dynamo has left open.
-        size = (
-            abs(number) if operator is mul and isinstance(number, int) else _size(number, operator)
-        )
-        fits = size == self._rows or (size > 0 and size % self._rows == elements % size == 0)
-        divides = operator is truediv
-        return is_constant(number, self._scopes(), divides, fits, is_single=self._rows == 1)
+        origin, size = self._origin(number, _SYMBOLS[operator]), _size(number, operator)
+        if origin == "parameter":  # Whole divisors are counts, and other numbers are settings.
+            return (
+                not size
+                if operator is truediv
+                else operator is mul and (not size or size % self._rows != 0)
+            )
+        return origin == "constant"
 
 
 def labels_counted(name: str, args: Sequence[Any], options: dict[str, Any]) -> Count:
@@ -374,11 +349,29 @@ def count_labels(labels: Tensor, ignored: int, class_weights: Tensor | None) -> 
 
 def _as_count(terms: Terms, value: Tensor) -> Count:
     """What a sum over the batch was before any guard, or what a mean is a sum of."""
-    if terms.is_sum:
-        return terms.total.detach  # type: ignore[union-attr]
+    is_bounded = terms.nonlinear in calls.BOUNDS
+    if terms.total is not None and (terms.is_sum or is_bounded):
+        return terms.total.detach
     if terms.is_mean and terms.elements and not terms.has_constant:
         return partial(mul, value.detach(), terms.elements)
     return None
+
+
+def _with_values(terms: Terms, values: Tensor) -> Terms:
+    """The form of a part of a vector, or of its reduction. That cannot tell sums from the rest."""
+    if terms.total is None:
+        return terms._replace(is_stacked=False)
+    return terms._replace(total=values.clone(), is_stacked=False) if terms.is_sum else PER_EXAMPLE
+
+
+def _moves_first_dimension(call: Call) -> bool:
+    source, result = call.args[0], call.result
+    if call.name == "squeeze":
+        return source.shape[:1] != result.shape[:1]
+    return source.ndim > 1 and (source.size(0), source.stride(0)) != (
+        result.size(0),
+        result.stride(0),
+    )
 
 
 def _is_averaged(form: Form | None) -> bool:
@@ -397,16 +390,17 @@ def _nonlinear(call: Call, terms: list[Terms]) -> Terms:
         return PER_EXAMPLE._replace(is_stacked=True)
     if any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in call.args):
         return CONSTANT
-    if not (count := max(each.reductions for each in terms)):
+    if not any(each.means or each.total is not None or each.nonlinear for each in terms):
         return CONSTANT
-    return Terms(nonlinear=call.name, reductions=count)
+    return Terms(nonlinear=call.name)
 
 
 def _size(number: Any, operator: Callable) -> Any:
     """The whole number that `number` divides by, or else 0."""
-    if not isinstance(number, int | float):
+    if not isinstance(number, numbers.Real):
         return number if operator is truediv and isinstance(number, torch.SymInt) else 0
-    size = abs(number) if operator is truediv or not number else 1 / abs(number)
+    size: Any = abs(number)
+    size = size if operator is truediv or not number else 1 / size
     return round(size) if math.isfinite(size) and math.isclose(size, round(size)) else 0
 
 
@@ -414,6 +408,7 @@ def _is_number(value: Any, number: int) -> bool:
     return isinstance(value, int | float) and value == number
 
 
+_SYMBOLS = {mul: "*", truediv: "/", sub: "-"}
 _ORDER: dict[type, int] = {Rows: 0, Terms: 1}
 _RULES = {
     name: rule

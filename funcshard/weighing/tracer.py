@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 from funcshard.module.tracked import unwatched
 from funcshard.runtime.interrupts import interruptible
 from funcshard.runtime.overrides import keywords_of
-from funcshard.weighing.forms import RAGGED, ROWS, Form, Made, Rows, Terms
-from funcshard.weighing.numbers import Scope, running_scopes
-from funcshard.weighing.rules import Call, Rules, count_labels, name_of
+from funcshard.weighing.calls import Call, name_of
+from funcshard.weighing.forms import RAGGED, ROWS, Form, Made, Rows, Terms, joined
+from funcshard.weighing.numbers import Origin, running_origin
+from funcshard.weighing.rules import Rules, count_labels
 
 _FACTS = {torch.Size, torch.dtype, torch.device, bool}
 _READS = {Tensor.item, Tensor.__int__, Tensor.__float__}
@@ -32,11 +33,11 @@ class Tracer(TorchFunctionMode):
         tensors: list[Tensor] | None,
         rows: int,
         is_guess: bool,
-        scopes: Callable[[], list[Scope]] = running_scopes,
+        origin: Callable[[Any, str], Origin] = lambda *_: running_origin(),
     ) -> None:
         super().__init__()
         self._forms: dict[int, tuple[Callable[[], Tensor | None], Form]] = {}
-        self._rules = Rules(rows, self.form_of, scopes, seeds_layers=tensors == [])
+        self._rules = Rules(rows, self.form_of, origin, seeds_layers=tensors == [])
         self.compiled_counts: list[Tensor] = []
         """Of the means over labels in code that the user has compiled, which is not followed."""
         for tensor in tensors or ():
@@ -117,7 +118,7 @@ class Tracer(TorchFunctionMode):
     def _form_of_outputs(self, args: tuple, kwargs: dict) -> Form | None:
         forms = self._forms_in(_tensors_in((*args, *kwargs.values()), depth=2))
         rows = [form for form in forms if isinstance(form, Rows)]
-        return Rows(rows[0].is_ragged) if rows else self._rules.of_layer(forms)
+        return joined(rows[:1]) if rows else self._rules.of_layer(forms)
 
 
 def _tensors_in(value: Any, depth: int = 1) -> list[Tensor]:

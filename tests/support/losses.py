@@ -2,9 +2,11 @@
 
 import types
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.trainer_pt_utils import LabelSmoother
 
 BETA, CLASSES = 0.25, 4
 CONFIG = types.SimpleNamespace(scale=0.5, rows=8)
@@ -156,6 +158,7 @@ NONLINEAR = {
     "norm": lambda m, out, b: (out - b["y"]).norm(),
     "max": lambda m, out, b: errors(out, b).max() + out.mean(),
     "div": lambda m, out, b: 1 - (out * b["y"]).sum() / (out.abs().sum() + 1),
+    "abs": lambda m, out, b: (out.mean() - 0.5).abs(),
     "mul": lambda m, out, b: out.mean() * errors(out, b).mean(),
 }
 
@@ -163,3 +166,42 @@ NONLINEAR = {
 def loss_fn(name):
     of_logits = (STATIC | DYNAMIC | MIXED | NONLINEAR)[name]
     return lambda model, batch: of_logits(model, model(batch["x"]), batch)
+
+
+def of_rows(batch):
+    return len(batch["x"])
+
+
+def counted_in_a_loop(model, out, batch):
+    total, count = 0, 0
+    for row, labels in zip(out, batch["labels"].clamp(min=0), strict=True):
+        total, count = total + F.cross_entropy(row, labels), count + 1
+    return total / count
+
+
+def terms_in_a_vector(model, out, batch):
+    terms = out.new_zeros(2)
+    terms[0], terms[1] = tokens(out, batch), tokens(-out, batch)
+    return terms.sum()
+
+
+def annealed(model, out, batch):
+    beta = min(1.0, CONFIG.rows / 32)
+    return errors(out, batch).view(out.shape[0], -1).sum() * beta
+
+
+# At some number of rows, a number or a dimension of each of these is that number by chance.
+DYNAMIC |= {
+    "twice a mean": lambda m, out, b: 2 * errors(out, b).view(out.shape[0], -1).mean(),
+    "a mean times its width": lambda m, out, b: errors(out, b).mean() * out.shape[2],
+    "a sum over numpy's size": lambda m, out, b: errors(out, b).sum() / np.prod(out.shape),
+    "a sum over a float": lambda m, out, b: (out**2).sum() / float(len(out)),
+    "a sum over a helper's size": lambda m, out, b: out.pow(2).sum() / of_rows(b),
+    "a sum over 2, beside len": lambda m, out, b: out.view(len(out), -1).pow(2).sum() / 2,
+    "twin critics": lambda m, out, b: torch.stack([out[:, 0, 0], out[:, 1, 0]]).mean(1).sum(),
+    "squeezed": lambda m, out, b: out[:, 0].squeeze().square().sum(-1).mean(),
+    "smoothed labels": lambda m, out, b: LabelSmoother()({"logits": out}, b["labels"]),
+    "counted in a loop": counted_in_a_loop,
+    "terms in a vector": terms_in_a_vector,
+    "annealed": annealed,
+}
