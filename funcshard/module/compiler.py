@@ -24,6 +24,7 @@ from funcshard.module.blocks import ModuleSelector, find_blocks, select_modules
 from funcshard.module.graph import Edge, upstream
 from funcshard.module.lazy import Lazy
 from funcshard.module.slots import Slots, as_parameters, patched_forward, writes_to
+from funcshard.runtime import overrides
 
 _OPTIONS = {
     "fallback_random": True,  # Inductor's own generator would draw other numbers.
@@ -54,6 +55,9 @@ class Compiler:
         return torch._dynamo.config.patch(recompile_limit=_RECOMPILES)(compiled)
 
     def _backend(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        for node in graph.graph.find_nodes(op="call_function", target=nn.functional.l1_loss):
+            node.target = overrides.l1_loss
+            graph.recompile()
         reach = _reach(graph)
         compiled = compile_graph(graph, inputs)
         self.graphs += 1

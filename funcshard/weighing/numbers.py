@@ -26,7 +26,7 @@ _SIZES = frozenset({"len", "shape", "size"})
 _MEASURES = _SIZES | {"numel", "nelement", "item", "tolist"}
 _NAMED = "LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME"
 _LITERALS = "LOAD_CONST", "LOAD_SMALL_INT"
-_NO_PART = {"PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP"}
+_NO_PART = {"PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _RANK: dict[Origin, int] = {"constant": 0, "parameter": 1, "rows": 2, "unknown": 3}
 
 

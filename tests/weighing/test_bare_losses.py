@@ -67,7 +67,7 @@ def test_captured(name):
 @pytest.mark.parametrize("autodiff", ["func", "autograd"])
 def test_compiled(autodiff, monkeypatch):
     monkeypatch.setattr("funcshard.module.compiler.compile_graph", traced_only)
-    for name in ["tokens", "masked", "half a sum", "a sum over len", "a mean and a sum"]:
+    for name in ["tokens", "weighted l1", "half a sum", "a sum over len", "a mean and a sum"]:
         batches = [padded(), padded(7)][: 1 + (name == "a sum over len")]
         metrics = check(loss_fn(name), batches, microbatches=2, compile=True, autodiff=autodiff)
         assert metrics.engine == autodiff
