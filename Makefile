@@ -3,6 +3,7 @@ BIN := .venv/bin
 NEWEST ?= .venv/newest
 # Many rank processes import the same modules, which should be compiled once.
 unexport PYTHONDONTWRITEBYTECODE
+unexport PYTHON
 
 .PHONY: demo test test-all newest gpu bench lab
 
@@ -22,8 +23,10 @@ newest: | $(NEWEST)/bin/uv
 	$(NEWEST)/bin/uv pip freeze --quiet --python $(NEWEST)/bin/python --exclude-editable
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
-gpu: .venv/test.installed
-	$(BIN)/python tests/gpu/run.py
+# A Python that has torch is used as it is, since its machine may have no network.
+gpu:
+	@if $(PYTHON) -c "import torch" 2>/dev/null; then $(PYTHON) tests/gpu/run.py $(GROUP); \
+	else $(MAKE) --silent .venv/test.installed && $(BIN)/python tests/gpu/run.py $(GROUP); fi
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.correctness

@@ -2,6 +2,8 @@
 
 A test marked `@pytest.mark.ranks(1, 3)` runs its whole body on every rank: once in the pytest
 process alone, and once on three processes. `run_on(count, fn, *args)` does the same for a function.
+
+GPUs are hidden unless `--cuda` is given. With it, the same tests run with their states on CUDA.
 """
 
 import gc
@@ -9,6 +11,7 @@ import hashlib
 import inspect
 import logging
 import os
+import re
 import signal
 
 import cloudpickle
@@ -16,9 +19,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.pool import close_all, run_on
+from tests.support import pool
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The CUDA tests are in tests/gpu.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would capture all of the compiler's.
@@ -36,6 +38,55 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     description = "run each value of a test's parameters, but not each combination of them"
     parser.addoption("--quick", action="store_true", help=description)
+    parser.addoption("--cuda", action="store_true", help="run on the GPUs")
+    description = "with --cuda, put all ranks on one GPU, where gloo replaces NCCL"
+    parser.addoption("--gloo", action="store_true", help=description)
+
+
+def pytest_configure(config):
+    if not config.getoption("cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Results are compared with the CPU's.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # After the usual check, forks lose CUDA.
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"torch {torch.__version__} finds no GPU.")
+    pool.use_gpus(gloo=config.getoption("gloo"))
+
+
+def pytest_runtest_setup(item):
+    on_gpu = item.config.getoption("cuda")
+    if on_gpu and (marker := item.get_closest_marker("cpu")):
+        pytest.skip(f"it is for the CPU: {marker.args[0]}")
+    if not on_gpu and item.get_closest_marker("gpu"):
+        pytest.skip("it needs a GPU and --cuda")
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if on_gpu and any(value == "peer" for value in values if isinstance(value, str)):
+        from tests.support.device import TRANSPORTS  # It looks for GPUs, so not at the top.
+
+        if "peer" not in TRANSPORTS:
+            pytest.skip("the GPUs have no peer access")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skipped_for_a_library((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skipped_for_a_library((yield), item)
+
+
+def _skipped_for_a_library(report, node):
+    """A machine with GPUs may have no network, and so lack what `make test` installs."""
+    if report.failed and node.config.getoption("cuda"):
+        found = re.search(r"No module named '(?!funcshard|tests|torch')(\w+)'", report.longreprtext)
+        if found:
+            report.outcome = "skipped"
+            report.longrepr = str(node.path), 0, f"{found[1]} is not installed"
+    return report
 
 
 def pytest_collection_modifyitems(config, items):
@@ -78,7 +129,7 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     # By value, so that the ranks run the code whose assertions pytest has rewritten.
     cloudpickle.register_pickle_by_value(pyfuncitem.module)
-    run_on(count, lambda: test(**arguments))
+    pool.run_on(count, lambda: test(**arguments))
     return True
 
 
@@ -87,4 +138,4 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    close_all()
+    pool.close_all()

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from funcshard.capture import capturer as capture
 from funcshard.capture import replay
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
+from tests.support.device import DEVICE, assert_close
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical
@@ -73,7 +73,7 @@ def test_it_gives_the_bits_of_the_eager_step(init, options):
 @pytest.mark.ranks(4)
 def test_two_hosts_and_a_mesh():
     with on_hosts(*"aabb"):
-        for options in ({}, {"mesh": dist.init_device_mesh("cpu", (2, 2)), "shard": "params"}):
+        for options in ({}, {"mesh": dist.init_device_mesh(DEVICE, (2, 2)), "shard": "params"}):
             pair = Pair(init=scheduled(**options))
             assert pair.run(4) == REPLAYED
             pair.check()

@@ -20,6 +20,7 @@ import funcshard as fs
 from funcshard.checkpoint.shards import BLOCK, write_shard
 from funcshard.state.state import storage_of
 from funcshard.weights.writing import CHUNK
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.pool import run_on
@@ -82,7 +83,7 @@ def test_a_resumed_run_matches_plain_pytorch_with_the_hyperparameters_of_like(tm
 
 
 def on_mesh(shape):
-    return {"mesh": init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))}
+    return {"mesh": init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard"))}
 
 
 def save_trained(path, shard, mesh=None, **options):

@@ -19,6 +19,7 @@ from torchdata.stateful_dataloader.sampler import RandomSampler as StatefulSampl
 import funcshard as fs
 from funcshard.checkpoint.shards import write_shard
 from tests.support.capture import logged
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, assert_identical
 from tests.support.pool import run_on
@@ -343,7 +344,7 @@ def test_a_failed_resume_leaves_every_part_as_it_was(fault, tmp_path):
 
 @pytest.mark.ranks(2)
 def test_states_on_different_meshes_are_saved_together_and_a_stale_one_is_named(tmp_path):
-    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("replicate", "shard"))
     parts = {"a": small(0, mesh=mesh), "x": Holder(fs.rank()), "b": small(1, shard="params")}
     fs.save(parts, tmp_path, background=True)
     loaded = fs.load(tmp_path, like={"b": small(2, mesh=mesh), "x": Holder(), "a": small(3)})

@@ -12,11 +12,11 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GPT2Config, MixtralConfig
 
 import funcshard as fs
 from benchmarks import resident
+from tests.support.device import assert_close
 from tests.support.models import mlp, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.saving import (

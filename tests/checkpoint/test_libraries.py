@@ -10,10 +10,10 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.support.architectures import TEXT, build, tokens
+from tests.support.device import assert_close
 from tests.support.saving import alone
 
 
@@ -23,7 +23,7 @@ def on_meta(kind, folder, **options):
 
 
 def assert_same(model, expected):
-    assert_close(dict(model.state_dict()), dict(expected.state_dict()), check_device=False)
+    assert_close(dict(model.state_dict()), dict(expected.state_dict()))
 
 
 def files_of(folder):
@@ -136,7 +136,7 @@ def test_pefts_copy_of_a_tied_head_starts_from_that_head(saved):
         model = peft.get_peft_model(on_meta(kind, folder), config)
     fs.init(model, weights=folder)
     expected = kind.from_pretrained(folder).proj_out.weight
-    assert_close(model.proj_out.modules_to_save.default.weight, expected, check_device=False)
+    assert_close(model.proj_out.modules_to_save.default.weight, expected)
 
 
 def test_any_kind_of_adapter_loads_and_only_into_the_active_one(tmp_path):
@@ -151,7 +151,7 @@ def test_any_kind_of_adapter_loads_and_only_into_the_active_one(tmp_path):
     fs.init(model := make(2), weights=tmp_path)
     for name, value in model.named_parameters():
         expected = (make(2) if ".other" in name else trained).get_parameter(name)
-        assert_close(value, expected, check_device=False)
+        assert_close(value, expected)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from tests.support.pool import forks, run_on
 from tests.support.saving import assert_same, build, everything, train
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.timeout(150)
+pytestmark = [pytest.mark.timeout(150), pytest.mark.cpu("launchers")]
 
 SRUN = """#!/bin/bash
 while [[ $1 == --* ]]; do shift; done

@@ -14,6 +14,8 @@ import torch
 import funcshard as fs
 from funcshard.distributed.job import environment, network
 
+pytestmark = pytest.mark.cpu("launchers")
+
 BATCH = {"SLURM_JOB_ID": 71, "SLURM_NTASKS": 16, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
 STEP = BATCH | {
     "SLURM_STEP_ID": 0,

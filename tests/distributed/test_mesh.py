@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.state.state import storage_of
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
@@ -27,7 +27,7 @@ STEPS = [WORK, WORK[::-1], [(2, [0]), (1, []), (0, []), (0, [])]]
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("shape", [(4,), (2, 2), (4, 1)], ids=str)
 def test_a_mesh_matches_plain_pytorch_at_every_level(shape):
-    mesh = init_device_mesh("cpu", shape)
+    mesh = init_device_mesh(DEVICE, shape)
     for shard in LEVELS:
         for transport, offload in [("peer", shard != "grads"), ("collective", shard == "grads")]:
             options = {"shard": shard, "transport": transport, "offload": offload, "mesh": mesh}
@@ -39,7 +39,7 @@ def test_a_mesh_matches_plain_pytorch_at_every_level(shape):
 @pytest.mark.parametrize("shard", LEVELS)
 def test_leaves_act_as_full_tensors_where_each_rank_is_a_shard_group(shard):
     """With the collectives of a GPU, which a group of one must not run on the default group."""
-    mesh = init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (2, 1))
+    mesh = init_device_mesh(DEVICE, (2, 1))
     with late_device():
         model, expected = mlp(), mlp().state_dict()
         state = fs.init(model, mesh=mesh, shard=shard)
@@ -62,13 +62,13 @@ def test_a_rank_with_no_rows_of_a_leaf_copies_nothing():
         state = fs.init(model, torch.optim.Adafactor(model.parameters()))
         state, _ = fs.train_step(lambda model, x: model(x).square().mean())(state, x)
     plain.step(plain.model(x).square().mean())
-    assert_close(fs.gather(state.trainable), plain.params, check_device=False)
+    assert_close(fs.gather(state.trainable), plain.params)
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("offload", [False, True])
 def test_muon_clone_and_the_halves_of_a_step_on_a_mesh(offload):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     options = {"trainable": "*.weight", "offload": offload, "mesh": mesh}
     for shard in LEVELS:
         plain = Plain(
@@ -90,9 +90,9 @@ def test_muon_clone_and_the_halves_of_a_step_on_a_mesh(offload):
 @pytest.mark.ranks(4)
 def test_a_mesh_of_the_wrong_form_is_refused():
     meshes = [
-        init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "replicate")),
-        init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["dp"],
-        DeviceMesh("cpu", [[1, 0], [3, 2]]),
+        init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("shard", "replicate")),
+        init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))["dp"],
+        DeviceMesh(DEVICE, [[1, 0], [3, 2]]),
     ]
     for mesh in meshes:
         with pytest.raises(ValueError, match=r"all 4 ranks.*\(replicate, shard\)"):
@@ -145,6 +145,7 @@ check(mesh=torch.distributed.DeviceMesh("cpu", [[0, 2], [1, 3]]))
 """
 
 
+@pytest.mark.cpu("memfd peers")
 def test_two_nodes_under_torchrun_whether_or_not_they_can_map_each_others_memory(tmp_path):
     (tmp_path / "train.py").write_text(TWO_NODES.format(steps=STEPS))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -8,11 +8,11 @@ import torch
 import transformers as tf
 from safetensors.torch import save_file
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.module import lazy
 from tests.support.architectures import CHECKPOINTED, TEXT, build
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, assert_identical, sgd_pair
 

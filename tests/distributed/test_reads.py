@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.distributed import reads
 from funcshard.distributed.world import connect
 from tests.module.test_live import Twins, saved_and_loaded, with_a_frozen_layer
+from tests.support.device import DEVICE, assert_close
 from tests.support.models import mlp, mse, regression
 
 ELSEWHERE = {
@@ -60,7 +60,7 @@ def test_one_rank_swaps_other_weights_in_and_out_and_another_loads_for_all(shard
 @pytest.mark.ranks(4)
 def test_a_read_on_a_mesh_takes_the_rows_of_its_own_shard_group():
     fs.init(mlp())
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2))
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2, 2))
     fs.init(model := mlp(), shard="params", mesh=mesh)
     if fs.rank() == 3:
         assert_close(dict(model.state_dict()), dict(mlp().state_dict()))

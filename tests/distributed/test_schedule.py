@@ -22,6 +22,7 @@ from funcshard.distributed.schedule import Schedule
 from funcshard.distributed.world import connect
 from funcshard.state.state import storage_of
 from funcshard.step import weights as bound_weights
+from tests.support.device import DEVICE, assert_close
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
@@ -76,7 +77,7 @@ def test_so_it_does_across_hosts_and_on_a_mesh(shard):
         return routed_loss(model, batch, range(6)), {f"a long name {n}": n for n in range(20)}
 
     with on_hosts(0, 0, 1, 1):
-        for mesh in (None, init_device_mesh("cpu", (2, 2))):
+        for mesh in (None, init_device_mesh(DEVICE, (2, 2))):
             state, step = routed(shard=shard, mesh=mesh), fs.train_step(loss)
             assert cost(step, step(state, BATCH)[0], BATCH)[1] == 3
         many = fs.Microbatches([BATCH] * 17)  # Only the last has much to tell.
@@ -233,7 +234,7 @@ def test_a_stored_schedule_that_does_not_fit_is_harmless_or_refused(tmp_path):
     fs.save(state, tmp_path)
     rewrite("reduce:999 gather7:0 reduce:2 gather0:3")
     loaded = wander(fs.load(tmp_path, like=state), [1])
-    torch.testing.assert_close(fs.gather(loaded.trainable), fs.gather(wander(state, [1]).trainable))
+    assert_close(fs.gather(loaded.trainable), fs.gather(wander(state, [1]).trainable))
     rewrite("reduce:-1")
     with pytest.raises(ValueError, match=r"damaged.*bad schedule"):
         fs.load(tmp_path, like=loaded)

@@ -8,6 +8,8 @@ import torch.distributed._symmetric_memory as symmetric
 
 from funcshard.distributed import peer_memory
 
+pytestmark = pytest.mark.cpu("a stand-in for peer memory")
+
 
 def allocate(device):
     shard_group = mock.MagicMock(device=torch.device(device), index=0, size=2)

@@ -9,6 +9,7 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
+from tests.support.device import assert_close
 from tests.support.hostile import late_streams
 from tests.support.hosts import on_hosts
 from tests.support.plain import LEVELS, assert_identical
@@ -30,6 +31,7 @@ def test_any_placement_equals_plain_pytorch_and_repeats_its_bits(shard, hosts):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.cpu("a stand-in for streams")
 def test_so_it_does_on_a_late_device():
     scenario = Scenario(STEPS, options={"bucket_size": 256})
     with on_hosts(*"abab"):
@@ -68,6 +70,6 @@ def test_only_a_hosts_mean_leaves_it_in_16_bits(precision):
             return fs.gather(grads), sum(sizes)
 
     (grads, sent), (expected, sent_flat) = gradients("aabb"), gradients(None)
-    torch.testing.assert_close(grads, expected, rtol=1e-2, atol=1e-5)
+    assert_close(grads, expected, rtol=1e-2, atol=1e-5)
     assert sent == pytest.approx(4 * 256 * 256 * 2 / 4, rel=0.01)
     assert sent_flat == pytest.approx(2 * sent, rel=0.01)

@@ -18,12 +18,12 @@ from lightning.pytorch.utilities import grad_norm
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import funcshard as fs
 from examples import lightning_diffusion as example
 from funcshard.integrations.lightning import Strategy
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device
 from tests.support.lightning_runs import (
     Regressor,
@@ -89,8 +89,8 @@ def test_double_precision():
 
 @contained
 def test_an_overflow_skips_the_step_even_if_gradients_are_clamped():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-    plugin = plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**19)
+    plugin = plugins.MixedPrecision("16-mixed", DEVICE, scaler)
     ours, _ = compare(Regressor, {"rtol": 0.01, "atol": 0.002}, plugins=[plugin], **CLAMP)
     assert 0 < ours.strategy.state.updates < ours.global_step
 
@@ -623,8 +623,8 @@ def test_a_file_fills_a_module_on_meta(tmp_path):
 @contained
 def test_the_loss_scale_travels_in_a_file(tmp_path):
     def run(shard, epochs, path=None):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-        both = [plugins.MixedPrecision("16-mixed", "cpu", scaler), plugins.TorchCheckpointIO()]
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**19)
+        both = [plugins.MixedPrecision("16-mixed", DEVICE, scaler), plugins.TorchCheckpointIO()]
         each = fit(Regressor(), shard, path, plugins=both, max_epochs=epochs)
         each.save_checkpoint(file := tmp_path / f"{shard}{epochs}.ckpt")
         return file, torch.load(file)["MixedPrecision"]

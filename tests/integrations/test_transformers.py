@@ -18,6 +18,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 import funcshard as fs
 from funcshard.integrations.transformers import sharded
 from tests.support import trainers
+from tests.support.device import assert_close
 from tests.support.saving import contents
 from tests.support.trainers import arguments, assert_same, build, history, llama, sandbox, table
 
@@ -75,14 +76,14 @@ def test_training_evaluation_and_callbacks_equal_the_stock_trainers(tmp_path):
     with sandbox():
         stock, trainer = compare(make, levels=lambda: ("grads", "params"))
         assert trainer.evaluate()["eval_rows"] == 7
-        torch.testing.assert_close(*(t.pop_callback(Watcher).norms for t in (trainer, stock)))
+        assert_close(*(t.pop_callback(Watcher).norms for t in (trainer, stock)))
         assert trainer.model.lm_head.weight is trainer.model.model.embed_tokens.weight
 
         # The module has the weights again, so an edit counts, and the moments are kept.
         for each in (stock, trainer):
             each.model.model.norm.weight.data.mul_(2)
         results = [each.predict(each.eval_dataset).predictions for each in (trainer, stock)]
-        torch.testing.assert_close(*results)
+        assert_close(*results)
         for each in (stock, trainer):
             each.args.max_steps = 2
             each.train()
@@ -107,7 +108,7 @@ def test_a_subclass_with_lora_and_activation_checkpointing(tmp_path):
         stock, trainer = compare(make, Entropic)
         barrier()
         loaded = PeftModel.from_pretrained(llama(), tmp_path / "ShardedEntropic/checkpoint-4")
-        torch.testing.assert_close(loaded.state_dict(), stock.model.state_dict())
+        assert_close(loaded.state_dict(), stock.model.state_dict())
         assert isinstance(trainer, Entropic)
 
 
@@ -162,14 +163,14 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one(tmp_path):
             with pytest.raises(InterruptedError):
                 killed.train()
             live = fs.gather(killed.sharded_state.trainable)["model.embed_tokens.weight"]
-            torch.testing.assert_close(killed.model.lm_head.weight.detach(), live)
+            assert_close(killed.model.lm_head.weight.detach(), live)
             (tmp_path / f"parts{step}/checkpoint-5").mkdir(exist_ok=True)  # A save was cut short.
             resumed = make("parts", **options)
             resumed.train(resume_from_checkpoint=True)
             assert history(resumed)[:-1] == history(unbroken)[:-1]
             for tree in ("trainable", "ema"):
                 trees = (fs.gather(getattr(t.sharded_state, tree)) for t in (resumed, unbroken))
-                torch.testing.assert_close(*trees, rtol=0, atol=0)
+                assert_close(*trees, rtol=0, atol=0)
 
 
 @pytest.mark.ranks(2)
@@ -193,7 +194,7 @@ def test_the_best_model_is_kept_loaded_and_saved(tmp_path, only_model):
         assert [folder.name for folder in kept] == ["checkpoint-1", "checkpoint-3"]
         for folder in (tmp_path / "final", kept[0]):
             loaded = LlamaForCausalLM.from_pretrained(folder)
-            torch.testing.assert_close(loaded.state_dict(), stock.model.state_dict())
+            assert_close(loaded.state_dict(), stock.model.state_dict())
             assert (folder / "tokenizer.json").exists()
 
 
@@ -211,11 +212,11 @@ def test_a_model_on_meta_trains_and_stays_in_the_state(tmp_path):
         expected = build(Trainer, tmp_path).evaluate()["eval_loss"]
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
         assert trainer.train().training_loss == pytest.approx(stock.train().training_loss)
-        torch.testing.assert_close(model.state_dict(), stock.model.state_dict())
+        assert_close(model.state_dict(), stock.model.state_dict())
         trainer.save_model(tmp_path / "end")
         barrier()
         weight = load_file(tmp_path / "end/model.safetensors")["model.embed_tokens.weight"]
-        torch.testing.assert_close(weight, stock.model.lm_head.weight)
+        assert_close(weight, stock.model.lm_head.weight)
 
 
 def test_a_pretrained_model_picks_kernels_for_the_device_and_once_for_each_mode(tmp_path):
@@ -239,7 +240,7 @@ def test_peft_saves_a_learned_prompt(tmp_path, caplog):
         compare(make)
     assert "Since fs.init" not in caplog.text
     files = tmp_path.glob("*/checkpoint-2/adapter_model.safetensors")
-    torch.testing.assert_close(*map(load_file, files))
+    assert_close(*map(load_file, files))
 
 
 @pytest.mark.ranks(1, 2)
@@ -282,7 +283,7 @@ def test_an_output_folder_that_is_used_again_keeps_nothing_of_the_earlier_run(tm
 
     def assert_resumes_with(last):
         (resumed := build(sharded(Trainer), tmp_path, max_steps=2, learning_rate=0)).train(True)
-        torch.testing.assert_close(resumed.model.state_dict(), last.model.state_dict())
+        assert_close(resumed.model.state_dict(), last.model.state_dict())
         barrier()
 
     with sandbox():
@@ -293,7 +294,7 @@ def test_an_output_folder_that_is_used_again_keeps_nothing_of_the_earlier_run(tm
         assert_resumes_with(run(Trainer, learning_rate=0.2, save_only_model=True))
         best = {"save_only_model": True, "load_best_model_at_end": True}
         trainer = run(sharded(Trainer), learning_rate=0.1, **best)
-        torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
+        assert_close(trainer.model.state_dict(), stock.model.state_dict())
         assert not list(tmp_path.glob("checkpoint-2/[of]*"))
         before = contents(tmp_path)
         with pytest.raises(FileExistsError, match="run of a whole model"):
@@ -338,14 +339,14 @@ def test_a_stock_checkpoint_resumes_and_ours_has_its_files_and_stops_a_stock_tra
         barrier()
         start, still = str(tmp_path / "stock/checkpoint-2"), fs.EMA(1 - 1e-9)
         (ours := make(sharded(Trainer, shard=levels()[-1], ema=still), "ours")).train(start)
-        torch.testing.assert_close(history(ours)[:-1], history(stock)[:-1], rtol=2e-5, atol=2e-5)
-        torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
+        assert_close(history(ours)[:-1], history(stock)[:-1], rtol=2e-5, atol=2e-5)
+        assert_close(ours.model.state_dict(), stock.model.state_dict())
         barrier()
         assert names("ours") == names("stock") and ours.sharded_state.step == 4
         [file] = Path(start).glob("*.safetensors")  # The average starts from these weights.
         averaged = fs.gather(ours.sharded_state.ema).values()
         sums = (sorted(t.sum().item() for t in ts) for ts in (averaged, load_file(file).values()))
-        torch.testing.assert_close(*sums, rtol=1e-5, atol=1e-5)
+        assert_close(*sums, rtol=1e-5, atol=1e-5)
         with pytest.raises(pickle.UnpicklingError, match=r"Resume it with .*sharded"):
             make(Trainer, "again").train(str(tmp_path / "ours/checkpoint-4"))
 
@@ -421,7 +422,7 @@ def test_a_subclass_saves_in_its_own_way_and_another_trainer_goes_on_with_the_op
 
     with sandbox():
         pair = compare(make, Saver, levels=last_level)
-        torch.testing.assert_close(*(each.saved for each in pair))
+        assert_close(*(each.saved for each in pair))
         seconds = [make(type(t), t.model, optimizers=(t.optimizer, None)) for t in pair]
         for each in seconds:
             each.train()
@@ -458,7 +459,7 @@ def test_callbacks_and_subclasses_use_the_model_as_under_the_stock_trainer(tmp_p
         for shard in levels():
             trainer, saved = train(sharded(Sampling, shard=shard), shard)
             assert_same(trainer, stock)
-            torch.testing.assert_close(saved, expected)
+            assert_close(saved, expected)
 
 
 @pytest.mark.ranks(1, 2)

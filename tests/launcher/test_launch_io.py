@@ -19,6 +19,8 @@ import funcshard as fs
 from tests.support.models import mlp
 from tests.support.pool import run_on
 
+pytestmark = pytest.mark.cpu("launchers")
+
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.mixed import update_error
 from tests.support.plain import LEVELS, Plain, sgd_pair
 
@@ -19,7 +19,7 @@ Pair = namedtuple("Pair", "hidden label")
 
 
 def reference(model, make_optimizer):
-    plain = Plain(model, make_optimizer)
+    plain = Plain(on_device(copy.deepcopy(model)), make_optimizer, copied=False)
     for module in plain.model.modules():
         if isinstance(module, nn.Embedding):
             module.sparse = False  # The same gradient, in the form that weight decay needs.
@@ -38,8 +38,8 @@ def plain_step(plain, loss_fn, batch, dtype=None):
     for share in reversed(rows.tensor_split(fs.world_size())):  # Rank 0's buffers stay.
         for module, name, buffer in buffers:
             setattr(module, name, buffer.clone())
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            mean = loss_fn(plain.model, {key: value[share] for key, value in batch.items()})
+        with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+            mean = loss_fn(plain.model, on_device({k: v[share] for k, v in batch.items()}))
         loss = loss + mean.float() * len(share) / len(rows)
     return loss.item(), plain.step(loss)
 
@@ -160,7 +160,11 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     options = {"max_position_embeddings": 2, "rope_parameters": rope, "initializer_range": 0.3}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, **options))
     rule, make_optimizer = sgd_pair()
-    plain, state, step = Plain(model, make_optimizer), fs.init(model, rule), fs.train_step(loss_fn)
+    plain, state, step = (
+        Plain(on_device(copy.deepcopy(model)), make_optimizer, copied=False),
+        fs.init(model, rule),
+        fs.train_step(loss_fn),
+    )
     for _ in range(2):
         batch = tokens()
         state, metrics = step(state, fs.shard_batch(batch))

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.func import grad, jvp, vmap
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.plain import assert_identical
 
 

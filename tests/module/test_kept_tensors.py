@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 
 

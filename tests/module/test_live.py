@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.state.state import storage_of
 from tests.support.capture import logged
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, assert_identical, snapshot
 from tests.support.torchscript import needs_torchscript

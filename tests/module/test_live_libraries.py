@@ -8,11 +8,11 @@ from accelerate import cpu_offload
 from diffusers.hooks import apply_layerwise_casting
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
-from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import funcshard as fs
 from tests.module.test_live import OPTIONS, Twins, adamw, every_level
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 
 TOKENS = torch.arange(24).view(4, 6) % 16

@@ -10,13 +10,13 @@ import torch
 from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 from torchao import quantization as ao
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers import AutoHfQuantizer
 
 import funcshard as fs
 from funcshard.module import quantised
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.pool import run_on
 from tests.support.quantised import FORMATS, load, loss_fn, save_base, tokens, with_adapters
@@ -32,8 +32,8 @@ def base(tmp_path_factory):
 def reference(model, steps=2, autocast=False):
     plain = Plain(model, sgd_pair(0.5)[1], copied=False)
     for number in range(steps):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = loss_fn(model, tokens(number))
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = loss_fn(model, on_device(tokens(number)))
         plain.step(loss)
     return plain
 
@@ -249,7 +249,7 @@ def test_only_rank_0_needs_the_weights_and_autocast_reaches_the_librarys_kernel(
 
     with torch.device("meta" if fs.rank() else "cpu"):
         state = fs.init(make().to(torch.get_default_device()), **PARAMS)
-    with fs.bind(state) as bound, torch.autocast("cpu", torch.bfloat16):
+    with fs.bind(state) as bound, torch.autocast(DEVICE, torch.bfloat16):
         assert bound.weight.quant_state.dtype == torch.bfloat16
         x, weight = (
             torch.randn(3, 64),

@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.step import writes
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.signals import on_all_ranks

@@ -1,4 +1,4 @@
-"""In Triton's interpreter the kernels equal their twins, and the twins equal plain PyTorch."""
+"""On a GPU or in Triton's interpreter, the kernels equal their twins, and those plain PyTorch."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from funcshard.ops.backend import INTERPRETER_BLOCK as BLOCK
+from tests.support.device import ON_GPU
 from tests.support.interpreter import interpreted
 from tests.support.kernel_checks import (
     DTYPES,
@@ -36,8 +37,11 @@ leaves = st.builds(
 
 @pytest.fixture(scope="module")
 def run():
-    with interpreted(1) as run:
-        yield run
+    if ON_GPU:
+        yield lambda check, *args: check(*args, device="cuda")
+    else:
+        with interpreted(1) as run:
+            yield run
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

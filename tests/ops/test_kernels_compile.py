@@ -11,6 +11,8 @@ import torch
 from funcshard import ops
 from tests.support.kernel_checks import DTYPES, Leaf, adamw_step, wide
 
+pytestmark = pytest.mark.cpu("compiling with no GPU")
+
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402

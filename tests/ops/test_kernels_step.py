@@ -22,6 +22,8 @@ from tests.support.kernel_training import train
 from tests.support.plain import LEVELS, assert_identical
 from tests.support.scenario import Scenario, play
 
+pytestmark = pytest.mark.cpu("Triton's interpreter")
+
 pytest.importorskip("triton")
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

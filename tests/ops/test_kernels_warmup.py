@@ -16,7 +16,7 @@ from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.cpu("stand-ins for Triton")]
 
 
 def as_on_a_gpu():

@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.optim import Rule, adamw, cosine, linear, muon, partition, sgd, warmup
 from funcshard.optim.rule import Step
+from tests.support.device import assert_close
 from tests.support.plain import LEVELS, Plain, assert_identical, snapshot
 from tests.support.pool import run_on
 

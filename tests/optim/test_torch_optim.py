@@ -15,9 +15,9 @@ import transformers
 from prodigyopt import Prodigy
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import regression
 from tests.support.plain import assert_identical, snapshot
@@ -322,7 +322,7 @@ def marked(params):
 
 @pytest.mark.ranks(2)
 def test_replicas_draw_the_same_noise():
-    model, mesh = Net(), torch.distributed.init_device_mesh("cpu", (2, 1))
+    model, mesh = Net(), torch.distributed.init_device_mesh(DEVICE, (2, 1))
     state = fs.init(model, Noisy(model.parameters()), mesh=mesh)
     torch.manual_seed(fs.rank())
     state, _ = fs.train_step(loss)(state, regression(inputs=64), True)

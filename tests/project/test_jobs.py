@@ -8,6 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import funcshard as fs
 from examples import latent_diffusion, lora, pose_diffusion, video_animation
+from tests.support.device import DEVICE, on_device
 from tests.support.mixed import update_error
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair
 
@@ -98,12 +99,12 @@ def check_fp16(model, loss_fn, data, *, precision, scale, trainable=None, clip_n
     state = fs.init(model, rule, trainable=trainable, precision=precision)
     step, start = fs.train_step(loss_fn, clip_norm=clip_norm), fs.gather(state.trainable)
     plain = Plain(model, make_optimizer, trainable=start.keys())
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=scale)
     for batch in batches(data, 2, rows=4):
         state, metrics = step(state, fs.shard_batch(batch))
         plain.optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
-            loss = loss_fn(plain.model, batch)
+        with torch.autocast(DEVICE, torch.float16):
+            loss = loss_fn(plain.model, on_device(batch))
         scaler.scale(loss).backward()
         scaler.unscale_(plain.optimizer)
         norm = torch.nn.utils.clip_grad_norm_(plain.params.values(), clip_norm or torch.inf).item()

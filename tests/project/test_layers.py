@@ -6,9 +6,12 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
 import torch
 
 import funcshard
+
+pytestmark = pytest.mark.cpu("packaging")
 
 LAYERS = [
     {"integrations", "notebook"},

@@ -7,6 +7,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.cpu("packaging")
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -7,11 +7,11 @@ import peft
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.project.test_docs import ROOT, blocks
 from tests.support.capture import logged
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.pool import run_on
 

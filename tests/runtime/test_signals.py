@@ -20,6 +20,8 @@ from tests.support.models import mse, regression
 from tests.support.plain import assert_identical, snapshot
 from tests.support.signals import handled_by, on_all_ranks, who, without_collection
 
+pytestmark = pytest.mark.cpu("signals")
+
 SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM, signal.SIGINT
 
 

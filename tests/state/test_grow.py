@@ -5,11 +5,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from torch import nn
-from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import funcshard as fs
 from funcshard.weights import grown
+from tests.support.device import assert_close
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.quantised import loss_fn, save_base
 

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.state.state import storage_of
 from funcshard.state.take_up import edits_of
+from tests.support.device import DEVICE, assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.pool import run_on
@@ -333,7 +333,7 @@ def test_a_loss_reads_the_leaves_of_another_state(shard, autodiff):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("offload", [False, True])
 def test_replicas_stay_equal_when_ranks_have_different_seeds(offload):
-    state = fs.init(mlp(), mesh=init_device_mesh("cpu", (2, 2)), offload=offload)
+    state = fs.init(mlp(), mesh=init_device_mesh(DEVICE, (2, 2)), offload=offload)
     torch.manual_seed(fs.rank())
     state.trainable["0.weight"].add_(torch.randn(10, 6))
     _, grads = fs.value_and_grad(mse)(state, regression())

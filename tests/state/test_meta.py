@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers as tf
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.module import initialise
 from tests.support.architectures import TEXT
+from tests.support.device import assert_close
 from tests.support.models import mlp
 from tests.support.plain import Plain, adamw_pair, assert_identical, snapshot
 from tests.support.pool import run_on

@@ -13,6 +13,7 @@ import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
 from funcshard.module.tracked import is_plain
 from funcshard.step.update import update_and_average
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS
 
@@ -82,7 +83,7 @@ def test_memory_agrees_with_a_real_state(setting):
 
 @pytest.mark.ranks(4)
 def test_memory_agrees_on_a_mesh():
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(DEVICE, (2, 2))
     for shard, cost in planned(replicas=2).levels.items():
         assert cost.device == pytest.approx(held(shard=shard, mesh=mesh)[1], rel=0.05)
 

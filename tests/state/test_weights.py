@@ -9,12 +9,12 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from benchmarks import resident
 from funcshard.weights import files
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical
 
@@ -287,7 +287,7 @@ def test_a_new_head_must_be_asked_for(device, options, tmp_path):
     with pytest.raises(ValueError, match=rf"fresh=\['{name}.weight', '{name}.bias'\]"):
         fs.init(model, weights=tmp_path)
     fs.init(model, weights=tmp_path, fresh=f"{name}.*")
-    assert_close(model.body.state_dict(), saved.body.state_dict(), check_device=False)
+    assert_close(model.body.state_dict(), saved.body.state_dict())
     assert 0 < model[name].weight.abs().max() < 1
 
 
@@ -295,7 +295,7 @@ def test_a_file_of_what_was_trained_needs_a_real_base(tmp_path):
     fs.export(fs.init(mlp(1)), tmp_path, only="4.*")
     fs.init(model := mlp(2), trainable="4.*", weights=tmp_path)
     expected = mlp(2).state_dict() | mlp(1)[4:].state_dict()
-    assert_close(dict(model.state_dict()), dict(expected), check_device=False)
+    assert_close(dict(model.state_dict()), dict(expected))
     for model, trainable in [(on_meta(mlp), "4.*"), (mlp(), "*")]:
         with pytest.raises(ValueError, match=r"lacks .*0\.weight"):
             fs.init(model, trainable=trainable, weights=tmp_path)

@@ -6,10 +6,10 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.step.test_compile import compilations
+from tests.support.device import assert_close
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, assert_identical, snapshot

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.checkpoint.shards import Reader
 from tests.support.capture import logged
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, assert_identical, sgd_pair
 from tests.support.pool import run_on

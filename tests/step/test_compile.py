@@ -13,13 +13,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from benchmarks.workloads import unet
 from funcshard.distributed.unshard import Unsharder
 from funcshard.module import compiler
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, sgd_pair, snapshot
 from tests.support.scenario import Block, Routed, Scenario, play, routed_loss

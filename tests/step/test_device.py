@@ -12,13 +12,13 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
 from funcshard.ops import foreach
 from funcshard.runtime import device
 from funcshard.step import accumulate, train
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import HostRead, LateEvent, late_device, no_host_reads
 from tests.support.kernel_training import batch_for, masked_loss, network
 from tests.support.models import mlp, mse, regression
@@ -134,7 +134,7 @@ def test_ranks_on_different_routes_equal_plain_pytorch_on_a_late_device(shard):
 @pytest.mark.ranks(4)
 def test_so_does_a_mesh():
     with late_device():
-        play(routes("params", mesh=init_device_mesh("cpu", (2, 2))))
+        play(routes("params", mesh=init_device_mesh(DEVICE, (2, 2))))
 
 
 @pytest.mark.ranks(2)

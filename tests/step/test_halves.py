@@ -6,9 +6,9 @@ import optree
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 

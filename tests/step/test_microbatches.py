@@ -7,10 +7,10 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from funcshard.step.loss import LossOutput
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 

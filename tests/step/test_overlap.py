@@ -20,6 +20,8 @@ from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sna
 from tests.support.scenario import Scenario, play
 from tests.support.torchscript import script
 
+pytestmark = pytest.mark.cpu("a stand-in for streams")
+
 X = torch.linspace(-1, 1, 64).view(4, 16)
 WORK = [[(4, [0, 1, 2]), (3, [2, 2])]] * 2 + [[(0, []), (1, [0])], [(2, [2, 0]), (2, [1])]]
 

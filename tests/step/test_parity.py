@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.device import TRANSPORTS
 from tests.support.plain import LEVELS, assert_identical
 from tests.support.pool import run_on
 from tests.support.scenario import Scenario, play
@@ -35,7 +36,7 @@ def scenarios(draw, ranks):
             "remat": remat,
             "offload": draw(st.booleans()),
             "keep_gathered": draw(st.booleans()),
-            "transport": draw(st.sampled_from(["peer", "collective"])),
+            "transport": draw(st.sampled_from(TRANSPORTS)),
             "bucket_size": draw(st.sampled_from([64, 256, None])),
         },
     )

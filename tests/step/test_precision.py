@@ -3,9 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 
@@ -23,14 +23,16 @@ def dtypes_in_forward(state):
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_it_equals_plain_autocast_on_the_same_split(shard, transport, name, dtype):
     rule, optimizer = sgd_pair()
-    plain = Plain(mlp(), optimizer, ema=0.5)
+    plain = Plain(on_device(mlp()), optimizer, ema=0.5)
     precision = fs.Precision(dtype, loss_scale=256 if name == "fp16" else None)
     options = {"shard": shard, "transport": transport, "precision": precision, "ema": fs.EMA(0.5)}
     state = fs.init(mlp(), rule, **options)
     for seed in range(3):
         parts = [regression(4, 10 * seed + rank) for rank in range(fs.world_size())]
         state, metrics = fs.train_step(mse)(state, parts[fs.rank()])
-        losses = [torch.autocast("cpu", dtype)(mse)(plain.model, part) for part in parts]
+        losses = [
+            torch.autocast(DEVICE, dtype)(mse)(plain.model, on_device(part)) for part in parts
+        ]
         plain.step(sum(losses) / len(parts))
         assert not metrics.skipped
     plain.check(state, atol=1e-4 if name == "bf16" else 5e-4)
@@ -52,16 +54,18 @@ def test_gradients_are_summed_in_fp32(shard):
 @pytest.mark.ranks(1, 2)
 def test_the_loss_scale_follows_gradscaler():
     precision = fs.Precision(torch.float16, loss_scale=2.0**40, growth_interval=2)
-    state, model = fs.init(mlp(), fs.optim.sgd(0.05), precision=precision), mlp()
+    state, model = fs.init(mlp(), fs.optim.sgd(0.05), precision=precision), on_device(mlp())
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, growth_interval=2)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**40, growth_interval=2)
     step, skips = fs.train_step(mse), 0
     for _ in range(35):
         state, metrics = step(state, regression())
         assert metrics.loss_scale == scaler.get_scale()
         skips += metrics.skipped
         optimizer.zero_grad()
-        scaler.scale(torch.autocast("cpu", torch.float16)(mse)(model, regression())).backward()
+        scaler.scale(
+            torch.autocast(DEVICE, torch.float16)(mse)(model, on_device(regression()))
+        ).backward()
         scaler.step(optimizer)
         scaler.update()
     assert 20 < skips < 32
@@ -74,9 +78,6 @@ def test_a_large_token_count_does_not_overflow_fp16(shard):
     state = fs.init(mlp(), shard=shard, precision="fp16")
     step = fs.train_step(lambda model, batch: fs.Weighted(mse(model, batch) / 8, 1e6))
     assert not step(state, regression())[1].skipped
-
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Routed(nn.Module):
@@ -127,9 +128,9 @@ class Subclassed(Routed):
 @pytest.mark.parametrize("make", [Routed, Decorated, Subclassed])
 def test_a_layer_that_turns_autocast_off_has_fp32_weights_as_in_plain_amp(make, shard):
     rule, optimizer = sgd_pair()
-    plain = Plain(make().to(DEVICE), optimizer)
+    plain = Plain(on_device(make()), optimizer)
     state = fs.init(make(), rule, shard=shard, precision="bf16")
-    batch = {key: tensor.to(DEVICE) for key, tensor in regression().items()}
+    batch = on_device(regression())
     for _ in range(2):
         state, _ = fs.train_step(mse)(state, batch)
         plain.step(torch.autocast(DEVICE, torch.bfloat16)(mse)(plain.model, batch))
@@ -173,7 +174,7 @@ class Adapted(nn.Module):
 @every_level
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_frozen_leaves_and_buffers_keep_their_dtype_and_bits(shard, precision):
-    reference = Adapted()
+    reference = on_device(Adapted())
 
     def loss(model, batch):
         for name in ("base.weight", "codes", "scales", "rotary"):
@@ -187,8 +188,8 @@ def test_frozen_leaves_and_buffers_keep_their_dtype_and_bits(shard, precision):
     state = fs.init(Adapted(), rule, shard=shard, precision=precision)
     for _ in range(2):
         state, _ = fs.train_step(loss)(state, regression())
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
-            expected = mse(plain.model, regression())
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bf16"):
+            expected = mse(plain.model, on_device(regression()))
         plain.step(expected)
     plain.check(state)
     assert state.frozen["base.weight"].dtype == torch.bfloat16
@@ -226,13 +227,13 @@ def test_16_bit_weights_get_fp32_masters_that_keep_small_updates(shard):
 @every_level
 @pytest.mark.parametrize("where", ["inside", "outside"])
 def test_a_users_own_autocast(shard, where):
-    autocast = torch.autocast("cpu", torch.bfloat16)
+    autocast = torch.autocast(DEVICE, torch.bfloat16)
     rule, optimizer = sgd_pair()
-    plain, state = Plain(mlp(), optimizer), fs.init(mlp(), rule, shard=shard)
+    plain, state = Plain(on_device(mlp()), optimizer), fs.init(mlp(), rule, shard=shard)
     step = fs.train_step(autocast(mse)) if where == "inside" else autocast(fs.train_step(mse))
     for _ in range(3):
         state, _ = step(state, regression())
-        plain.step(autocast(mse)(plain.model, regression()))
+        plain.step(autocast(mse)(plain.model, on_device(regression())))
     plain.check(state)
 
 

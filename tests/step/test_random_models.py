@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.support.containers import CONTAINERS
+from tests.support.device import assert_close
 from tests.support.layers import HOOKS, LAYERS, WIDTH, Dense, ExtraState
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.pool import run_on

@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.scenario import Routed, Scenario, play, routed_loss

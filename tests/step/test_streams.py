@@ -3,9 +3,12 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 
 from funcshard.runtime.device import on_this_stream
+
+pytestmark = pytest.mark.cpu("a stand-in for streams")
 
 
 def test_a_call_from_a_side_stream_runs_at_main_between_two_waits():

@@ -7,9 +7,9 @@ import optree
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.plain import snapshot
 
 

@@ -17,14 +17,17 @@ from funcshard.runtime import device
 from tests.support.kernel_checks import REDUCE, UPDATE
 
 aten = torch.ops.aten
-NUMPY = device.as_array
+
+
+def as_array(tensor):
+    return device.as_array(tensor.to("cpu"))
 
 
 class LateEvent:
     """Passes only when the host waits for it. Until then its download holds NaN."""
 
     def __init__(self, tensor, log):
-        self.values, self.log = NUMPY(tensor.clone()), log
+        self.values, self.log = as_array(tensor.clone()), log
         self.array, self.done = np.full(tensor.shape, np.nan), False
         self.number = sum(kind == "download" for kind, _ in log)
         log.append(("download", self.number))
@@ -47,7 +50,7 @@ class LateTransfer:
         self.works = start(self.copies, self.sent)
         for output in outputs:
             output.view(torch.uint8).fill_(255)  # NaN in every floating-point dtype.
-        self.inputs = [(tensor, NUMPY(tensor.view(torch.uint8)).copy()) for tensor in inputs]
+        self.inputs = [(tensor, as_array(tensor.view(torch.uint8)).copy()) for tensor in inputs]
         self.unfinished = unfinished
         unfinished.add(self)
 
@@ -56,7 +59,7 @@ class LateTransfer:
             work.wait(*timeout)
         self.unfinished.remove(self)
         for tensor, before in self.inputs:
-            assert np.array_equal(NUMPY(tensor.view(torch.uint8)), before), "changed in flight"
+            assert np.array_equal(as_array(tensor.view(torch.uint8)), before), "changed in flight"
         for output, copy in zip(self.outputs, self.copies, strict=True):
             output.copy_(copy)
 

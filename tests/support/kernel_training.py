@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.plain import Plain, adamw_pair, snapshot
 
 ROWS = 3
@@ -50,6 +51,6 @@ def train(dtype, autodiff, options, depth=2):
             loss = masked_loss(plain.model, batch)[0]
         norm = plain.step(loss.mean, 2.0)
         found = metrics.loss, metrics.grad_norm, metrics.weight
-        torch.testing.assert_close(found, (loss.mean.item(), norm, loss.weight.item()), **close)
+        assert_close(found, (loss.mean.item(), norm, loss.weight.item()), **close)
     plain.check(state, **close)
     return snapshot(state)

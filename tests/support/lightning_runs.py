@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcshard as fs
 from funcshard.integrations.lightning import Strategy
+from tests.support.device import DEVICE, assert_close
 from tests.support.models import mlp, regression
 
 
@@ -111,7 +111,7 @@ def trainer(shard="grads", init=None, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
         strategy=Strategy(shard=shard, **init or {}) if shard else stock,
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=fs.world_size(),
         **{
             "max_epochs": 2,

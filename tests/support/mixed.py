@@ -9,6 +9,7 @@ def update_error(state, plain, start):
     """How far the state is from the plain run, over how far that run has moved from `start`."""
 
     def distance(tree):
-        return torch.cat([(tree[n] - p.detach()).flatten() for n, p in plain.params.items()]).norm()
+        gaps = [tree[name].to(p.device) - p.detach() for name, p in plain.params.items()]
+        return torch.cat([gap.flatten() for gap in gaps]).norm()
 
     return (distance(fs.gather(state.trainable)) / distance(start)).item()

@@ -3,9 +3,9 @@
 import copy
 
 import torch
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import assert_close
 
 LEVELS = ["optimizer", "grads", "params"]
 
@@ -54,13 +54,13 @@ class Plain:
 
     def check(self, state, *, rtol=1e-4, atol=1e-5, frozen_atol=0, buffers=False):
         """Weights, moments and EMA are close, and frozen leaves are bit-identical."""
-        close = {"rtol": rtol, "atol": atol, "check_device": False}
+        close = {"rtol": rtol, "atol": atol}
         trainable, frozen, opt_state, ema = fs.gather(
             (state.trainable, state.frozen, state.opt_state, state.ema)
         )
         assert_close(trainable, self.params, **close)
         others = {n: p for n, p in self.model.named_parameters() if n not in self.params}
-        assert_close(frozen, others, rtol=0, atol=frozen_atol, check_device=False)
+        assert_close(frozen, others, rtol=0, atol=frozen_atol)
         assert opt_state.keys() == self.params.keys()
         for name, param in self.params.items():
             expected = self.optimizer.state.get(param, {})

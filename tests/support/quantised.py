@@ -7,6 +7,8 @@ from peft import LoraConfig, get_peft_model
 from torchao import quantization as ao
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, TorchAoConfig
 
+from tests.support.device import DEVICE
+
 CONFIG = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 CONFIG |= {"num_attention_heads": 2, "use_cache": False}
 
@@ -34,7 +36,7 @@ def save_base(folder, seed=0, **changes):
 def load(folder, kind):
     config = FORMATS[kind]() if kind in FORMATS else None
     model = AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu"
+        folder, quantization_config=config, device_map=DEVICE
     )
     for layer in model.model.layers.modules() if kind == "torchao nf4" else ():
         if isinstance(layer, torch.nn.Linear):

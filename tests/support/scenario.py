@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
+from tests.support.device import assert_close
 from tests.support.plain import Plain, adamw_pair, sgd_pair, snapshot
 
 
@@ -92,7 +93,7 @@ def play(scenario):
             )
             norm = plain.step(loss, scenario.clip_norm)
             found, expected = (metrics.loss, metrics.grad_norm), (loss.item(), norm)
-            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+            assert_close(found, expected, rtol=1e-4, atol=1e-6)
             assert metrics.unused == plain.unused
     plain.check(state)
     assert state.step == len(scenario.steps)

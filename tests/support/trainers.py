@@ -20,6 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import funcshard as fs
+from tests.support.device import ON_GPU, assert_close
 
 __all__ = ["DPOConfig", "DPOTrainer", "SFTConfig", "SFTTrainer"]  # So that ranks can preload them.
 
@@ -38,7 +39,7 @@ def sandbox():
         mock.patch.object(constants, "HF_HUB_OFFLINE", True),
         mock.patch("gc.collect"),  # accelerate calls it in each `train`, and it is slow.
         mock.patch.object(logging.getLogger("accelerate"), "level", logging.ERROR),
-        torch.random.fork_rng(),
+        torch.random.fork_rng([torch.cuda.current_device()] if ON_GPU else []),
         warnings.catch_warnings(),
     ):
         try:
@@ -93,7 +94,7 @@ def collate(rows):
 
 def arguments(folder, kind=transformers.TrainingArguments, **changes):
     settings = {
-        "use_cpu": True,
+        "use_cpu": not ON_GPU,
         "bf16": False,
         "report_to": "none",
         "disable_tqdm": True,
@@ -128,5 +129,5 @@ def history(trainer):
 
 def assert_same(trainer, expected, tolerance=2e-5):
     close = {"rtol": tolerance, "atol": tolerance}
-    torch.testing.assert_close(history(trainer), history(expected), **close)
-    torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict(), **close)
+    assert_close(history(trainer), history(expected), **close)
+    assert_close(trainer.model.state_dict(), expected.model.state_dict(), **close)
