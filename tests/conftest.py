@@ -49,6 +49,8 @@ def pytest_configure(config):
         return
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Results are compared with the CPU's.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # After the usual check, forks lose CUDA.
+    os.environ["USE_HUB_KERNELS"] = "NO"  # On a GPU, transformers would download them.
+    os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"torch {torch.__version__} finds no GPU.")

@@ -20,8 +20,8 @@ seen_by_dynamo = False
 _wait_for_all: list[Callable[[], None]] = []
 
 
-def _note_dynamo() -> None:
-    """This runs while Dynamo traces. From then on, a step waits for all its weights at once."""
+def note_dynamo() -> None:
+    """From now on, a step waits for all its weights at once. This runs as Dynamo traces, too."""
     global seen_by_dynamo
     seen_by_dynamo = True
     for wait in _wait_for_all:
@@ -29,7 +29,7 @@ def _note_dynamo() -> None:
 
 
 # What `torch.compiler.assume_constant_result` does, without the import of Dynamo.
-_note_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
+note_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _Awaited(MutableMapping[str, Any]):
@@ -38,7 +38,7 @@ class _Awaited(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            _note_dynamo()
+            note_dynamo()
         else:
             self._wait(self._number)
         return self._holder[key]

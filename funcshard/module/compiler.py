@@ -54,7 +54,7 @@ class Compiler:
         return torch._dynamo.config.patch(recompile_limit=_RECOMPILES)(compiled)
 
     def _backend(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        reach = _reach(graph)
+        reach = _reach(graph, inputs)
         compiled = compile_graph(graph, inputs)
         self.graphs += 1
 
@@ -71,7 +71,7 @@ def _edge(tensor: Tensor) -> Edge:
     return get_gradient_edge(tensor)[:2]
 
 
-def _reach(graph: fx.GraphModule) -> dict[int | None, set[int]]:
+def _reach(graph: fx.GraphModule, given: list[Any]) -> dict[int | None, set[int]]:
     """For each differentiable output, the inputs that its gradient reaches. `None` stands for
     the inputs that are changed in place, which backward takes for further outputs."""
 
@@ -83,6 +83,8 @@ def _reach(graph: fx.GraphModule) -> dict[int | None, set[int]]:
     outputs = differentiable(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     # The example values show neither a changed input as it was, nor what happens in a subgraph.
     changed = {i for i, value in inputs.items() if writes_to(value) and not value.is_leaf}
+    # The example of a tensor that shares its memory looks changed, as a unit's weights do.
+    changed = {i for i in changed if not isinstance(given[i], nn.Parameter)}
     hidden = (
         set(inputs) if any(isinstance(m, fx.GraphModule) for m in graph.children()) else changed
     )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from funcshard.data.batch import to_device
+from funcshard.module.awaited import note_dynamo
 from funcshard.module.compiler import Compiler
 from funcshard.module.graph import leaves_behind
 from funcshard.module.kept import release_cached_tensors
@@ -24,6 +25,7 @@ from funcshard.weighing import compiled
 
 class FullGraph:
     def __init__(self, compiler: Compiler) -> None:
+        note_dynamo()  # Or the second step's stand-ins would have it compiled again.
         self._compiled = compiler.compile(_grad_and_value, fullgraph=True)
 
     def __call__(self, call: Call, loss_fn: LossFn, batch: Any, examples: int) -> Forward:

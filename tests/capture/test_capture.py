@@ -17,7 +17,7 @@ import funcshard as fs
 from funcshard.capture import capturer as capture
 from funcshard.capture import replay
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical
@@ -122,7 +122,7 @@ def test_sparse_gradients_constants_hooks_and_a_gradient_penalty():
 
     def loss(model, batch):
         x, tokens = batch["x"].requires_grad_(), batch["mask"].mul(3).long()
-        offset = torch.tensor([1.0] * 8).add_(x[0]).detach()
+        offset = torch.tensor([1.0] * 8, device=x.device).add_(x[0]).detach()
         hidden = x * model[0](tokens) + offset + F.one_hot(tokens, 8)
         hidden[hidden > 3] = 0
         output = model[1](hidden.tanh()).sum()
@@ -219,7 +219,7 @@ def test_buffers_that_were_handed_out_keep_their_values():
 
 def test_a_frozen_leaf_with_other_memory_gets_a_new_graph():
     def move(state):
-        state.frozen["blocks.2.up.bias"].data = torch.ones(16)
+        state.frozen["blocks.2.up.bias"].data = torch.ones(16, device=DEVICE)
 
     pair = Pair(init=scheduled(trainable="blocks.0.*"))
     pair.run(2)
@@ -267,7 +267,7 @@ def test_two_states_step_against_each_other(tmp_path):
 
 
 def test_what_the_loss_writes_in_place_is_written_once_a_step():
-    total, steps, log = torch.zeros(8), torch.zeros(()), []
+    total, steps, log = torch.zeros(8, device=DEVICE), torch.zeros((), device=DEVICE), []
 
     def loss(model, batch, total):
         total += batch["x"][0]
@@ -349,7 +349,9 @@ def test_the_python_calls_of_a_replay_do_not_grow_with_the_model():
 def test_a_baked_in_learning_rate_would_be_caught():
     pair = Pair()
     pair.run(1)
-    with mock.patch.object(replay, "upload", lambda table, _: first.setdefault(0, table)):
+    with mock.patch.object(
+        replay, "upload", lambda table, _: first.setdefault(0, on_device(table))
+    ):
         first = {}
         pair.run(3)
     with pytest.raises(AssertionError, match="not equal"):

@@ -25,6 +25,7 @@ from funcshard.distributed.job import groups
 from funcshard.state.state import storage_of
 from tests.distributed.test_faults import reports
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import assert_identical, snapshot
 
@@ -32,7 +33,7 @@ MISTAKES = {
     "item": (lambda x: x.sum().item(), "reads a tensor's value"),
     "if": (lambda x: 1 if x.sum() > 0 else 2, "reads a tensor's value"),
     "tolist": (lambda x: x.tolist(), "reads a tensor's value"),
-    "numpy": (lambda x: x.detach().numpy(), "reads a tensor's value"),
+    "numpy": (lambda x: x.detach().cpu().numpy(), "reads a tensor's value"),
     "print": (lambda x: print(x), "reads a tensor's value"),
     "draw": (lambda x: bool(torch.rand(()) < 0.5), "reads a tensor's value"),
     "mask": (lambda x: x[x > 0], "shape depends on values"),
@@ -147,7 +148,7 @@ def test_a_lent_tensor_shares_its_memory_and_does_not_keep_it():
 class Carries(nn.Linear):
     def __init__(self):
         super().__init__(6, 3)
-        self.mean = torch.zeros(())
+        self.mean = torch.zeros((), device=DEVICE)
 
     def forward(self, x):
         self.mean = self.mean.lerp(x.mean(), 0.1)
@@ -201,7 +202,7 @@ def test_a_first_call_that_sets_the_model_up_is_an_ordinary_step():
                 self.bias.data.copy_(-x.mean(0))
                 self.is_ready = True
             if len(self.table) < len(x):
-                self.table = torch.arange(len(x)).float()
+                self.table = torch.arange(len(x)).to(x)
             return super().forward(x) + self.table[: len(x), None]
 
     with logged() as messages:

@@ -132,10 +132,10 @@ def test_ranks_are_refused_around_the_users_own_collective(collective, when):
     def loss(model, batch, late):
         out = model(batch["x"])
         if late and when == "before":
-            out.detach().numpy()
+            out.detach().cpu().numpy()
         scale = SUMS[collective](out.detach().abs().sum()) if late else 1
         if late and fs.rank() == 0 and when == "after":
-            out.detach().numpy()
+            out.detach().cpu().numpy()
         return (out - batch["y"]).square().mean() / scale
 
     rule, optimizer = sgd_pair()

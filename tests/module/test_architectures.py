@@ -77,6 +77,7 @@ def test_matches_plain_pytorch_and_so_does_the_module(name, shard):
         assert metrics.engine == ("autograd" if name in CHECKPOINTED else "func")
 
     assert all(p is own[key] and p.grad is None for key, p in model.named_parameters())
+    batch = on_device(batch)
     with torch.no_grad():  # Weight norm keeps a tensor with a graph, which cannot be copied.
         assert_close(loss_fn(model, batch), loss_fn(plain.model, batch), rtol=1e-3, atol=1e-4)
     models = [copy.deepcopy(model), model]
@@ -138,7 +139,7 @@ def test_activations_that_a_module_keeps_from_torch_func_can_be_copied_and_saved
     model, batch = Hoarder(), torch.randn(3, 2)
     step = fs.train_step(lambda model, batch: model(batch).sum(), autodiff="func")
     step(fs.init(model, fs.optim.sgd(0.0)), batch)
-    expected = nn.functional.linear(batch, model.weight, model.bias)
+    expected = nn.functional.linear(on_device(batch), model.weight, model.bias)
     for other in (copy.deepcopy(model), saved_and_loaded(model)):
         for kept in (other.last, other.lazy, other.taps["block"][0].hidden, other.recent[0]):
             assert_close(kept, expected)
@@ -152,7 +153,7 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     def loss_fn(model, ids):
         loss = model(ids, labels=ids).loss
         if refused:
-            loss.detach().numpy()
+            loss.detach().cpu().numpy()
         return loss
 
     torch.manual_seed(0)
@@ -160,14 +161,11 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     options = {"max_position_embeddings": 2, "rope_parameters": rope, "initializer_range": 0.3}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, **options))
     rule, make_optimizer = sgd_pair()
-    plain, state, step = (
-        Plain(on_device(copy.deepcopy(model)), make_optimizer, copied=False),
-        fs.init(model, rule),
-        fs.train_step(loss_fn),
-    )
+    plain = reference(model, make_optimizer)
+    state, step = fs.init(model, rule), fs.train_step(loss_fn)
     for _ in range(2):
         batch = tokens()
         state, metrics = step(state, fs.shard_batch(batch))
-        plain.step(loss_fn(plain.model, batch))
+        plain.step(loss_fn(plain.model, on_device(batch)))
     assert metrics.engine == ("autograd" if refused else "func")
     plain.check(state, buffers=True)

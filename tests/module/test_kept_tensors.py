@@ -33,11 +33,11 @@ def test_what_a_late_hook_or_a_loss_function_keeps_is_like_any_tensor_once_it_is
     expected = mlp()[0](batch["x"])[:, 1:]
     for kept in (hooked[0].clone(), logged[0].clone()):
         copies = saved_and_loaded([kept]), pickle.loads(pickle.dumps([kept])), copy.deepcopy([kept])
-        for (found,) in (*copies, [torch.from_numpy(kept.numpy())]):
+        for (found,) in (*copies, [torch.from_numpy(kept.cpu().numpy())]):
             assert_close(found, expected)
 
 
-@pytest.mark.parametrize("use", [saved_and_loaded, copy.deepcopy, torch.Tensor.numpy])
+@pytest.mark.parametrize("use", [saved_and_loaded, copy.deepcopy, lambda x: x.cpu().numpy()])
 def test_inside_a_step_the_engine_changes_or_the_other_is_named(use):
     def loss(model, batch):
         use(model(batch["x"]).detach())

@@ -13,7 +13,7 @@ from torch import nn
 import funcshard as fs
 from funcshard.state.state import storage_of
 from tests.support.capture import logged
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, assert_identical, snapshot
 from tests.support.torchscript import needs_torchscript
@@ -53,7 +53,7 @@ class Twins:
     def check(self):
         expected, x = self.plain.state_dict(), regression()["x"]
         assert_close(dict(self.model.state_dict()), dict(expected))
-        assert_close(self.model(x), self.plain(x))
+        assert_close(self.model(on_device(x)), self.plain(x))
         leaves = fs.gather(self.state.trainable | self.state.frozen)
         assert_close(leaves, {name: expected[name] for name in leaves})
         return self
@@ -94,9 +94,10 @@ def test_the_module_is_called_copied_and_saved_with_the_trained_weights(shard, t
     assert_close(load_file(file), expected)
     assert_close(nn.Parameter(model[0].weight).detach(), expected["0.weight"])
 
-    for each in twins.models:  # A gradient of the user's own is no part of the next step.
+    # A gradient of the user's own is no part of the next step.
+    for each, batch in zip(twins.models, (on_device(regression()), regression()), strict=True):
         each.zero_grad()
-        mse(each, regression()).backward()
+        mse(each, batch).backward()
     assert_close(model[0].weight.grad, twins.plain[0].weight.grad)
     twins.train()
 
@@ -158,7 +159,7 @@ def test_a_16_bit_module_keeps_its_dtype_and_a_load_of_its_own_values_rounds_no_
     model, x = mlp().bfloat16(), regression()["x"].bfloat16()
     state, _ = fs.train_step(lambda m, x: m(x).sum())(fs.init(model, shard=shard), x)
     masters = fs.gather(state.trainable)
-    assert model(x).dtype == torch.bfloat16
+    assert model(on_device(x)).dtype == torch.bfloat16
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     model[4].bias.data[0] = masters["4.bias"][0] = 2
     assert_identical(fs.gather(state.clone().trainable), masters)
@@ -333,7 +334,7 @@ def test_buffers_that_are_assigned_or_written_between_steps_are_the_states():
 @pytest.mark.ranks(1, 2)
 @every_level
 def test_the_modules_own_copy_is_freed_and_so_is_a_state_that_is_dropped(shard):
-    model = with_a_frozen_layer()
+    model = on_device(with_a_frozen_layer())
     optimizer = adamw(model.parameters())
     memory = {name: weakref.ref(p.untyped_storage()) for name, p in model.named_parameters()}
     gc.collect()
@@ -455,7 +456,7 @@ def test_a_weight_that_is_resized_or_tied_afterwards_is_refused_until_the_next_i
 @pytest.mark.ranks(2)
 def test_a_sharded_module_prints_its_values():
     twins = Twins(shard="params")
-    assert repr(twins.model.state_dict()) == repr(twins.plain.state_dict())
+    assert repr(twins.model.state_dict()) == repr(on_device(twins.plain).state_dict())
 
 
 @needs_torchscript

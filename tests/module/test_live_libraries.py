@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import funcshard as fs
 from tests.module.test_live import OPTIONS, Twins, adamw, every_level
-from tests.support.device import assert_close
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.models import mlp, mse, regression
 
 TOKENS = torch.arange(24).view(4, 6) % 16
@@ -51,8 +51,9 @@ def test_one_rank_generates_with_and_saves_the_trained_model(shard, adapters, tm
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "down_proj"]))
     _, plain = trained(model, next_token, TOKENS, shard=shard)
     if fs.rank() == 0:
-        options = {"input_ids": TOKENS[:1], "max_new_tokens": 4, "do_sample": False}
-        assert model.generate(**options).tolist() == plain.generate(**options).tolist()
+        options = {"max_new_tokens": 4, "do_sample": False}
+        found = model.generate(input_ids=on_device(TOKENS[:1]), **options)
+        assert found.tolist() == plain.generate(input_ids=TOKENS[:1], **options).tolist()
         model.save_pretrained(tmp_path)
     fs.barrier()
     if adapters:
@@ -62,7 +63,7 @@ def test_one_rank_generates_with_and_saves_the_trained_model(shard, adapters, tm
     assert_close(loaded.state_dict(), plain.state_dict())
     if adapters:
         merged = model.merge_and_unload()
-        assert_close(merged(TOKENS).logits, plain.merge_and_unload()(TOKENS).logits)
+        assert_close(merged(on_device(TOKENS)).logits, plain.merge_and_unload()(TOKENS).logits)
 
 
 class Experts(nn.Module):
@@ -82,7 +83,7 @@ def test_adapters_on_the_parameters_of_experts_train(shard):
     model, x = get_peft_model(nn.Sequential(nn.Linear(4, 4), Experts()), config), torch.randn(8, 4)
     _, plain = trained(model, lambda model, x: model(x).square().mean(), x, shard=shard)
     assert_close(model.state_dict(), plain.state_dict())
-    assert_close(model(x), plain(x))
+    assert_close(model(on_device(x)), plain(x))
 
 
 def stored_in_fp8():
@@ -94,7 +95,7 @@ def stored_in_fp8():
 
 def offloaded():
     model = mlp()
-    cpu_offload(model[0].requires_grad_(False), torch.device("cpu"))
+    cpu_offload(model[0].requires_grad_(False), torch.empty(0, device=DEVICE).device)
     return model
 
 
@@ -102,7 +103,10 @@ def offloaded():
 @every_level
 @pytest.mark.parametrize("build", [stored_in_fp8, offloaded])
 def test_frozen_layers_that_hooks_cast_or_bring_in_run_as_in_pytorch(build, shard):
-    twins, batch = Twins(build, shard=shard), regression(12)
+    twins, batch = Twins(build, shard=shard), on_device(regression(12))
+    for module in twins.plain:
+        if not hasattr(module, "_hf_hook"):
+            on_device(module)
     for _ in range(3):
         twins.state, metrics = twins.step(twins.state, fs.shard_batch(batch))
         twins.optimizers[1].zero_grad()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import funcshard as fs
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.torchscript import needs_torchscript
@@ -31,7 +31,7 @@ def train_both(build, loss_fn=mse, steps=3, step_options=None, **options):
 def hooked():
     model = mlp()
     first, last = model[0].weight, model[2].weight
-    first.register_hook(lambda grad: grad * (torch.arange(len(grad)) % 2)[:, None])
+    first.register_hook(lambda grad: grad * (torch.arange(len(grad)).to(grad) % 2)[:, None])
     first.register_hook(lambda grad: grad / grad.norm() + 0.1 * first)
     first.register_hook(lambda grad: grad * 100).remove()
     last.register_hook(lambda grad: grad.clamp(-0.05, 0.05) * model[0].weight.abs().max())
@@ -168,7 +168,7 @@ def test_a_module_may_override_train(shard, layer):
             expected = pytest.approx(mse(reference.eval(), batch).item(), rel=1e-5)
             assert fs.eval_step(mse, weights=weights, microbatches=2)(state, batch).loss == expected
             with fs.bind(state, weights=weights) as bound:
-                assert mse(bound, batch).item() == expected
+                assert mse(bound, on_device(batch)).item() == expected
     plain.check(state)
     assert [module.training for module in model] == [True, True, False, True, True]
 
@@ -337,8 +337,8 @@ class Late(nn.Module):
 
     def forward(self, x):
         if not self.ready:
-            self.register_buffer("shift", torch.full(x.shape[1:], 0.5))
-            self.count, self.ready = torch.zeros(()), True
+            self.register_buffer("shift", x.new_full(x.shape[1:], 0.5))
+            self.count, self.ready = x.new_zeros(()), True
         self.count += 1
         self.odd = self.count * 2 if self.odd is None else None
         return x * self.count + self.shift.mul_(0.9)

@@ -113,7 +113,7 @@ def test_a_write_that_torch_func_lets_pass_before_it_refuses_names_the_option():
     def loss_fn(model, batch):
         with torch.no_grad():
             torch.mul(model[0].weight, 0.5, out=model[0].weight)
-        model(batch["x"]).detach().numpy()
+        model(batch["x"]).detach().cpu().numpy()
         return mse(model, batch)
 
     with pytest.raises(RuntimeError, match=r'written to 0\.weight.*autodiff="autograd"'):

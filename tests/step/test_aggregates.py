@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import funcshard as fs
 from tests.step.test_compile import compilations
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, assert_identical, snapshot
@@ -26,7 +26,7 @@ def classify(model, batch):
     logits, labels = model(batch["x"]), batch["labels"]
     guesses, known = logits.argmax(1), labels >= 0
     loss = F.cross_entropy(logits, labels, ignore_index=-1)
-    classes = torch.arange(3)
+    classes = torch.arange(3, device=labels.device)
     confusion = (guesses[:, None, None] == classes[:, None]) & (labels[:, None, None] == classes)
     ones = labels == 1
     return fs.Weighted(loss, known.sum()), {
@@ -51,7 +51,7 @@ def expected(batch):
 
 def check(metrics, batch):
     wanted = expected(batch)
-    assert torch.equal(metrics.aux["predicted"][1], wanted["predicted"][1])
+    assert torch.equal(metrics.aux["predicted"][1].cpu(), wanted["predicted"][1])
     assert_close(metrics.aux, wanted, rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
@@ -148,10 +148,10 @@ def test_edge_values():
 )
 def test_a_mistake_raises_on_all_ranks_and_changes_nothing(first, second, message):
     def loss(model, number):
-        return mse(model, regression()), {"x": second if number else first}
+        return mse(model, on_device(regression())), {"x": second if number else first}
 
     state = fs.init(mlp())
     before = snapshot(state)
     with pytest.raises(ValueError, match=message):
-        fs.train_step(loss, microbatches=2)(state, fs.shard_batch(torch.arange(2)))
+        fs.train_step(loss, microbatches=2)(state, fs.shard_batch(torch.arange(2)))[1].as_dict()
     assert_identical(snapshot(state), before)

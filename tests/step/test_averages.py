@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import funcshard as fs
 from funcshard.checkpoint.shards import Reader
 from tests.support.capture import logged
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, assert_identical, sgd_pair
 from tests.support.pool import run_on
@@ -51,7 +51,7 @@ def resume(rule, shard, folder):
         found = fs.eval_step(mse, weights=name)(state, batch).loss
         assert found == pytest.approx(mse(model, batch).item(), rel=1e-5)
         with fs.bind(state, weights=name) as bound:
-            assert_close(bound(batch["x"]), model(batch["x"]))
+            assert_close(bound(on_device(batch["x"])), model(batch["x"]))
         fs.export(state, folder / "export.safetensors", weights=name)
         assert_close(load_file(folder / "export.safetensors"), weights)
         assert_close(fs.to_module(state, weights=name).state_dict(), weights)
@@ -124,7 +124,7 @@ def test_a_post_hoc_average_is_close_to_one_that_was_tracked(tmp_path, monkeypat
     noisy_run(tmp_path, 20, 100)
 
     def flat(tree):
-        return torch.cat([tree[name].detach().flatten() for name in sorted(tree)])
+        return torch.cat([tree[name].detach().cpu().flatten() for name in sorted(tree)])
 
     tracked = {str(length): fs.EMA.power(length) for length in LENGTHS}
     state = train(fs.init(mlp(), fs.optim.adamw(0.03), ema=tracked | POWERS), range(100))

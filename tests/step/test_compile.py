@@ -120,7 +120,7 @@ def test_a_leaf_behind_an_ignored_output_is_unused_and_a_zero_gradient_is_not(au
 
     torch.manual_seed(0)
     model = nn.ModuleList(TwoHeads() for _ in range(2))
-    metrics = train_both(model, loss_fn, autodiff=autodiff, shard=shard)
+    metrics = train_both(model, loss_fn, autodiff=autodiff, shard=shard, transport="collective")
     assert metrics.unused == ("0.side.weight", "0.side.bias", "1.side.weight", "1.side.bias")
 
 
@@ -244,7 +244,8 @@ def test_a_gradient_penalty_is_refused_and_consumes_nothing():
 
 
 @pytest.mark.ranks(2)
-def test_a_compiled_unit_drops_its_weights_until_backward():
+@pytest.mark.parametrize("transport", ["peer"])  # The other one keeps the last two units.
+def test_a_compiled_unit_drops_its_weights_until_backward(transport):
     gathered, real = [], Unsharder.leaf
 
     def leaf(self, name):
@@ -258,7 +259,7 @@ def test_a_compiled_unit_drops_its_weights_until_backward():
         assert not any(reference() for reference in gathered)
         return loss
 
-    state = fs.init(nn.Sequential(Block(4, 8), Block(4, 8)), shard="params")
+    state = fs.init(nn.Sequential(Block(4, 8), Block(4, 8)), shard="params", transport=transport)
     with compilations() as (graphs, _), mock.patch.object(Unsharder, "leaf", leaf):
         fs.train_step(loss_fn, compile=True)(state, torch.ones(2, 4))
     assert graphs

@@ -18,7 +18,7 @@ from funcshard.distributed.collectives import RankGroup
 from funcshard.ops import foreach
 from funcshard.runtime import device
 from funcshard.step import accumulate, train
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, ON_GPU, assert_close
 from tests.support.hostile import HostRead, LateEvent, late_device, no_host_reads
 from tests.support.kernel_training import batch_for, masked_loss, network
 from tests.support.models import mlp, mse, regression
@@ -166,8 +166,9 @@ def test_metrics_that_were_never_read_compare_copy_and_pickle_as_plain_ones():
 def test_a_bad_weight_on_the_device_changes_nothing_and_is_named(weight):
     state, step = fs.init(mlp()), fs.train_step(lambda m, b, w: fs.Weighted(mse(m, b), w))
     before, mine = snapshot(state), torch.tensor(weight if fs.rank() == 0 else 5.0)
-    with pytest.raises(ValueError, match="not negative"):
-        step(state, regression(), mine)
+    if not ON_GPU:  # On the host it is seen at once.
+        with pytest.raises(ValueError, match="not negative"):
+            step(state, regression(), mine)
     with late_device():
         state, metrics = step(state, regression(), mine)
         with pytest.raises(ValueError, match=f"not negative: {weight}"):

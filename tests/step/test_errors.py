@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
+from tests.support.device import ON_GPU
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 
@@ -25,7 +26,7 @@ both_transports = pytest.mark.parametrize("transport", ["peer", "collective"])
         ({"shard": "zero2"}, ValueError, "shard='zero2' is unknown. Use one of 'optimizer'"),
         ({"precision": "half"}, ValueError, "precision='half'.*'bf16'"),
         ({"transport": "nccl"}, ValueError, "transport='nccl'.*'collective'"),
-        ({"device": "cuda"}, ValueError, "device='cuda' is not available"),
+        ({"device": "meta" if ON_GPU else "cuda"}, ValueError, "device='.*' is not available"),
         ({"ema": 0.999}, TypeError, r"fs\.EMA\(0\.999\)"),
         ({"seed": 1.5}, ValueError, "seed must be an integer"),
         ({"bucket_size": 0}, ValueError, "bucket_size"),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 
@@ -55,7 +55,8 @@ def test_a_hand_written_func_loop_is_sharded(shard):
         return nn.functional.mse_loss(apply(weights, frozen, buffers, batch["x"])[0], batch["y"])
 
     for _ in range(3):
-        grads = torch.func.grad(loss)(fs.gather(state.trainable), fs.shard_batch(regression(9)))
+        batch = on_device(fs.shard_batch(regression(9)))
+        grads = torch.func.grad(loss)(fs.gather(state.trainable), batch)
         state, _ = fs.apply_gradients(state, grads)
         plain.step(mse(plain.model, regression(9)))
     plain.check(state)
@@ -98,6 +99,7 @@ def test_gradients_are_read_and_masked_as_on_one_rank():
     masks = {name: param.detach() > 0 for name, param in plain.params.items()}
     for name, param in plain.params.items():
         param.register_hook(masks[name].mul)
+    masks = on_device(masks)
     grads = {n: g.mul_(masks[n]) if "bias" in n else g * masks[n] for n, g in grads.items()}
     plain.step(mse(plain.model, regression()))
     for name, param in plain.params.items():

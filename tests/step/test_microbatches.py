@@ -63,7 +63,7 @@ def test_a_generator_that_reuses_its_memory_survives_a_change_of_engine(shard):
     def loss(model, batch):
         calls.append(None)
         if fs.rank() == 0 and len(calls) > 1:
-            model(batch["x"]).detach().numpy()
+            model(batch["x"]).detach().cpu().numpy()
         return mse(model, batch)
 
     sizes, calls, (rule, optimizer) = [[2, 2, 2], [2, 2]], [], sgd_pair()
@@ -116,7 +116,7 @@ def test_an_evaluation_covers_a_loader_in_bounded_memory(as_weight):
 def test_a_bad_weight_early_in_a_long_evaluation_is_named():
     evaluate = fs.eval_step(lambda model, x: fs.Weighted(x.sum(), x.sum()))
     with pytest.raises(ValueError, match="not negative: -1"):
-        evaluate(fs.init(mlp()), fs.Microbatches([-torch.ones(1)] + [torch.ones(1)] * 70))
+        evaluate(fs.init(mlp()), fs.Microbatches([-torch.ones(1)] + [torch.ones(1)] * 70)).as_dict()
 
 
 @pytest.mark.parametrize(

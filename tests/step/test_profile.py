@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity
 import funcshard as fs
 from funcshard.step.observer import Observer
 from tests.step.test_compile import compilations
+from tests.support.device import ON_GPU
 from tests.support.hostile import late_device
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
@@ -73,6 +74,7 @@ def test_the_bytes_are_those_of_the_plan(shard, transport):
     assert report.bytes_between_hosts == 0
 
 
+@pytest.mark.cpu("torch's profiler of its memory")
 def test_the_peak_is_that_of_torchs_profiler():
     state, step, x = fs.init(wide()), fs.train_step(square), torch.ones(1024, 512)
     report = fs.profile(step, state, x)
@@ -90,7 +92,7 @@ READS = {
     "tolist": (lambda y: y.tolist(), 1),
     "cpu and numpy": (lambda y: y.cpu().numpy(), 1),
     "mask": (lambda y: y[y > 0], 1),
-    "index": (lambda y: y[torch.arange(2)], 0),
+    "index": (lambda y: y[torch.arange(2, device=y.device)], 0),
     "nonzero": (lambda y: y.nonzero(), 1),
 }
 
@@ -136,7 +138,7 @@ def test_any_function_of_a_state_and_any_batch_can_be_profiled():
     parts = fs.Microbatches(regression() for _ in range(2))
     assert fs.profile(logged, state, parts, step=fs.train_step(mse)).host_reads == 1
     assert fs.profile(halves, state, regression(), 8).host_reads == 0
-    assert fs.profile(halves, state, regression(), torch.tensor(8)).host_reads == 1
+    assert fs.profile(halves, state, regression(), torch.tensor(8)).host_reads == (not ON_GPU)
     assert "update" in fs.profile(fs.train_step(mse, donate=False), state, regression()).seconds
     assert "backward" not in fs.profile(fs.eval_step(mse), state, regression()).seconds
     with pytest.raises(TypeError, match="the step first, not a State"):
@@ -158,7 +160,10 @@ def test_the_report_prints_pickles_and_shows_as_a_table():
 
 
 def counts(shard, hosts=None):
-    with on_hosts(*hosts) if hosts else nullcontext(), late_device() if hosts else nullcontext():
+    with (
+        on_hosts(*hosts) if hosts else nullcontext(),
+        late_device() if hosts and not ON_GPU else nullcontext(),
+    ):
         state = fs.init(wide(), shard=shard, precision="bf16", bucket_size=1 << 17)
         report = fs.profile(fs.train_step(square), state, torch.ones(2, 512))
     fields = "rounds", "collectives", "host_reads", "bytes_sent", "bytes_between_hosts"
@@ -214,6 +219,5 @@ def test_a_compiled_step_stays_compiled_while_it_is_counted(autodiff):
         state, _ = step(fs.init(mlp()), regression())
         before = len(graphs)
         assert fs.profile(step, state, regression()).peak_memory > 0
-    assert (
-        before < len(graphs) <= 2 * before
-    )  # Once more, under the mode that counts reads on a CPU.
+    # Once more, under the mode that counts reads on a CPU.
+    assert len(graphs) == before if ON_GPU else before < len(graphs) <= 2 * before

@@ -16,12 +16,13 @@ from torch import nn
 
 import funcshard as fs
 from tests.support.containers import CONTAINERS
-from tests.support.device import assert_close
+from tests.support.device import TRANSPORTS, assert_close
 from tests.support.layers import HOOKS, LAYERS, WIDTH, Dense, ExtraState
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.pool import run_on
 
 ACTIONS = ["step", "halves", "own microbatches", "evaluate", "bind", "reload", "edit", "clone"]
+MADE_IN_THE_LOSS = ["numpy", "Python values", "strings"]
 
 
 @dataclass
@@ -67,7 +68,7 @@ def cases(draw):
             "shard": draw(st.sampled_from(LEVELS)),
             "remat": draw(st.sampled_from([False, False, False, "stack.*"])),
             "offload": draw(st.booleans()),
-            "transport": draw(st.sampled_from(["peer", "collective"])),
+            "transport": draw(st.sampled_from(TRANSPORTS)),
             "bucket_size": draw(st.sampled_from([16, 64, None])),
         },
     )
@@ -116,8 +117,10 @@ class Run:
         self.model = Model(self.case)
         return fs.init(self.model, self.rule, ema=fs.EMA(0.8), **self.case.options)
 
-    def loss(self, model, batch):
+    def loss(self, model, batch, moved=True):
         x, route, y = self.read(batch)
+        if not moved or self.case.container in MADE_IN_THE_LOSS:
+            x, route, y = (column.to(model.head.weight.device) for column in (x, route, y))
         return F.mse_loss(model(x, route), y)
 
     def step(self, columns, batch=None):
@@ -149,7 +152,7 @@ class Run:
 
     def bind(self, columns):
         with fs.bind(self.state) as model:
-            found = self.loss(model, self.pack(*columns)).item()
+            found = self.loss(model, self.pack(*columns), moved=False).item()
         self.compare(columns, found)
 
     def compare(self, columns, found):

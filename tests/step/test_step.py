@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
-from tests.support.device import assert_close
+from tests.support.device import ON_GPU, assert_close
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.scenario import Routed, Scenario, play, routed_loss
@@ -235,7 +235,7 @@ def test_a_refusal_of_torch_func_on_one_rank_moves_all_to_autograd_once(shard):
     def loss(model, batch):
         calls.append(None)
         if fs.rank() == fs.world_size() - 1 and len(calls) > 3:
-            model(batch["x"]).detach().numpy()
+            model(batch["x"]).detach().cpu().numpy()
         return mse(model, batch)
 
     handler = logging.Handler()
@@ -299,7 +299,8 @@ def test_gradients_do_not_pile_up_even_if_every_bucket_has_an_unused_leaf(autodi
     state = fs.init(model, bucket_size=2 * (256 + 32))
     fs.train_step(loss, autodiff=autodiff)(state, torch.ones(1, 16))
     assert len(alive) == 40
-    assert 1 < max(alive) <= 8  # Four buckets: two waiting, one filling and one posted.
+    # Four buckets: two waiting, one filling and one posted. A side stream has two more to copy.
+    assert 1 < max(alive) <= (12 if ON_GPU else 8)
 
 
 @pytest.mark.ranks(2)

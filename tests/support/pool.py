@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+import funcshard as fs
 from funcshard.distributed.job import join
 from funcshard.launcher import launch, processes, worker
 
@@ -73,6 +74,8 @@ def run_on(count, function, *args):
     if count not in _pools:
         with mock.patch.object(launch, "Worker", _ForkedWorker):
             _pools[count] = launch.Ranks(count)
+        if _backend:  # From here on, "cuda" means the rank's own GPU.
+            run_on(count, lambda: fs.init(torch.nn.Linear(1, 1)).step)
     try:
         return _pools[count].run(function, *args)
     except BaseException:  # pytest's timeout too. The ranks may be out of step now.

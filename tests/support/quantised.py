@@ -36,7 +36,7 @@ def save_base(folder, seed=0, **changes):
 def load(folder, kind):
     config = FORMATS[kind]() if kind in FORMATS else None
     model = AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map=DEVICE
+        folder, quantization_config=config, device_map=torch.empty(0, device=DEVICE).device
     )
     for layer in model.model.layers.modules() if kind == "torchao nf4" else ():
         if isinstance(layer, torch.nn.Linear):
