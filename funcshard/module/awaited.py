@@ -78,7 +78,8 @@ def awaited(
     try:
         for module, holder, names in slots.parameter_owners:
             number = max(numbers.get(name, -1) for name in names)
-            if type(holder) is not dict or seen_by_dynamo:  # TorchScript has no dict.
+            # TorchScript has no dict, and an RNN also has its weights in a list.
+            if type(holder) is not dict or seen_by_dynamo or isinstance(module, torch.nn.RNNBase):
                 wait(number)
             elif number >= 0:
                 swapped.append((module, holder))

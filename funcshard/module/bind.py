@@ -16,7 +16,7 @@ from typing import Any
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcshard.module import tracked
 from funcshard.module.gathered import LazyWeight, outside_the_graph
@@ -72,6 +72,14 @@ class Binding:
         self._slots, self._live, self._trains = slots, live, set(trainable)
         self.tensors = {name: self._alias(name) for name in leaves}
         self._lazy = [name for name, leaf in leaves.items() if isinstance(leaf, Lazy)]
+        self._flattened = [
+            name
+            for module, _, names in slots.parameter_owners
+            if isinstance(module, nn.RNNBase)
+            for name in names
+            if name in leaves and leaves[name].is_cuda
+        ]
+        """cuDNN moves these into a block of its own, unseen, where no update would reach them."""
         self.written: set[str] = set()
         self.problems: dict[str, str] = {}
         """The leaves whose change no state could keep, with what the model did to them."""
@@ -129,7 +137,7 @@ class Binding:
             self._spent.update(self.tensors)  # One may hold a gradient, or half a write.
             raise
         finally:
-            for name in self._spent | self.written:
+            for name in self._spent.union(self.written, self._flattened):
                 self.tensors[name], self._own_tags = self._alias(name), []
             self._spent.clear()
 

@@ -53,9 +53,17 @@ def _differs(rule: Rule, *trials: Tensor) -> bool:
         first, second = outcomes = [_try(rule, numbers) for numbers in trials]
         if first.equals(second) or not torch.equal(first.draws, second.draws):
             return False
+        if first.draws.is_cuda and _has_drawn(first):
+            # A GPU's generator advances as far for few numbers as for many, so it tells nothing.
+            return _differs(rule, *(numbers.cpu() for numbers in trials))
         return all(_try(rule, trials[which]).equals(outcomes[which]) for which in _ORDER)
     except Exception:  # A rule may count on flat slices, or on numbers like those of its model.
         return False
+
+
+def _has_drawn(outcome: _Outcome) -> bool:
+    with seeded(outcome.draws.device):
+        return not torch.equal(outcome.draws, torch.rand_like(outcome.draws))
 
 
 def _try(rule: Rule, numbers: Tensor) -> _Outcome:

@@ -75,7 +75,8 @@ class Leaves:
                     refuse(f"reads the sharded {name} of a state that it was not given. Pass that")
                 request = self._world.reads.request_for(self._numbers[shards], shards.chunk_of[key])
                 value = self._world.read(request, self._timeout)[key]
-            return value.to(self.device, template.dtype)
+            # An alias, since cuDNN moves the tensors that it is given to other memory.
+            return value.detach().to(self.device, template.dtype)
 
     def pin(self, name: str, holder: Tensor) -> Tensor:
         """Libraries find tied weights by their addresses, so all holders get the same."""

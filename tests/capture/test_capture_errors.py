@@ -214,6 +214,7 @@ def test_a_first_call_that_sets_the_model_up_is_an_ordinary_step():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("transport", ["peer", "collective"])
+@pytest.mark.cpu("errors in kernels, which end a GPU's process")
 def test_an_error_in_a_replay_is_raised_on_all_ranks(transport):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8))

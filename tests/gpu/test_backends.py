@@ -58,20 +58,33 @@ def test_offload_keeps_the_update_in_pinned_memory_and_the_gpu_holds_what_the_pl
 @pytest.mark.ranks(1, 2)
 @every_level
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_an_lstm_trains_though_cudnn_moves_its_weights_into_one_block(shard, precision):
+@pytest.mark.parametrize("flattens", [False, True])
+@pytest.mark.parametrize(
+    "step", [{}, {"autodiff": "autograd", "microbatches": 2}, {"capture": True}], ids=str
+)
+def test_an_lstm_trains_though_cudnn_moves_its_weights_into_one_block(
+    shard, precision, flattens, step
+):
     def loss(model, x):
-        model.flatten_parameters()
+        if flattens:
+            model.flatten_parameters()
         return model(x)[0].float().square().mean()
 
     torch.manual_seed(0)
     model, x = on_device((nn.LSTM(8, 8, batch_first=True), torch.randn(8, 5, 8)))
-    rule, optimizer = sgd_pair()
+    rule, optimizer = sgd_pair(1.0)
     plain, state = Plain(model, optimizer), fs.init(model, rule, precision=precision, shard=shard)
-    for _ in range(3):
-        state, metrics = fs.train_step(loss)(state, fs.shard_batch(x))
+    step, close = (
+        fs.train_step(loss, **step),
+        {"rtol": 1e-4 if precision == "fp32" else 0.02, "atol": 0},
+    )
+    for number in range(5):
+        state, metrics = step(state, fs.shard_batch(x))
         expected = loss(plain.model, x)
-        assert_close(metrics.loss, expected.item(), rtol=0.02, atol=0)
+        assert_close(metrics.loss, expected.item(), **close)
         plain.step(expected)
+        if number == 2:
+            assert_close(loss(model, x), loss(plain.model, x), **close)
 
 
 @pytest.mark.parametrize("autodiff", ["func", "autograd"])

@@ -11,7 +11,7 @@ from torch import nn
 
 import funcshard as fs
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
-from tests.support.device import DEVICE, assert_close, on_device
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.mixed import update_error
 from tests.support.plain import LEVELS, Plain, sgd_pair
 
@@ -73,7 +73,7 @@ def test_matches_plain_pytorch_and_so_does_the_module(name, shard):
         assert (metrics.loss, metrics.grad_norm) == pytest.approx(expected, rel=1e-4)
         assert metrics.unused == plain.unused
     plain.check(state, buffers=True)
-    if shard != "params":
+    if shard != "params" and not (ON_GPU and name in ("lstm", "gru")):  # cuDNN needs addresses.
         assert metrics.engine == ("autograd" if name in CHECKPOINTED else "func")
 
     assert all(p is own[key] and p.grad is None for key, p in model.named_parameters())

@@ -74,7 +74,7 @@ def test_adapters_train_as_in_plain_pytorch(base, kind, options):
     plain = reference(with_adapters(load(base, kind)))
     check(state := train(state, microbatches=2), plain)
     # int8 has another kernel for eval mode, which picks outliers from the rows that it is given.
-    expected = loss_fn(plain.model.train(kind != "int8"), tokens(9)).item()
+    expected = loss_fn(plain.model.train(kind != "int8"), on_device(tokens(9))).item()
     assert fs.eval_step(loss_fn)(state, tokens(9)).loss == pytest.approx(expected, rel=1e-5)
 
 
@@ -128,7 +128,8 @@ def test_a_run_resumes_at_another_world_size_and_exports_its_adapter(base, kind,
     run_on(ranks, second_half, other if whole else base, kind, tmp_path, "*" if whole else None)
     plain = reference(with_adapters(load(base, kind)))
     exported = PeftModel.from_pretrained(load(base, kind), tmp_path / "adapter").train()
-    assert_close(exported(tokens(9)).logits, plain.model(tokens(9)).logits)
+    ids = on_device(tokens(9))
+    assert_close(exported(ids).logits, plain.model(ids).logits)
 
 
 def test_a_checkpoint_of_another_base_or_format_is_refused(base, tmp_path, caplog):
@@ -172,7 +173,8 @@ def train_from_files(base, kind, folder):
     model = with_adapters(load(base, kind))
     model.load_state_dict(fs.gather(state.trainable), strict=False)
     check(state := train(state), plain := reference(model))
-    assert_close(fs.to_module(state)(tokens(9)).logits, plain.model(tokens(9)).logits)
+    ids = on_device(tokens(9))
+    assert_close(fs.to_module(state)(ids).logits, plain.model(ids).logits)
 
 
 @pytest.mark.parametrize("kind", ["nested", "int8"])

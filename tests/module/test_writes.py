@@ -12,7 +12,7 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.step import writes
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.signals import on_all_ranks
@@ -42,8 +42,12 @@ WRITES = {
     "init": nn.init.eye_,
     "inplace=True": lambda weight: F.relu(weight, inplace=True),
     "operator": lambda weight: torch.ops.aten.mul_.Scalar(weight.data, 0.5),
-    "batch norm": lambda weight: F.batch_norm(torch.eye(6), *weight.data[:2], training=True),
-    "instance norm": lambda weight: F.instance_norm(torch.eye(6)[None], *weight.data[:2]),
+    "batch norm": lambda weight: F.batch_norm(
+        torch.eye(6).to(weight), *weight.data[:2], training=True
+    ),
+    "instance norm": lambda weight: F.instance_norm(
+        torch.eye(6).to(weight)[None], *weight.data[:2]
+    ),
 }
 
 
@@ -229,7 +233,7 @@ def test_a_write_in_an_evaluation_or_in_bind(shard, trainable, weights):
         refusal = pytest.raises(ValueError, match=r"wrote to 0\.weight")
         outcome = refusal if fs.world_size() > 1 else nullcontext()
         with outcome, fs.bind(state, weights=weights) as model:
-            loss_fn(model, regression())
+            loss_fn(model, on_device(regression()))
         assert_identical(written(state), (mlp() if fs.world_size() > 1 else reference)[0].weight)
 
 
@@ -241,7 +245,7 @@ def test_rwkv_rescales_its_weights_for_evaluation_alone(shard, trainable):
 
     torch.manual_seed(0)
     config = RwkvConfig(vocab_size=11, hidden_size=8, num_hidden_layers=2, rescale_every=1)
-    model, ids = RwkvForCausalLM(config), torch.randint(11, (2, 4))
+    model, ids = RwkvForCausalLM(config), on_device(torch.randint(11, (2, 4)))
     for param in model.parameters():
         nn.init.normal_(param, std=0.5)
 
@@ -277,10 +281,10 @@ def test_bound_weights_pass_for_plain_ones():
     class Image(torch.Tensor):
         pass
 
-    reference = mlp()
+    reference = on_device(mlp())
     with fs.bind(fs.init(mlp())) as model:
         weight = model[0].weight
-        assert type(model(regression()["x"].as_subclass(Image))) is Image
+        assert type(model(on_device(regression()["x"]).as_subclass(Image))) is Image
         assert type(weight * 2) is type(copy.deepcopy(weight.data)) is torch.Tensor
         assert repr(weight) == repr(reference[0].weight.requires_grad_(False))
         assert_identical(weight.detach(), reference[0].weight)

@@ -68,7 +68,7 @@ class Leaves(nn.Module):
 def batch_for(model, seed, unused=()):
     generator = torch.Generator().manual_seed(100 + seed)
     return {
-        name: 2 * torch.randn(4, *leaf.shape, generator=generator, dtype=leaf.dtype)
+        name: 2 * torch.randn(4, *leaf.shape, generator=generator, dtype=leaf.dtype).to(leaf.device)
         for name, leaf in model.named_parameters()
         if name not in unused
     }
@@ -153,8 +153,8 @@ def test_a_rule_is_a_pure_function_that_equals_torch(make, options, shape):
 def test_steps_equal_torch_with_leaves_that_are_sometimes_unused(make, options, shard):
     # Muon rounds to bf16, which could turn the last bit of an fp32 sum over ranks into 0.4%.
     model = Leaves(MATRICES, torch.float64) if make is muon else Leaves()
-    state = fs.init(model, make(**options), shard=shard, ema=fs.EMA(0.7))
     plain = Plain(model, partial(COUNTERPARTS[make], **options), ema=0.7)
+    state = fs.init(model, make(**options), shard=shard, ema=fs.EMA(0.7))
     train_both(state, plain)
 
 
@@ -526,12 +526,12 @@ def test_rules_that_are_elementwise_pass_however_they_draw_and_torchs_generator_
     own, coin, calls = torch.Generator().manual_seed(0), random.Random(0), itertools.count()
 
     def noise_where_positive(param, grad, count):
-        return grad.masked_scatter(grad > 0, torch.randn(int((grad > 0).sum())))
+        return grad.masked_scatter(grad > 0, torch.randn(int((grad > 0).sum()), device=grad.device))
 
     directions = [
         lambda p, g, n: g + torch.randn_like(g),
-        lambda p, g, n: g + torch.randn(len(g)),
-        lambda p, g, n: g + torch.randn(g.shape, generator=own),
+        lambda p, g, n: g + torch.randn(len(g), device=g.device),
+        lambda p, g, n: g + torch.randn(g.shape, generator=own).to(g),
         lambda p, g, n: torch.poisson(g.abs()),
         lambda p, g, n: g * (coin.random() < 0.9),
         lambda p, g, n: g * (next(calls) % 2),

@@ -17,7 +17,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import funcshard as fs
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, assert_close, on_host
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import regression
 from tests.support.plain import assert_identical, snapshot
@@ -140,7 +140,7 @@ class Run:
 
     def weights(self):
         if self.state:
-            return fs.gather(self.state.trainable)
+            return on_host(fs.gather(self.state.trainable))
         return {n: p.detach().clone() for n, p in self.model.named_parameters() if p.requires_grad}
 
 

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import funcshard as fs
 from funcshard.state.state import storage_of
 from funcshard.state.take_up import edits_of
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, assert_identical, sgd_pair, snapshot
 from tests.support.pool import run_on
@@ -84,7 +84,7 @@ def programs(table):
 
 def values(seed):
     generator = torch.Generator().manual_seed(seed)
-    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+    return on_device({n: torch.randn(shape, generator=generator) for n, shape in SHAPES.items()})
 
 
 def outcome(code, x, y, w):
@@ -119,6 +119,8 @@ def test_operators_give_what_they_give_on_one_rank(table):
     for number, code in enumerate(programs(table)):
         expected = {name: outcome(code, *(values(s)[name] for s in range(3))) for name in SHAPES}
         names = [name for name in SHAPES if expected[name] != "raised"]
+        if ON_GPU and not names:  # It needs a tensor on the host.
+            continue
         for name in (names[0], list(SHAPES)[1 + number % (len(SHAPES) - 1)]):
             x, y, w = (values(seed)[name] for seed in range(3))
             actual = outcome(code, state.trainable[name].copy_(x), state.ema[name].copy_(y), w)
@@ -161,7 +163,13 @@ def test_edits_of_trainable_and_frozen_leaves_reach_the_next_step(shard, trainab
     plain.check(state)
 
 
-@pytest.mark.parametrize("way", [lambda leaf: leaf.data, lambda leaf: leaf.numpy()])
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda leaf: leaf.data,
+        pytest.param(lambda leaf: leaf.numpy(), marks=pytest.mark.cpu("NumPy")),
+    ],
+)
 def test_one_process_follows_writes_that_torch_does_not_count(way):
     state = fs.init(nn.Linear(1, 1, bias=False), fs.optim.sgd(0), precision="bf16")
     weigh = fs.train_step(lambda model, _: model.weight.sum())
@@ -335,7 +343,7 @@ def test_a_loss_reads_the_leaves_of_another_state(shard, autodiff):
 def test_replicas_stay_equal_when_ranks_have_different_seeds(offload):
     state = fs.init(mlp(), mesh=init_device_mesh(DEVICE, (2, 2)), offload=offload)
     torch.manual_seed(fs.rank())
-    state.trainable["0.weight"].add_(torch.randn(10, 6))
+    state.trainable["0.weight"].add_(torch.randn(10, 6, device=DEVICE))
     _, grads = fs.value_and_grad(mse)(state, regression())
     noisy = {name: grad + torch.randn_like(grad) for name, grad in grads.items()}
     state, _ = fs.apply_gradients(state, noisy)

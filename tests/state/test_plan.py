@@ -37,7 +37,9 @@ def network():
 def live_bytes():
     """Every tensor of this process, whoever holds it. Some storages are slices of others."""
     tensors = (t for t in gc.get_objects() if issubclass(type(t), torch.Tensor))
-    plain = (t for t in tensors if is_plain(type(t)) and t.is_cpu and t.layout == torch.strided)
+    plain = (
+        t for t in tensors if is_plain(type(t)) and not t.is_meta and t.layout == torch.strided
+    )
     storages = [t.untyped_storage() for t in plain]
     total = end = 0
     for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
@@ -91,6 +93,7 @@ def test_memory_agrees_on_a_mesh():
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("setting", ["bf16", "muon"])
 @pytest.mark.parametrize("shard", LEVELS)
+@pytest.mark.cpu("gloo's transfers")
 def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     options = {"keep_gathered": True, **SETTINGS[setting]}
     state = fs.init(network(), shard=shard, transport="collective", bucket_size=4096, **options)

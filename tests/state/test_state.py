@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import funcshard as fs
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 
@@ -37,8 +37,8 @@ def advance(state, plain, steps=1):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("shard", ["optimizer", "grads"])
 def test_rank_zero_wins_and_frozen_leaves_are_borrowed_unless_they_differ(shard):
-    model = mlp(seed=fs.rank())
-    model[0].weight.data = mlp()[0].weight.data
+    model = on_device(mlp(seed=fs.rank()))
+    model[0].weight.data = on_device(mlp())[0].weight.data
     own = {name: param.detach() for name, param in model.named_parameters()}
     state = fs.init(model, trainable="4.*", shard=shard)
 
@@ -185,7 +185,7 @@ def test_the_ema_is_evaluated_afresh_and_live_weights_are_untouched(shard):
     for _ in range(2):
         expected = torch.func.functional_call(plain.model, plain.ema, batch["x"])
         with fs.bind(state, weights="ema") as model:
-            assert_close(model(batch["x"]), expected)
+            assert_close(model(on_device(batch["x"])), expected)
         evaluate = fs.eval_step(mse, weights="ema", microbatches=2)
         metrics = evaluate(state, fs.shard_batch(batch))
         assert metrics.loss == pytest.approx(
@@ -204,7 +204,7 @@ def test_one_rank_alone_binds_the_live_weights(shard):
     state, plain = trained(shard)
     if fs.rank() == 1:
         with fs.bind(state) as model:
-            assert_close(model(regression()["x"]), plain.model(regression()["x"]))
+            assert_close(model(on_device(regression()["x"])), plain.model(regression()["x"]))
     plain.check(advance(state, plain))
 
 

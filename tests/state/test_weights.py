@@ -14,7 +14,7 @@ import funcshard as fs
 from benchmarks import resident
 from funcshard.weights import files
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical
 
@@ -44,7 +44,7 @@ def with_lora(model, **options):
 
 def logits(state, ids):
     with fs.bind(state) as model:
-        return model(ids).logits
+        return model(on_device(ids)).logits
 
 
 @pytest.fixture(scope="module")

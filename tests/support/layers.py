@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.device import ON_GPU
+
 WIDTH = 4
 
 
@@ -87,10 +89,11 @@ class Constants(Dense):
         super().__init__()
         self.register_buffer("scale", torch.rand(WIDTH))
         self.register_buffer("order", torch.randperm(WIDTH), persistent=False)
-        self.register_buffer("mix", torch.eye(WIDTH).roll(1, 0).to_sparse())
+        mix = torch.eye(WIDTH).roll(1, 0)
+        self.register_buffer("mix", mix if ON_GPU else mix.to_sparse())
 
     def affine(self, x):
-        return super().affine(torch.sparse.mm(self.mix, x.t()).t())[:, self.order] * self.scale
+        return super().affine(torch.mm(self.mix, x.t()).t())[:, self.order] * self.scale
 
 
 class LateBuffer(Dense):
@@ -202,7 +205,7 @@ LAYERS = {layer.__name__: layer for layer in (Dense, *Dense.__subclasses__())}
 
 
 def mask(param):
-    return (torch.arange(param.numel()) % 2).view(param.shape)
+    return (torch.arange(param.numel(), device=param.device) % 2).view(param.shape)
 
 
 def mask_accumulated(param):
