@@ -132,7 +132,7 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, with no wait for it. The caller may overwrite `tensor` at once."""
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     if not (plain and tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device, non_blocking=device.type == "cuda")
     if capturing.watcher and capturing.watcher.records:

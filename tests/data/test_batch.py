@@ -13,6 +13,7 @@ from torch import nn
 from transformers import BatchEncoding
 
 import funcshard as fs
+from tests.support.device import on_host
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, sgd_pair
 
@@ -168,7 +169,7 @@ SEQUENCES = {
 def test_any_sequence_with_an_item_for_each_example_is_split_alike(name, caplog):
     items = SEQUENCES[name]
     parts, weight = microbatches_of((torch.arange(4), items), 2)
-    assert [repr(list(part)) for _, part in parts] == [
+    assert [repr(on_host(list(part))) for _, part in parts] == [
         repr(list(items)[:2]),
         repr(list(items)[2:]),
     ]
@@ -289,7 +290,8 @@ def test_shard_batch_deals_out_every_row_once():
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_ragged_examples_train_as_in_plain_pytorch(microbatches):
     def mean(model, examples):
-        return torch.stack([model(torch.as_tensor(x)).square().mean() for x in examples]).mean()
+        tensors = [x if torch.is_tensor(x) else model[0].bias.new_tensor(x) for x in examples]
+        return torch.stack([model(x).square().mean() for x in tensors]).mean()
 
     torch.manual_seed(0)
     ragged = [torch.randn(rows, 6) for rows in (3, 1, 2, 5, 5)]

@@ -134,7 +134,7 @@ def test_steps_with_empty_shares_equal_plain_pytorch(shard):
     torch.manual_seed(0)
     model, dataset = nn.Linear(3, 2), TensorDataset(torch.randn(9, 3), torch.randn(9, 2))
     rule, make_optimizer = adamw_pair()
-    state, plain = fs.init(model, rule, shard=shard), Plain(model, make_optimizer)
+    plain, state = Plain(model, make_optimizer), fs.init(model, rule, shard=shard)
     step = fs.train_step(loss, microbatches=2)
 
     sampler = fs.BatchSampler(dataset, 4, shuffle=False, stop=6)

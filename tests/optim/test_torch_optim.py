@@ -327,7 +327,7 @@ def test_replicas_draw_the_same_noise():
     torch.manual_seed(fs.rank())
     state, _ = fs.train_step(loss)(state, regression(inputs=64), True)
     with fs.bind(state) as bound:
-        moved = bound.first.bias - Net().first.bias
+        moved = bound.first.bias.cpu() - Net().first.bias
     torch.distributed.broadcast(first := moved.clone(), 0)
     assert torch.equal(first, moved)
     assert moved.std() > 0.05
