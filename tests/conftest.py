@@ -13,6 +13,7 @@ import logging
 import os
 import re
 import signal
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -21,6 +22,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import pool
 
+# The programs that tests start import this checkout, and whatever this process was given.
+_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _path))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would capture all of the compiler's.

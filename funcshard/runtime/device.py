@@ -96,10 +96,12 @@ def has_passed(event: Event) -> bool:
 
 
 def on_a_stream_of_its_own(after: Event | None) -> AbstractContextManager[object]:
-    """Run a background thread's block on a new stream, on the GPU of the finished event `after`."""
+    """Run a background thread's block on a new stream, which follows the finished event `after`."""
     if not isinstance(after, torch.cuda.Event):
         return nullcontext()
-    return torch.cuda.stream(torch.cuda.Stream(after.device))
+    stream = torch.cuda.Stream(after.device)
+    stream.wait_event(after)
+    return torch.cuda.stream(stream)
 
 
 def timestamp(device: torch.device) -> torch.cuda.Event | None:

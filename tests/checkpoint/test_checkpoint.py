@@ -176,7 +176,7 @@ def test_edited_and_rebuilt_states_are_saved_as_they_are_now(tmp_path):
     state.trainable["head.weight"].clamp_(-0.1, 0.1)
     fs.save(state, tmp_path)
     loaded = fs.load(tmp_path, like=state.replace(step=9))
-    assert fs.gather(loaded.trainable["head.weight"]).abs().max() == pytest.approx(0.1)
+    assert fs.gather(loaded.trainable["head.weight"]).abs().max().item() == pytest.approx(0.1)
     assert_same(train(loaded, 1), everything(state := train(state, 1)))
 
     rebuilt = state.replace(ema=optree.tree_map(torch.neg, state.ema), step=40)

@@ -29,11 +29,9 @@ from tests.support.saving import (
     train,
 )
 
-ROOT = Path(__file__).parents[2]
-
 
 def python(*arguments):
-    settings = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *map(str, arguments)]
     options = {"capture_output": True, "text": True, "timeout": 280}
     return subprocess.run(command, env=os.environ | settings, **options)

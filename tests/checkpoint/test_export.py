@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, MixtralConfig
 
 import funcshard as fs
 from benchmarks import resident
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.saving import (
@@ -48,7 +48,7 @@ def mixtral():
 
 
 def logits(model):
-    return model(input_ids=TOKENS).logits
+    return model(input_ids=TOKENS.to(model.device)).logits
 
 
 def trained(model, outputs, **options):
@@ -92,7 +92,7 @@ def test_trained_fp32_weights_of_a_bf16_model_are_not_rounded_on_loading(tmp_pat
 @pytest.mark.ranks(2)
 def test_diffusers_reads_a_submodule_whole_or_split(tmp_path):
     def sample(unet):
-        return unet(torch.linspace(-1, 1, 48).view(1, 3, 4, 4), 5).sample
+        return unet(torch.linspace(-1, 1, 48, device=unet.device).view(1, 3, 4, 4), 5).sample
 
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
@@ -310,14 +310,15 @@ def test_to_module_gives_the_outputs_of_bind_and_keeps_ties(weights, device):
     own = model.head.weight
     model.to(device)
     with fs.bind(state, weights=weights):
-        expected = model(x)
+        expected = model(on_device(x))
     assert fs.to_module(state, weights=weights) is model
     assert model.twin.weight is model.inner.weight and model.head.weight is own
     assert {type(param) for param in model.parameters()} == {nn.Parameter}
     assert model.head.weight.requires_grad and not model.base.weight.requires_grad
     assert (model.calls, model.history.tolist()) == (2, [1, 2])
     state.trainable["head.weight"].zero_()  # The module holds copies.
-    assert_identical(model.eval()(x), expected)
+    assert own.is_cpu  # Where the module came from.
+    assert_identical(on_device(model).eval()(on_device(x)), expected)
 
 
 def test_to_module_spares_the_frozen_weights_of_another_state():

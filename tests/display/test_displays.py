@@ -13,6 +13,7 @@ from torch import nn
 import funcshard as fs
 from funcshard.display.outline import MOST_ROWS
 from funcshard.distributed.world import connect
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS
 
@@ -64,7 +65,7 @@ def test_the_tree_shows_roles_and_dtypes_and_folds_blocks():
     assert Page(state).row("spare", "module") == {"trainable": "18", "dtype": "fp32"}
     state, _ = fs.train_step(mse)(state, regression())
     assert str(state).splitlines()[:10] == [
-        "State: step 1, 1 rank on cpu, shard='grads'",
+        f"State: step 1, 1 rank on {torch.empty(0, device=DEVICE).device}, shard='grads'",
         "",
         "module         trainable  unused  frozen      dtype",
         "Net                  315      18     120  bf16 fp32",
@@ -77,7 +78,9 @@ def test_the_tree_shows_roles_and_dtypes_and_folds_blocks():
     ]
     assert Page(state).row("spare", "module") == {"unused": "18", "dtype": "fp32"}
 
-    use_spare = fs.train_step(lambda model, x: mse(model, x) + model.spare(torch.ones(8)).sum())
+    use_spare = fs.train_step(
+        lambda model, x: mse(model, x) + model.spare(torch.ones(8, device=DEVICE)).sum()
+    )
     assert "unused" not in str(use_spare(state, regression())[0])
 
 

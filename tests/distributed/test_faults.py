@@ -26,6 +26,7 @@ from funcshard.distributed.world import connect
 from funcshard.launcher.launch import environment
 from funcshard.state.param_group import ParamGroup
 from funcshard.step.reduce import Reducer
+from tests.support.device import ON_GPU
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS
 from tests.support.pool import forks
@@ -33,6 +34,7 @@ from tests.support.pool import forks
 TIMEOUT = 2
 PLACES = ["forward", "backward", "transfer", "update"]
 LINKS = ["peer", "collective", "hosts"]
+START = "_start" if ON_GPU else "_start_pairwise"
 
 
 def as_rank(settings, report, linger, function, *args):
@@ -103,7 +105,7 @@ def step_into(fault, victim, place, link, shard, fan_out=8):
         hidden.register_hook(lambda _: strike(at="backward"))
         return (model[2:](hidden) - batch["y"]).square().mean()
 
-    sends = (Transport, "reduce_scatter") if link == "peer" else (RankGroup, "_start_pairwise")
+    sends = (Transport, "reduce_scatter") if link == "peer" else (RankGroup, START)
     before(*sends, at="transfer")
     before(ParamGroup, "write_weights", at="update")
     dist.barrier()

@@ -12,7 +12,7 @@ from torch import nn
 import funcshard as fs
 from funcshard.module import lazy
 from tests.support.architectures import CHECKPOINTED, TEXT, build
-from tests.support.device import assert_close
+from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import Plain, adamw_pair, assert_identical, sgd_pair
 
@@ -180,7 +180,7 @@ def test_set_trainable_and_the_ema_work_on_sharded_weights(options):
     plain.check(state)
     x = regression()["x"]
     with fs.bind(state, weights="ema") as model:
-        assert_close(model(x), torch.func.functional_call(plain.model, plain.ema, x))
+        assert_close(model(on_device(x)), torch.func.functional_call(plain.model, plain.ema, x))
 
 
 @pytest.mark.ranks(2)

@@ -1,10 +1,8 @@
 """One rank alone may run or save a sharded module. The others serve it, wherever they are."""
 
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,7 +14,7 @@ import funcshard as fs
 from funcshard.distributed import reads
 from funcshard.distributed.world import connect
 from tests.module.test_live import Twins, saved_and_loaded, with_a_frozen_layer
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.models import mlp, mse, regression
 
 ELSEWHERE = {
@@ -34,7 +32,7 @@ def test_one_rank_runs_and_saves_the_module_while_the_others_are_in(others, read
     twins, x = Twins(with_a_frozen_layer, shard="params", timeout=30).train(), regression()["x"]
     connect().reads.forget()
     if fs.rank() == reader:
-        assert_close(twins.model(x), twins.plain(x))
+        assert_close(twins.model(on_device(x)), twins.plain(x))
         saved = [saved_and_loaded(each.state_dict()["state"]) for each in twins.optimizers]
         assert_close(*saved)
     ELSEWHERE[others]()
@@ -48,7 +46,7 @@ def test_one_rank_swaps_other_weights_in_and_out_and_another_loads_for_all(shard
     if fs.rank() == 0:
         kept = {name: tensor.clone() for name, tensor in twins.model.state_dict().items()}
         twins.model.load_state_dict(mlp(1).state_dict())
-        assert_close(twins.model(x), mlp(1)(x))
+        assert_close(twins.model(on_device(x)), mlp(1)(x))
         twins.model.load_state_dict(kept)
     twins.train()
     twins.plain.load_state_dict(mlp(2).state_dict())
@@ -71,7 +69,7 @@ def test_a_read_on_a_mesh_takes_the_rows_of_its_own_shard_group():
 def test_what_was_gathered_is_kept_within_a_budget_and_only_until_the_next_step():
     def rounds():
         before = connect().rounds
-        model(regression()["x"])
+        model(on_device(regression()["x"]))
         return connect().rounds - before
 
     model = mlp(sizes=(6, 8, 8, 8, 3))
@@ -132,9 +130,8 @@ main()
 def test_a_script_saves_on_rank_0_when_the_others_have_ended(ending, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     arguments = script, tmp_path / "model.safetensors", ending
-    subprocess.run([*command, *arguments], env=environment, check=True, timeout=80)
+    subprocess.run([*command, *arguments], check=True, timeout=80)
     expected = mlp()
     mse(expected, regression()).backward()
     torch.optim.SGD(expected.parameters(), 0.1).step()

@@ -56,6 +56,7 @@ def leaving(hosts):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.cpu("gloo's transfers")
 def test_only_a_hosts_mean_leaves_it_in_16_bits(precision):
     def loss(model, x):  # The weighted sum of two ranks would overflow fp16.
         return fs.Weighted(model(x).float().mean(), 1e4 * (1 + fs.rank()))

@@ -117,7 +117,7 @@ def main():
             sys.exit(f"torch {torch.__version__} finds no GPU.")
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
         print(f"{versions}, {torch.cuda.device_count()} GPUs", flush=True)
-        path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), folder])
+        path = filter(None, [os.environ.get("PYTHONPATH"), folder])
         environment, outcomes = os.environ | {"PYTHONPATH": os.pathsep.join(path)}, {}
         for name in groups:
             started = time.monotonic()

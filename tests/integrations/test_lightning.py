@@ -150,7 +150,9 @@ class Watcher(Regressor):
         file = io.BytesIO()
         torch.save(self.state_dict(), file)
         self.calls.append(("saved", len(file.getvalue()) > 0))
-        self.calls.append(("copy", copy.deepcopy(self.net)(torch.ones(6)).sum().item()))
+        self.calls.append(
+            ("copy", copy.deepcopy(self.net)(torch.ones(6, device=self.device)).sum().item())
+        )
 
 
 @pytest.mark.ranks(1, 2)
@@ -171,7 +173,7 @@ def test_one_rank_alone_can_run_the_model_in_a_callback():
     class Sampler(lightning.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.is_global_zero:
-                module.sample = module(torch.ones(1, 6))
+                module.sample = module(torch.ones(1, 6, device=module.device))
 
     model = fit(Regressor(), precision="bf16-mixed", callbacks=[Sampler()], max_epochs=1).model
     if fs.rank() == 0:
@@ -264,7 +266,7 @@ def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
     unbroken = run(Noisy(norm=True), "unbroken")
     with pytest.raises(InterruptedError):
         run(killed := Noisy(norm=True), "killed", Kill())
-    assert not torch.equal(killed.net[2].weight, Noisy().net[2].weight)
+    assert not torch.equal(killed.net[2].weight.cpu(), Noisy().net[2].weight)
     resumed = run(killed, "killed", ckpt_path="last")
     files = (tmp_path / "killed/last.ckpt").iterdir()
     assert {file.suffix for file in files} == {".json", ".safetensors"}

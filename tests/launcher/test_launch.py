@@ -36,7 +36,7 @@ def test_a_script_under_torchrun_with_its_own_process_group_and_without(tmp_path
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
         [sys.executable, *torchrun, "--nproc-per-node=2", tmp_path / "train.py"],
-        env=os.environ | {"PYTHONPATH": os.getcwd(), "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=120,

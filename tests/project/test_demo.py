@@ -13,7 +13,7 @@ SCRIPT = ROOT / "examples" / "digits.py"
 
 
 def run(directory, *arguments):
-    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment = os.environ | settings
     result = subprocess.run(
         [sys.executable, *arguments], cwd=directory, env=environment, capture_output=True, text=True

@@ -5,20 +5,18 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from textwrap import dedent
 
 import psutil
 from jupyter_client import KernelManager
 
-ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 
 def kernel_environment(folder):
     """Keeps IPython's and temporary files in `folder`."""
     (folder / "tmp").mkdir(exist_ok=True)
-    places = {"PYTHONPATH": ROOT, "IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
+    places = {"IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
     inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
     return inherited | {name: str(path) for name, path in places.items()} | {"OMP_NUM_THREADS": "1"}
 

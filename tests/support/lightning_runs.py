@@ -9,7 +9,6 @@ import sys
 import warnings
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from unittest import mock
 
 import lightning
@@ -131,7 +130,7 @@ def fit(model, shard="grads", ckpt_path=None, **options):
 
 def run_script(*argv):
     """Call this in a process of its own."""
-    sys.argv, os.environ["PYTHONPATH"] = list(argv), str(Path(__file__).parents[2])
+    sys.argv = list(argv)
     runpy.run_path(argv[0], run_name="__main__")
     atexit._run_exitfuncs()  # A forked process skips them, and the other ranks serve until then.
     for child in psutil.Process().children():
