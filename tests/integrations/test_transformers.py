@@ -18,7 +18,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 import funcshard as fs
 from funcshard.integrations.transformers import sharded
 from tests.support import trainers
-from tests.support.device import assert_close
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.saving import contents
 from tests.support.trainers import arguments, assert_same, build, history, llama, sandbox, table
 
@@ -443,7 +443,7 @@ def test_callbacks_and_subclasses_use_the_model_as_under_the_stock_trainer(tmp_p
     class Sampling(Trainer):
         def evaluate(self, *args, **kwargs):
             with torch.no_grad():
-                logits = self.model(torch.arange(2, 8)[None]).logits
+                logits = self.model(torch.arange(2, 8, device=DEVICE)[None]).logits
             self.log(metrics := {"eval_peak": logits.max().item()})
             return metrics
 
@@ -474,7 +474,7 @@ def test_a_callbacks_own_average_moves_in_bf16(tmp_path):
     def movement(kind):
         options = {"callbacks": [average := Average()]}
         build(kind, tmp_path, options=options, bf16=True).train()
-        return average.shadow - llama().lm_head.weight.detach()
+        return average.shadow.cpu() - llama().lm_head.weight.detach()
 
     with sandbox():
         expected = movement(Trainer)
@@ -530,11 +530,11 @@ def test_a_step_reads_its_metrics_only_to_log(tmp_path):
 
 @pytest.mark.parametrize("quantised", [False, True])
 def test_to_module_may_leave_a_frozen_base_shared(quantised, caplog):
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1))
+    model = on_device(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 1)))
     if quantised:
         from bitsandbytes.nn import Linear4bit
 
-        model[0] = Linear4bit(64, 64, quant_type="nf4").to("cpu")
+        model[0] = Linear4bit(64, 64, quant_type="nf4").to(DEVICE)
     state, address = fs.init(model, trainable="1.*"), model[0].weight.data_ptr()
     state.trainable["1.bias"].fill_(3)
     assert fs.to_module(state, share_frozen=True)[0].weight.data_ptr() == address

@@ -21,6 +21,7 @@ import funcshard as fs
 from funcshard.distributed.job import channel
 from funcshard.distributed.world import connect
 from funcshard.runtime import interrupts
+from tests.support.device import on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import assert_identical, snapshot
 from tests.support.signals import handled_by, on_all_ranks, who, without_collection
@@ -55,7 +56,7 @@ def evaluate(state):
 
 def bind(state):
     with fs.bind(state, weights="ema") as model:
-        model(batch()["x"])
+        model(on_device(batch()["x"]))
     return state
 
 

@@ -111,7 +111,9 @@ def arguments(folder, kind=transformers.TrainingArguments, **changes):
         "max_grad_norm": 0.5,
         "ddp_find_unused_parameters": False,
     }
-    return kind(str(folder), **settings | changes)
+    args = kind(str(folder), **settings | changes)
+    args._n_gpu = min(args.n_gpu, 1)  # One process would take all GPUs, for DataParallel.
+    return args
 
 
 def build(kind, folder, model=None, options=None, **changes):

@@ -146,6 +146,8 @@ class Strategy(_private.Base):
             scaler = checkpoint.get(type(self.precision_plugin).__qualname__, {})
             averages = checkpoint.get(_checkpoints.AVERAGES)
             self._adapter.take_over(checkpoint.get("global_step", 0), scaler, averages)
+        if self._resume_from is not None:  # What modules load themselves, as metrics do.
+            self.model_to_device()
 
     def _loads_late(self) -> bool:
         """Whether `fs.init` fills the module, so that a file's weights must wait for it."""
