@@ -219,6 +219,7 @@ def test_a_model_on_meta_trains_and_stays_in_the_state(tmp_path):
         assert_close(weight, stock.model.lm_head.weight)
 
 
+@pytest.mark.cpu("Hub kernels, which a GPU would download")
 def test_a_pretrained_model_picks_kernels_for_the_device_and_once_for_each_mode(tmp_path):
     """`from_pretrained` turns Hub kernels on where their package is installed."""
     llama().save_pretrained(tmp_path)

@@ -136,6 +136,7 @@ def test_the_rest_go_on_without_a_library_or_enough_memory(monkeypatch, capsys):
     assert "funcshard-autograd, no slower than plain PyTorch: not measured" in llama
 
 
+@pytest.mark.cpu("a machine without a GPU")
 def test_without_a_gpu_the_benchmark_is_skipped_in_one_line(capsys):
     assert one_gpu.main([]) == 0
     (line,) = capsys.readouterr().out.splitlines()

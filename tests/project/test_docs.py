@@ -1,11 +1,14 @@
 """The manual's Python blocks run, its links lead somewhere, and it covers every public name."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import funcshard as fs
+from tests.support.device import ON_GPU
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +22,11 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if ON_GPU and page.name == "lightning.md":  # With several GPUs, it starts its script again.
+        Path("page.py").write_text("\n".join(blocks(page)))
+        result = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks(page)):
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
