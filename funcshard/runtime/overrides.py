@@ -21,8 +21,8 @@ def l1_loss(*args: Any, weight: Tensor | None = None, **kwargs: Any) -> Tensor:
     """`F.l1_loss` for a graph, which torch traces under an override of its own."""
     if weight is None:
         return F.l1_loss(*args, **kwargs)
-    reduction = kwargs.pop("reduction", "mean")
-    errors = F.l1_loss(*args, **kwargs, reduction="none") * weight
+    reduction = kwargs.get("reduction", "mean")
+    errors = F.l1_loss(*args, **kwargs | {"reduction": "none"}) * weight
     if reduction == "none":
         return errors
     return errors.sum() / weight.sum() if reduction == "mean" else errors.sum()
