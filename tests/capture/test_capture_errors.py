@@ -25,7 +25,7 @@ from funcshard.distributed.job import groups
 from funcshard.state.state import storage_of
 from tests.distributed.test_faults import reports
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import assert_identical, snapshot
 
@@ -423,7 +423,7 @@ def test_whatever_is_no_tensor_is_part_of_the_kind():
     class Options:
         scale = 1
 
-    pair, options, x = Pair(loss_fn=loss), Options(), batch_of(0)["x"]
+    pair, options, x = Pair(loss_fn=loss), Options(), on_device(batch_of(0)["x"])
     assert [pair.step(Batch(x + n), np.ones(2), options) for n in range(2)] == [False, True]
     assert not pair.step(Batch(x), np.full(2, 2.0), options)
     options.scale = 3

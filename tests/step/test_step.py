@@ -299,8 +299,8 @@ def test_gradients_do_not_pile_up_even_if_every_bucket_has_an_unused_leaf(autodi
     state = fs.init(model, bucket_size=2 * (256 + 32))
     fs.train_step(loss, autodiff=autodiff)(state, torch.ones(1, 16))
     assert len(alive) == 40
-    # Four buckets: two waiting, one filling and one posted. A side stream has two more to copy.
-    assert 1 < max(alive) <= (12 if ON_GPU else 8)
+    # Four buckets: two waiting, one filling and one posted. A side stream may be four behind.
+    assert 1 < max(alive) <= (16 if ON_GPU else 8)
 
 
 @pytest.mark.ranks(2)

@@ -104,7 +104,7 @@ class LateBuffer(Dense):
 
     def affine(self, x):
         if not self.filled or self.table is None:
-            self.table, self.filled = torch.linspace(0, 1, WIDTH), True
+            self.table, self.filled = torch.linspace(0, 1, WIDTH).to(x), True
         return super().affine(x) + self.table
 
 
