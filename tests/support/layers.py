@@ -195,7 +195,7 @@ class Hooked(Dense):
 class Wrapped(Dense):
     def __init__(self):
         super().__init__()
-        self.norm, self.rnn = nn.LayerNorm(WIDTH), nn.GRUCell(WIDTH, WIDTH)
+        self.norm, self.rnn = nn.LayerNorm(WIDTH), nn.RNNCell(WIDTH, WIDTH)
 
     def affine(self, x):
         return self.rnn(self.norm(x), x)
