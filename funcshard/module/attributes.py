@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from funcshard.module.attribute_index import MODULE_INTERNALS
-from funcshard.module.slots import Attributes, Slots
+from funcshard.module.slots import Attributes, Slots, module_hook_ids
 
 _SCALARS = (int, float, bool, type(None))
 _ABSENT: Any = ()
@@ -19,6 +20,7 @@ class Snapshot:
     def __init__(self, slots: Slots) -> None:
         self._modules, self._numbers = slots.named_modules, slots.numbers
         self._reading = slots.attributes.read()
+        self._next_hook = RemovableHandle.next_id
 
     def changes(self, paths: Iterable[str] | None = None) -> Attributes:
         """The scalars that have been set since, in all modules or in those at `paths`."""
@@ -49,7 +51,15 @@ class Snapshot:
     def undo(self, changes: Attributes) -> None:
         for path, values in changes.items():
             own = self.of_module(path)
-            _set(vars(self._modules[path]), {key: own.get(key, _ABSENT) for key in values})
+            keys = [key for key in values if not self._notes_hooks(path, values[key])]
+            _set(vars(self._modules[path]), {key: own.get(key, _ABSENT) for key in keys})
+
+    def _notes_hooks(self, path: str, value: object) -> bool:
+        """New hooks stay, so a flag that says so must too, or they would be registered twice."""
+        if value is not True or RemovableHandle.next_id == self._next_hook:
+            return False
+        hooks = module_hook_ids(list(self._modules[path].modules()))
+        return max(hooks, default=-1) >= self._next_hook
 
 
 class LiveAttributes:

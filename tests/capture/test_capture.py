@@ -17,7 +17,7 @@ import funcshard as fs
 from funcshard.capture import capturer as capture
 from funcshard.capture import replay
 from tests.support.capture import Net, Pair, batch_of, counted, logged, noisy_loss, scheduled
-from tests.support.device import DEVICE, assert_close, on_device
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.hosts import on_hosts
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical
@@ -330,14 +330,14 @@ def test_the_python_calls_of_a_replay_do_not_grow_with_the_model():
         step, events = fs.train_step(noisy_loss, capture=True), []
         for number in range(2):
             state, _ = step(state, batch_of(number))
-        batch = batch_of(2)
+        batch, graph = batch_of(2), replay.CudaGraph if ON_GPU else replay.CpuGraph
 
         def count(frame, event, _):
             # How often a rank polls for the other is a matter of timing.
             if event == "call" and "funcshard/runtime" not in frame.f_code.co_filename:
                 events.append("/funcshard/" in frame.f_code.co_filename)
 
-        with mock.patch.object(replay.CpuGraph, "replay", lambda *_: None):  # A GPU's own work.
+        with mock.patch.object(graph, "replay", lambda *_: None):  # A GPU's own work.
             sys.setprofile(count)
             step(state, batch)
             sys.setprofile(None)

@@ -169,3 +169,17 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
         plain.step(loss_fn(plain.model, on_device(batch)))
     assert metrics.engine == ("autograd" if refused else "func")
     plain.check(state, buffers=True)
+
+
+def test_a_step_that_is_repeated_on_autograd_gets_each_hidden_state_once():
+    """transformers registers hooks for them in the first forward, and notes that in a flag."""
+
+    def loss_fn(model, ids):
+        output = model(ids, labels=ids, output_hidden_states=True)
+        counts.append(len(output.hidden_states))
+        output.loss.detach().cpu().numpy()
+        return output.loss
+
+    model, counts = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)), []
+    assert fs.train_step(loss_fn)(fs.init(model), tokens())[1].engine == "autograd"
+    assert counts == [model.config.num_hidden_layers + 1] * 2

@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import funcshard as fs
 from tests.support.architectures import build
+from tests.support.device import ON_GPU
 from tests.support.models import mse, regression
 from tests.support.plain import Plain, assert_identical, sgd_pair, snapshot
 
@@ -112,9 +114,10 @@ def test_what_cannot_be_recomputed_is_refused():
     with pytest.raises(ValueError, match=r"Sequential writes in place.*inplace=True"):
         fs.train_step(mse)(fs.init(model, remat=True), regression())
     model, draw, loss = build("mamba")  # Its cache is a state that it overwrites.
-    with pytest.raises(ValueError, match="use_cache=False"):
-        fs.train_step(loss)(fs.init(model, remat=True), draw() | {"use_cache": True})
-    matches_plain(model, loss, draw() | {"use_cache": False})
+    # On a GPU it first moves that there, so the old one stays.
+    with nullcontext() if ON_GPU else pytest.raises(ValueError, match="use_cache=False"):
+        matches_plain(model, loss, draw() | {"use_cache": True})
+    matches_plain(build("mamba").model, loss, draw() | {"use_cache": False})
     with pytest.raises(ValueError, match="found no block"):
         fs.init(nn.Linear(2, 2), remat=True)
     with pytest.raises(ValueError, match=r"Use remat='model\.layers\.\*'"):

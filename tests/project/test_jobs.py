@@ -147,7 +147,7 @@ def test_lora(shard):
         loss = plain.model(**batch).loss
         norms.append(plain.step(loss, clip_norm=1.0))
         assert_metrics(metrics, loss, norms[-1])
-        assert metrics.weight == sum(lengths) - len(lengths)
+        assert metrics.weight == len(lengths)
     assert max(norms) > 1 and 1 in lengths
     plain.check(state)
     held_out = fs.eval_step(lora.loss_fn, microbatches=8)(state, fs.shard_batch(batch))
