@@ -1,5 +1,6 @@
 """`fs.profile`: what one warm step costs this rank."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -109,6 +110,8 @@ def profile(
         returned = result[0] if isinstance(result, tuple) and result else result
         clone = returned if isinstance(returned, State) else clone.latest()
 
+    if device.type == "cuda":  # Garbage that was freed during the step would lower its peak.
+        gc.collect()
     run()
     with _timed(device) as (seconds, host_seconds), devices.peak_memory(device) as allocated:
         run()

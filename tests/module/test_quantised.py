@@ -174,7 +174,7 @@ def train_from_files(base, kind, folder):
     model.load_state_dict(fs.gather(state.trainable), strict=False)
     check(state := train(state), plain := reference(model))
     ids = on_device(tokens(9))
-    assert_close(fs.to_module(state)(ids).logits, plain.model(ids).logits)
+    assert_close(on_device(fs.to_module(state))(ids).logits, plain.model(ids).logits)
 
 
 @pytest.mark.parametrize("kind", ["nested", "int8"])
@@ -254,7 +254,7 @@ def test_only_rank_0_needs_the_weights_and_autocast_reaches_the_librarys_kernel(
     with fs.bind(state) as bound, torch.autocast(DEVICE, torch.bfloat16):
         assert bound.weight.quant_state.dtype == torch.bfloat16
         x, weight = (
-            torch.randn(3, 64),
+            torch.randn(3, 64, device=DEVICE),
             bnb.functional.dequantize_4bit(bound.weight, bound.quant_state),
         )
         assert_identical(bound(x), nn.functional.linear(x, weight).float())
