@@ -8,6 +8,7 @@ import tempfile
 import time
 import zipfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,6 +35,7 @@ _COMPILE = _files("step", "compile")
 _LIBRARIES = _files("module", "architectures", "live_libraries", "quantised", "remat")
 _LIGHTNING = _files("integrations", "lightning")
 _EXAMPLES = _files("project", "demo", "jobs", "benchmarks")
+_DOCTESTS = ["funcshard", "--ignore=funcshard/integrations", "--ignore=funcshard/notebook"]
 _NOTEBOOKS = _files("project", "notebooks")
 
 GROUPS = {
@@ -59,7 +61,7 @@ GROUPS = {
     ],
     "transformers": _all_but("integrations", _LIGHTNING),
     "lightning": _LIGHTNING,
-    "manual": ["funcshard", *_all_but("project", _EXAMPLES, _NOTEBOOKS)],
+    "manual": [*_DOCTESTS, *_all_but("project", _EXAMPLES, _NOTEBOOKS)],
     "examples": _EXAMPLES,
     "notebooks": [*_NOTEBOOKS, "tests/notebook"],
 }
@@ -105,14 +107,15 @@ def main():
     groups, extra = parser.parse_args(sys.argv[1:split]).groups or GROUPS, sys.argv[split + 1 :]
     if unknown := [name for name in groups if name not in GROUPS]:
         parser.error(f"There is no group {unknown[0]}. {epilog}")
-    try:
-        import torch
-        import triton
-    except ModuleNotFoundError as error:
-        sys.exit(f"This Python lacks {error.name}. Use one with a CUDA build of torch.")
+    if absent := " and ".join(name for name in ("torch", "triton") if not find_spec(name)):
+        sys.exit(f"This Python lacks {absent}. Use one with a CUDA build of torch.")
 
     with tempfile.TemporaryDirectory() as folder:
         unpack(ROOT / "wheels", folder)
+        sys.path.append(folder)
+        import torch
+        import triton
+
         if not torch.cuda.is_available():
             sys.exit(f"torch {torch.__version__} finds no GPU.")
         versions = f"torch {torch.__version__}, triton {triton.__version__}"

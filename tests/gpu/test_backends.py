@@ -60,7 +60,9 @@ def test_offload_keeps_the_update_in_pinned_memory_and_the_gpu_holds_what_the_pl
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("flattens", [False, True])
 @pytest.mark.parametrize(
-    "step", [{}, {"autodiff": "autograd", "microbatches": 2}, {"capture": True}], ids=str
+    "step",
+    [{}, {"autodiff": "autograd", "microbatches": 2}, {"capture": True}],
+    ids=["auto", "autograd", "captured on nccl"],
 )
 def test_an_lstm_trains_though_cudnn_moves_its_weights_into_one_block(
     shard, precision, flattens, step

@@ -115,7 +115,7 @@ def test_the_tour_finds_the_wrong_labels_and_recovers(kernel):
     kernel.run("""
         with fs.bind(state, weights="ema") as trained:
             expected = trained(images.to(trained.head.bias.device)).cpu()
-        assert_close(apply(average, frozen, buffers, images)[0], expected)
+        torch.testing.assert_close(apply(average, frozen, buffers, images)[0], expected)
     """)
 
 

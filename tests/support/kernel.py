@@ -5,11 +5,13 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from textwrap import dedent
 
 import psutil
 from jupyter_client import KernelManager
 
+ROOT = Path(__file__).parents[2]
 TIMEOUT = 120
 
 
