@@ -33,6 +33,7 @@ def _all_but(folder, *others):
 _RANDOM = _files("step", "parity", "random_models")
 _COMPILE = _files("step", "compile")
 _LIBRARIES = _files("module", "architectures", "live_libraries", "quantised", "remat")
+_FAULTS = _files("distributed", "faults")
 _LIGHTNING = _files("integrations", "lightning")
 _EXAMPLES = _files("project", "demo", "jobs", "benchmarks")
 _DOCTESTS = ["funcshard", "--ignore=funcshard/integrations", "--ignore=funcshard/notebook"]
@@ -51,7 +52,8 @@ GROUPS = {
     "state": ["tests/state", "tests/display"],
     "optim": ["tests/optim"],
     "checkpoint": ["tests/checkpoint"],
-    "distributed": ["tests/distributed", "tests/launcher", "tests/runtime"],
+    "distributed": _all_but("distributed", _FAULTS),
+    "faults": [*_FAULTS, "tests/launcher", "tests/runtime"],
     "gloo": [
         "--gloo",
         "-k",
