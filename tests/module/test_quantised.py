@@ -16,7 +16,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 import funcshard as fs
 from funcshard.module import quantised
-from tests.support.device import DEVICE, assert_close, on_device
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.pool import run_on
 from tests.support.quantised import FORMATS, load, loss_fn, save_base, tokens, with_adapters
@@ -173,8 +173,9 @@ def train_from_files(base, kind, folder):
     model = with_adapters(load(base, kind))
     model.load_state_dict(fs.gather(state.trainable), strict=False)
     check(state := train(state), plain := reference(model))
-    ids = on_device(tokens(9))
-    assert_close(on_device(fs.to_module(state))(ids).logits, plain.model(ids).logits)
+    close = {"rtol": 0, "atol": 0.02} if ON_GPU else {}  # The module comes back on the CPU.
+    expected = plain.model(on_device(tokens(9))).logits
+    assert_close(fs.to_module(state)(tokens(9)).logits, expected, **close)
 
 
 @pytest.mark.parametrize("kind", ["nested", "int8"])
