@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import funcshard as fs
 from examples import lightning_diffusion as example
 from funcshard.integrations.lightning import Strategy
-from tests.support.device import DEVICE, ON_GPU, assert_close
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device
 from tests.support.lightning_runs import (
     Regressor,
@@ -115,8 +115,6 @@ class Watcher(Regressor):
         return self.net(x) * self.scale
 
     def on_fit_start(self):
-        if ON_GPU and self.trainer.strategy.strategy_name != "funcshard":
-            torch.cuda.synchronize()  # Lightning sets DDP up on a stream that it never waits for.
         self.net.to(self.device)
         self.net[0].load_state_dict(mlp(1)[0].state_dict())
 

@@ -15,13 +15,14 @@ import lightning
 import psutil
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcshard as fs
 from funcshard.integrations.lightning import Strategy
-from tests.support.device import DEVICE, assert_close
+from tests.support.device import DEVICE, ON_GPU, assert_close
 from tests.support.models import mlp, regression
 
 
@@ -103,9 +104,17 @@ def no_trace():
                     signal.signal(number, handler)
 
 
+class OrderedDDP(DDPStrategy):
+    """Lightning copies rank 0's weights on a stream that it never waits for."""
+
+    def configure_ddp(self):
+        super().configure_ddp()
+        torch.cuda.synchronize()
+
+
 def trainer(shard="grads", init=None, **options):
     """With `shard=None`, it is the stock one."""
-    stock = "auto" if fs.world_size() == 1 else "ddp"
+    stock = "auto" if fs.world_size() == 1 else OrderedDDP() if ON_GPU else "ddp"
     checkpoints = any("Checkpoint" in type(c).__name__ for c in options.get("callbacks", ()))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
