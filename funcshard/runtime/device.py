@@ -96,10 +96,12 @@ def has_passed(event: Event) -> bool:
 
 
 def on_a_stream_of_its_own(after: Event | None) -> AbstractContextManager[object]:
-    """Run a background thread's block on a new stream, on the GPU of the finished event `after`."""
+    """Run a background thread's block on a new stream, which follows the finished event `after`."""
     if not isinstance(after, torch.cuda.Event):
         return nullcontext()
-    return torch.cuda.stream(torch.cuda.Stream(after.device))
+    stream = torch.cuda.Stream(after.device)
+    stream.wait_event(after)
+    return torch.cuda.stream(stream)
 
 
 def timestamp(device: torch.device) -> torch.cuda.Event | None:
@@ -132,7 +134,7 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, with no wait for it. The caller may overwrite `tensor` at once."""
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     if not (plain and tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device, non_blocking=device.type == "cuda")
     if capturing.watcher and capturing.watcher.records:

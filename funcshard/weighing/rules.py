@@ -86,6 +86,8 @@ class Rules:
             if name in calls.KEEP_SCALE or isinstance(first, Terms):
                 return first
             return joined([first]) if isinstance(first, Rows) else ROWS
+        if name == "grad" and any(isinstance(form, Terms) and form.means for form in call.forms):
+            return CONSTANT  # Each example's part depends on their number, as a statistic does.
         if not (rows := [form for form in call.forms if isinstance(form, Rows)]):
             return self._of_terms(call)
         form = next(

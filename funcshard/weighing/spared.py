@@ -76,9 +76,10 @@ class Spared:
 
 def _is_worth_sparing(module: nn.Module) -> bool:
     """Most of torch's own layers make one call, and its containers are not called."""
-    return not type(module).forward.__module__.startswith("torch.") or isinstance(
-        module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer
-    )
+    if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        return True
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return not owner.__module__.startswith("torch.")
 
 
 def _run(

@@ -20,6 +20,7 @@ import funcshard as fs
 from funcshard.checkpoint.shards import BLOCK, write_shard
 from funcshard.state.state import storage_of
 from funcshard.weights.writing import CHUNK
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot
 from tests.support.pool import run_on
@@ -82,7 +83,7 @@ def test_a_resumed_run_matches_plain_pytorch_with_the_hyperparameters_of_like(tm
 
 
 def on_mesh(shape):
-    return {"mesh": init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))}
+    return {"mesh": init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard"))}
 
 
 def save_trained(path, shard, mesh=None, **options):
@@ -175,7 +176,7 @@ def test_edited_and_rebuilt_states_are_saved_as_they_are_now(tmp_path):
     state.trainable["head.weight"].clamp_(-0.1, 0.1)
     fs.save(state, tmp_path)
     loaded = fs.load(tmp_path, like=state.replace(step=9))
-    assert fs.gather(loaded.trainable["head.weight"]).abs().max() == pytest.approx(0.1)
+    assert fs.gather(loaded.trainable["head.weight"]).abs().max().item() == pytest.approx(0.1)
     assert_same(train(loaded, 1), everything(state := train(state, 1)))
 
     rebuilt = state.replace(ema=optree.tree_map(torch.neg, state.ema), step=40)

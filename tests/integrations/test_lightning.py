@@ -18,12 +18,12 @@ from lightning.pytorch.utilities import grad_norm
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import funcshard as fs
 from examples import lightning_diffusion as example
 from funcshard.integrations.lightning import Strategy
+from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device
 from tests.support.lightning_runs import (
     Regressor,
@@ -89,8 +89,8 @@ def test_double_precision():
 
 @contained
 def test_an_overflow_skips_the_step_even_if_gradients_are_clamped():
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-    plugin = plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**19)
+    plugin = plugins.MixedPrecision("16-mixed", DEVICE, scaler)
     ours, _ = compare(Regressor, {"rtol": 0.01, "atol": 0.002}, plugins=[plugin], **CLAMP)
     assert 0 < ours.strategy.state.updates < ours.global_step
 
@@ -150,7 +150,9 @@ class Watcher(Regressor):
         file = io.BytesIO()
         torch.save(self.state_dict(), file)
         self.calls.append(("saved", len(file.getvalue()) > 0))
-        self.calls.append(("copy", copy.deepcopy(self.net)(torch.ones(6)).sum().item()))
+        self.calls.append(
+            ("copy", copy.deepcopy(self.net)(torch.ones(6, device=self.device)).sum().item())
+        )
 
 
 @pytest.mark.ranks(1, 2)
@@ -171,7 +173,7 @@ def test_one_rank_alone_can_run_the_model_in_a_callback():
     class Sampler(lightning.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.is_global_zero:
-                module.sample = module(torch.ones(1, 6))
+                module.sample = module(torch.ones(1, 6, device=module.device))
 
     model = fit(Regressor(), precision="bf16-mixed", callbacks=[Sampler()], max_epochs=1).model
     if fs.rank() == 0:
@@ -264,7 +266,7 @@ def test_killed_and_resumed_equals_unbroken(shard, batches, tmp_path):
     unbroken = run(Noisy(norm=True), "unbroken")
     with pytest.raises(InterruptedError):
         run(killed := Noisy(norm=True), "killed", Kill())
-    assert not torch.equal(killed.net[2].weight, Noisy().net[2].weight)
+    assert not torch.equal(killed.net[2].weight.cpu(), Noisy().net[2].weight)
     resumed = run(killed, "killed", ckpt_path="last")
     files = (tmp_path / "killed/last.ckpt").iterdir()
     assert {file.suffix for file in files} == {".json", ".safetensors"}
@@ -623,8 +625,8 @@ def test_a_file_fills_a_module_on_meta(tmp_path):
 @contained
 def test_the_loss_scale_travels_in_a_file(tmp_path):
     def run(shard, epochs, path=None):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-        both = [plugins.MixedPrecision("16-mixed", "cpu", scaler), plugins.TorchCheckpointIO()]
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**19)
+        both = [plugins.MixedPrecision("16-mixed", DEVICE, scaler), plugins.TorchCheckpointIO()]
         each = fit(Regressor(), shard, path, plugins=both, max_epochs=epochs)
         each.save_checkpoint(file := tmp_path / f"{shard}{epochs}.ckpt")
         return file, torch.load(file)["MixedPrecision"]

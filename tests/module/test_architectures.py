@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.testing import assert_close
 
 import funcshard as fs
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.mixed import update_error
 from tests.support.plain import LEVELS, Plain, sgd_pair
 
@@ -19,7 +19,7 @@ Pair = namedtuple("Pair", "hidden label")
 
 
 def reference(model, make_optimizer):
-    plain = Plain(model, make_optimizer)
+    plain = Plain(on_device(copy.deepcopy(model)), make_optimizer, copied=False)
     for module in plain.model.modules():
         if isinstance(module, nn.Embedding):
             module.sparse = False  # The same gradient, in the form that weight decay needs.
@@ -38,8 +38,8 @@ def plain_step(plain, loss_fn, batch, dtype=None):
     for share in reversed(rows.tensor_split(fs.world_size())):  # Rank 0's buffers stay.
         for module, name, buffer in buffers:
             setattr(module, name, buffer.clone())
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            mean = loss_fn(plain.model, {key: value[share] for key, value in batch.items()})
+        with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+            mean = loss_fn(plain.model, on_device({k: v[share] for k, v in batch.items()}))
         loss = loss + mean.float() * len(share) / len(rows)
     return loss.item(), plain.step(loss)
 
@@ -73,10 +73,11 @@ def test_matches_plain_pytorch_and_so_does_the_module(name, shard):
         assert (metrics.loss, metrics.grad_norm) == pytest.approx(expected, rel=1e-4)
         assert metrics.unused == plain.unused
     plain.check(state, buffers=True)
-    if shard != "params":
+    if shard != "params" and not (ON_GPU and name in ("lstm", "gru")):  # cuDNN needs addresses.
         assert metrics.engine == ("autograd" if name in CHECKPOINTED else "func")
 
     assert all(p is own[key] and p.grad is None for key, p in model.named_parameters())
+    batch = on_device(batch)
     with torch.no_grad():  # Weight norm keeps a tensor with a graph, which cannot be copied.
         assert_close(loss_fn(model, batch), loss_fn(plain.model, batch), rtol=1e-3, atol=1e-4)
     models = [copy.deepcopy(model), model]
@@ -138,7 +139,7 @@ def test_activations_that_a_module_keeps_from_torch_func_can_be_copied_and_saved
     model, batch = Hoarder(), torch.randn(3, 2)
     step = fs.train_step(lambda model, batch: model(batch).sum(), autodiff="func")
     step(fs.init(model, fs.optim.sgd(0.0)), batch)
-    expected = nn.functional.linear(batch, model.weight, model.bias)
+    expected = nn.functional.linear(on_device(batch), model.weight, model.bias)
     for other in (copy.deepcopy(model), saved_and_loaded(model)):
         for kept in (other.last, other.lazy, other.taps["block"][0].hidden, other.recent[0]):
             assert_close(kept, expected)
@@ -152,7 +153,7 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     def loss_fn(model, ids):
         loss = model(ids, labels=ids).loss
         if refused:
-            loss.detach().numpy()
+            loss.detach().cpu().numpy()
         return loss
 
     torch.manual_seed(0)
@@ -160,10 +161,25 @@ def test_a_rotary_buffer_that_grows_with_the_sequence(refused):
     options = {"max_position_embeddings": 2, "rope_parameters": rope, "initializer_range": 0.3}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, **options))
     rule, make_optimizer = sgd_pair()
-    plain, state, step = Plain(model, make_optimizer), fs.init(model, rule), fs.train_step(loss_fn)
+    plain = reference(model, make_optimizer)
+    state, step = fs.init(model, rule), fs.train_step(loss_fn)
     for _ in range(2):
         batch = tokens()
         state, metrics = step(state, fs.shard_batch(batch))
-        plain.step(loss_fn(plain.model, batch))
+        plain.step(loss_fn(plain.model, on_device(batch)))
     assert metrics.engine == ("autograd" if refused else "func")
     plain.check(state, buffers=True)
+
+
+def test_a_step_that_is_repeated_on_autograd_gets_each_hidden_state_once():
+    """transformers registers hooks for them in the first forward, and notes that in a flag."""
+
+    def loss_fn(model, ids):
+        output = model(ids, labels=ids, output_hidden_states=True)
+        counts.append(len(output.hidden_states))
+        output.loss.detach().cpu().numpy()
+        return output.loss
+
+    model, counts = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)), []
+    assert fs.train_step(loss_fn)(fs.init(model), tokens())[1].engine == "autograd"
+    assert counts == [model.config.num_hidden_layers + 1] * 2

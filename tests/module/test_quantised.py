@@ -10,13 +10,13 @@ import torch
 from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.testing import assert_close
 from torchao import quantization as ao
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers import AutoHfQuantizer
 
 import funcshard as fs
 from funcshard.module import quantised
+from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.pool import run_on
 from tests.support.quantised import FORMATS, load, loss_fn, save_base, tokens, with_adapters
@@ -32,8 +32,8 @@ def base(tmp_path_factory):
 def reference(model, steps=2, autocast=False):
     plain = Plain(model, sgd_pair(0.5)[1], copied=False)
     for number in range(steps):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = loss_fn(model, tokens(number))
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = loss_fn(model, on_device(tokens(number)))
         plain.step(loss)
     return plain
 
@@ -74,7 +74,7 @@ def test_adapters_train_as_in_plain_pytorch(base, kind, options):
     plain = reference(with_adapters(load(base, kind)))
     check(state := train(state, microbatches=2), plain)
     # int8 has another kernel for eval mode, which picks outliers from the rows that it is given.
-    expected = loss_fn(plain.model.train(kind != "int8"), tokens(9)).item()
+    expected = loss_fn(plain.model.train(kind != "int8"), on_device(tokens(9))).item()
     assert fs.eval_step(loss_fn)(state, tokens(9)).loss == pytest.approx(expected, rel=1e-5)
 
 
@@ -128,7 +128,8 @@ def test_a_run_resumes_at_another_world_size_and_exports_its_adapter(base, kind,
     run_on(ranks, second_half, other if whole else base, kind, tmp_path, "*" if whole else None)
     plain = reference(with_adapters(load(base, kind)))
     exported = PeftModel.from_pretrained(load(base, kind), tmp_path / "adapter").train()
-    assert_close(exported(tokens(9)).logits, plain.model(tokens(9)).logits)
+    ids = on_device(tokens(9))
+    assert_close(exported(ids).logits, plain.model(ids).logits)
 
 
 def test_a_checkpoint_of_another_base_or_format_is_refused(base, tmp_path, caplog):
@@ -172,7 +173,9 @@ def train_from_files(base, kind, folder):
     model = with_adapters(load(base, kind))
     model.load_state_dict(fs.gather(state.trainable), strict=False)
     check(state := train(state), plain := reference(model))
-    assert_close(fs.to_module(state)(tokens(9)).logits, plain.model(tokens(9)).logits)
+    close = {"rtol": 0, "atol": 0.02} if ON_GPU else {}  # The module comes back on the CPU.
+    expected = plain.model(on_device(tokens(9))).logits
+    assert_close(fs.to_module(state)(tokens(9)).logits, expected, **close)
 
 
 @pytest.mark.parametrize("kind", ["nested", "int8"])
@@ -249,10 +252,10 @@ def test_only_rank_0_needs_the_weights_and_autocast_reaches_the_librarys_kernel(
 
     with torch.device("meta" if fs.rank() else "cpu"):
         state = fs.init(make().to(torch.get_default_device()), **PARAMS)
-    with fs.bind(state) as bound, torch.autocast("cpu", torch.bfloat16):
+    with fs.bind(state) as bound, torch.autocast(DEVICE, torch.bfloat16):
         assert bound.weight.quant_state.dtype == torch.bfloat16
         x, weight = (
-            torch.randn(3, 64),
+            torch.randn(3, 64, device=DEVICE),
             bnb.functional.dequantize_4bit(bound.weight, bound.quant_state),
         )
         assert_identical(bound(x), nn.functional.linear(x, weight).float())

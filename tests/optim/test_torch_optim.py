@@ -15,9 +15,9 @@ import transformers
 from prodigyopt import Prodigy
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.testing import assert_close
 
 import funcshard as fs
+from tests.support.device import DEVICE, assert_close, on_host
 from tests.support.hostile import late_device, no_host_reads
 from tests.support.models import regression
 from tests.support.plain import assert_identical, snapshot
@@ -140,7 +140,7 @@ class Run:
 
     def weights(self):
         if self.state:
-            return fs.gather(self.state.trainable)
+            return on_host(fs.gather(self.state.trainable))
         return {n: p.detach().clone() for n, p in self.model.named_parameters() if p.requires_grad}
 
 
@@ -322,12 +322,12 @@ def marked(params):
 
 @pytest.mark.ranks(2)
 def test_replicas_draw_the_same_noise():
-    model, mesh = Net(), torch.distributed.init_device_mesh("cpu", (2, 1))
+    model, mesh = Net(), torch.distributed.init_device_mesh(DEVICE, (2, 1))
     state = fs.init(model, Noisy(model.parameters()), mesh=mesh)
     torch.manual_seed(fs.rank())
     state, _ = fs.train_step(loss)(state, regression(inputs=64), True)
     with fs.bind(state) as bound:
-        moved = bound.first.bias - Net().first.bias
+        moved = bound.first.bias.cpu() - Net().first.bias
     torch.distributed.broadcast(first := moved.clone(), 0)
     assert torch.equal(first, moved)
     assert moved.std() > 0.05

@@ -13,6 +13,7 @@ import funcshard as fs
 from funcshard.distributed.collectives import RankGroup
 from funcshard.module.tracked import is_plain
 from funcshard.step.update import update_and_average
+from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS
 
@@ -36,7 +37,9 @@ def network():
 def live_bytes():
     """Every tensor of this process, whoever holds it. Some storages are slices of others."""
     tensors = (t for t in gc.get_objects() if issubclass(type(t), torch.Tensor))
-    plain = (t for t in tensors if is_plain(type(t)) and t.is_cpu and t.layout == torch.strided)
+    plain = (
+        t for t in tensors if is_plain(type(t)) and not t.is_meta and t.layout == torch.strided
+    )
     storages = [t.untyped_storage() for t in plain]
     total = end = 0
     for start, size in sorted((storage.data_ptr(), storage.nbytes()) for storage in storages):
@@ -82,7 +85,7 @@ def test_memory_agrees_with_a_real_state(setting):
 
 @pytest.mark.ranks(4)
 def test_memory_agrees_on_a_mesh():
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(DEVICE, (2, 2))
     for shard, cost in planned(replicas=2).levels.items():
         assert cost.device == pytest.approx(held(shard=shard, mesh=mesh)[1], rel=0.05)
 
@@ -90,6 +93,7 @@ def test_memory_agrees_on_a_mesh():
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("setting", ["bf16", "muon"])
 @pytest.mark.parametrize("shard", LEVELS)
+@pytest.mark.cpu("gloo's transfers")
 def test_traffic_agrees_with_what_a_step_sends(shard, setting):
     options = {"keep_gathered": True, **SETTINGS[setting]}
     state = fs.init(network(), shard=shard, transport="collective", bucket_size=4096, **options)

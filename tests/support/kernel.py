@@ -18,7 +18,7 @@ TIMEOUT = 120
 def kernel_environment(folder):
     """Keeps IPython's and temporary files in `folder`."""
     (folder / "tmp").mkdir(exist_ok=True)
-    places = {"PYTHONPATH": ROOT, "IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
+    places = {"IPYTHONDIR": folder / "ipython", "TMPDIR": folder / "tmp"}
     inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
     return inherited | {name: str(path) for name, path in places.items()} | {"OMP_NUM_THREADS": "1"}
 

@@ -9,20 +9,20 @@ import sys
 import warnings
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from unittest import mock
 
 import lightning
 import psutil
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
-from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcshard as fs
 from funcshard.integrations.lightning import Strategy
+from tests.support.device import DEVICE, ON_GPU, assert_close
 from tests.support.models import mlp, regression
 
 
@@ -104,14 +104,22 @@ def no_trace():
                     signal.signal(number, handler)
 
 
+class OrderedDDP(DDPStrategy):
+    """Lightning copies rank 0's weights on a stream that it never waits for."""
+
+    def configure_ddp(self):
+        super().configure_ddp()
+        torch.cuda.synchronize()
+
+
 def trainer(shard="grads", init=None, **options):
     """With `shard=None`, it is the stock one."""
-    stock = "auto" if fs.world_size() == 1 else "ddp"
+    stock = "auto" if fs.world_size() == 1 else OrderedDDP() if ON_GPU else "ddp"
     checkpoints = any("Checkpoint" in type(c).__name__ for c in options.get("callbacks", ()))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(
         strategy=Strategy(shard=shard, **init or {}) if shard else stock,
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=fs.world_size(),
         **{
             "max_epochs": 2,
@@ -131,7 +139,7 @@ def fit(model, shard="grads", ckpt_path=None, **options):
 
 def run_script(*argv):
     """Call this in a process of its own."""
-    sys.argv, os.environ["PYTHONPATH"] = list(argv), str(Path(__file__).parents[2])
+    sys.argv = list(argv)
     runpy.run_path(argv[0], run_name="__main__")
     atexit._run_exitfuncs()  # A forked process skips them, and the other ranks serve until then.
     for child in psutil.Process().children():

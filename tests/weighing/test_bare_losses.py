@@ -126,7 +126,8 @@ def test_terms_with_different_denominators_are_right_or_refused(name):
     before = snapshot(state)
     for make in (fs.train_step, fs.eval_step):
         with pytest.raises(ValueError, match=r"proportion.*fs\.Weighted"):
-            make(loss_fn(name), microbatches=2)(state, fs.shard_batch(padded()))
+            result = make(loss_fn(name), microbatches=2)(state.latest(), fs.shard_batch(padded()))
+            (result[1] if make is fs.train_step else result).as_dict()  # A GPU tells only now.
     assert_identical(snapshot(state.latest()), before)
 
 
