@@ -104,7 +104,7 @@ def pytest_collection_modifyitems(config, items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {None: None}
         test = item.nodeid.partition("[")[0]
         values = {(test, name, id(value)) for name, value in parameters.items()}
-        if not values <= seen:
+        if not (values <= seen or item.get_closest_marker("slow")):
             seen |= values
             kept.add(item)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

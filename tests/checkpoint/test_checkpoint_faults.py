@@ -82,6 +82,7 @@ while state.step < 9:
 """
 
 
+@pytest.mark.slow
 def test_a_run_that_torchrun_restarts_ends_with_the_same_bits(tmp_path):
     (tmp_path / "train.py").write_text(RESTARTED)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

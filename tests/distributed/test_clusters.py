@@ -94,6 +94,7 @@ def torchrun(*arguments):
 
 
 @pytest.mark.parametrize("agents", [2, 4])
+@pytest.mark.slow
 def test_agents_that_count_restarts_differently_resume_to_the_same_bits(agents, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"from {__name__} import *\ntrain_until_killed(Path({str(tmp_path)!r}))")

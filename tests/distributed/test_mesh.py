@@ -147,6 +147,7 @@ check(mesh=torch.distributed.DeviceMesh("cpu", [[0, 2], [1, 3]]))
 
 
 @pytest.mark.cpu("memfd peers")
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_whether_or_not_they_can_map_each_others_memory(tmp_path):
     (tmp_path / "train.py").write_text(TWO_NODES.format(steps=STEPS))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -120,6 +120,7 @@ fs.launch(train, nprocs=2)
 """
 
 
+@pytest.mark.slow
 def test_a_notebook_launches_edits_the_cell_and_launches_again(kernel, tmp_path):
     def release_the_ranks(shown):  # They end only after their output has been seen.
         if all(f"rank {r} waits\n" in shown and f"étape {r}: 100%" in shown for r in (0, 1)):

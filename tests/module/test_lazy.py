@@ -29,6 +29,7 @@ def check(function, *shapes):
     return len(found)
 
 
+@pytest.mark.slow
 def test_a_draw_of_torchs_operator_samples():
     command = [
         sys.executable,

@@ -142,6 +142,7 @@ def test_launches_do_not_grow_with_the_number_of_leaves(run, shard):
 @pytest.mark.parametrize(
     ("sabotage", "late"), [("no barrier", "staging"), ("one send buffer", "reduce")]
 )
+@pytest.mark.slow
 def test_these_checks_catch_a_race(run, sabotage, late):
     options = {"shard": "optimizer", "transport": "peer", "bucket_size": 192}
     job = partial(play, Scenario(WORK[:1], options=options))

@@ -92,6 +92,7 @@ def test_host_time_is_measured_with_a_bucket_for_each_block(job, elements):
     assert chosen["funcshard-func"].keywords["bucket_size"] == elements
 
 
+@pytest.mark.slow
 def test_the_gpu_jobs_train_alike_when_tiny():
     names = [name for name in JOBS if name != "lora-8b-short"]  # When tiny, it is "lora-8b".
     jobs = one_gpu.run(one_gpu.parse(["--tiny", "--steps", "3", "--jobs", *names]))

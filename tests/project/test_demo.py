@@ -47,6 +47,7 @@ def test_a_short_run_learns_to_draw_varied_digits(tmp_path):
     assert (curves.max(axis=2) - curves.min(axis=2) > 0.3).mean() > 0.003  # Only lines have colour.
 
 
+@pytest.mark.slow
 def test_under_accelerate_launch_it_uses_the_ranks_that_it_is_given(tmp_path):
     """With `--multi_gpu`, Accelerate starts the ranks through torchrun's own code."""
     launch = ["-m", "accelerate.commands.launch", "--num_processes=2", "--multi_gpu"]
