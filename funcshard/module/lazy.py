@@ -183,6 +183,14 @@ class Lazy(Wrapper):
     def data_ptr(self) -> int:
         return self._views.replay(self._source.pin(self)).data_ptr()
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """torch 2.16 asks for the address to assign a tensor to one element."""
+        keys = key if isinstance(key, tuple) else (key,)
+        if isinstance(value, Tensor) and not value.ndim and all(type(k) is int for k in keys):
+            self[key].copy_(value)
+        else:
+            super().__setitem__(key, value)
+
     def is_set_to(self, tensor: Tensor) -> bool:
         shared = isinstance(tensor, Lazy) and tensor._source is self._source
         return shared and tensor._views.geometry == self._views.geometry  # type: ignore[attr-defined]
