@@ -158,7 +158,7 @@ class _Evaluation:
     def run(self, inputs: Inputs) -> Totals:
         self._begin(inputs)
         storage, coordinator, weights = inputs.storage, inputs.storage.coordinator, self._weights
-        outputs, channel = Outputs(), storage.shard_group.world.channel
+        outputs = Outputs()
         storage.full_weights.wait()
         with calling(inputs, weights) as call:
             if weights != "params":  # A rank may have had no memory for the average's cast.
@@ -166,14 +166,14 @@ class _Evaluation:
             # It sums no gradient, so its schedule need not wait for an update.
             known = {**storage.schedules, **storage.learned}
             loop = Loop(inputs, known, meet_after_each=bool(coordinator.sizes))
-            collectives = channel and channel.collectives()
+            collectives = call.count_collectives()
             with loop.following(), ExitStack() as stack:
                 for each in call.weights:
                     stack.enter_context(each.evaluating())
                 for number, part in enumerate(loop.over(inputs.split.parts, list), self.first):
                     # It may cover a whole loader, so handlers run meanwhile. Not if the loss has
                     # collectives: another rank may be in the next one, and would hear nothing.
-                    deliver(between_microbatches=(channel and channel.collectives()) == collectives)
+                    deliver(between_microbatches=call.count_collectives() == collectives)
                     with inputs.guard(), call.microbatch((number, self._salt), None):
                         outputs.append(call.loss(self._loss_fn, *part)[1])
             if weights != "params":  # What forward writes beside an average is dropped.

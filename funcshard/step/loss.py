@@ -14,10 +14,8 @@ from torch import Tensor
 from funcshard.runtime.device import upload
 from funcshard.runtime.messages import described
 from funcshard.weighing import proportions
-from funcshard.weighing.weigh import Weighing
-
-Scalar = float | Tensor
-"""A number. One that was computed on the device stays there in float64, since reading it stalls."""
+from funcshard.weighing.proportions import LOSS, WEIGHT
+from funcshard.weighing.weigh import Scalar, Weighing
 
 Path = tuple[str | int, ...]
 
@@ -62,10 +60,7 @@ class Aggregate(NamedTuple):
 
 
 Column = tuple[Any, ...]
-"""A path of `aux`, or one of the columns below, which start with `None`."""
-
-LOSS, WEIGHT = (None, "loss"), (None, "weight")
-"""The second has no value. Its weight is the examples', or that of `fs.Weighted`."""
+"""A path of `aux`, or one of the columns in `proportions`, which start with `None`."""
 
 
 @dataclass(frozen=True)

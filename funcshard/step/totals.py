@@ -214,7 +214,7 @@ def sum_over_ranks(
     has_gradient = used.any()
     if proportions.SUM not in paths:
         factor = factor / weights[0]
-    if (None, "counts") in paths:  # There may be examples, and no token to learn from.
+    if proportions.COUNTS in paths:  # There may be examples, and no token to learn from.
         has_gradient &= weights[0] > 0
     factor = torch.where(has_gradient, factor, 0)
     if proportions.needs_check(paths):

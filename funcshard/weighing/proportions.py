@@ -25,8 +25,10 @@ _TOLERANCE = 1e-8
 
 Columns = dict[tuple, tuple[Scalar, Scalar]]
 
-SUM, GIVEN = (None, "sum"), {(None, "given"): (1.0, 0.0)}
-_UNITS = [(None, unit) for unit in ("examples", "counts", "given")]
+LOSS, WEIGHT = (None, "loss"), (None, "weight")
+"""The second has no value. Its weight is the examples', or that of `fs.Weighted`."""
+SUM, COUNTS, _EXAMPLES = (None, "sum"), (None, "counts"), (None, "examples")
+GIVEN = {(None, "given"): (1.0, 0.0)}
 
 
 def columns(weighing: Weighing, weight: Scalar, others: list[Scalar]) -> Columns:
@@ -42,15 +44,15 @@ def columns(weighing: Weighing, weight: Scalar, others: list[Scalar]) -> Columns
 
 
 def check_units(keys: Collection[tuple]) -> None:
-    if SUM in keys and any(unit in keys for unit in _UNITS):
+    if SUM in keys and any(unit in keys for unit in (_EXAMPLES, COUNTS, *GIVEN)):
         raise ValueError(f"The loss is a sum in one microbatch and a mean in another. {ADVICE}")
 
 
 def mismatches(totals: Mapping[tuple, tuple[Any, Any]]) -> list[Any]:
     """Flags, of which none may be true. `totals` has each column's weighted sum and weight."""
     flags, keys = [], totals.keys()
-    if _UNITS[0] in keys and _UNITS[1] in keys:  # The counts have to be those of the examples.
-        flags.append(totals[None, "loss"][1] != totals[None, "weight"][1])
+    if _EXAMPLES in keys and COUNTS in keys:  # The counts have to be those of the examples.
+        flags.append(totals[LOSS][1] != totals[WEIGHT][1])
     for key in keys:
         if key[:2] == (None, "ratio"):
             (total, weight), (squares, _) = totals[key], totals[None, "square", *key[2:]]
@@ -59,4 +61,4 @@ def mismatches(totals: Mapping[tuple, tuple[Any, Any]]) -> list[Any]:
 
 
 def needs_check(keys: Collection[tuple]) -> bool:
-    return all(unit in keys for unit in _UNITS[:2]) or any(k[:2] == (None, "ratio") for k in keys)
+    return (_EXAMPLES in keys and COUNTS in keys) or any(k[:2] == (None, "ratio") for k in keys)

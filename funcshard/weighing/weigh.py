@@ -9,6 +9,7 @@ from funcshard.weighing.forms import PER_EXAMPLE, Count, Terms, as_terms
 from funcshard.weighing.tracer import Tracer
 
 Scalar = float | Tensor
+"""A number. One that was computed on the device stays there in float64, since reading it stalls."""
 
 ADVICE = "Return fs.Weighted(loss, count), to say what each microbatch counts for."
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -348,7 +349,10 @@ def test_a_stock_checkpoint_resumes_and_ours_has_its_files_and_stops_a_stock_tra
         sums = (sorted(t.sum().item() for t in ts) for ts in (averaged, load_file(file).values()))
         assert_close(*sums, rtol=1e-5, atol=1e-5)
         # torch 2.16 refuses the file for its format, before it reads our advice.
-        with pytest.raises(Exception, match=r"Resume it with .*sharded|not in the zipfile format"):
+        with pytest.raises(
+            (pickle.UnpicklingError, RuntimeError),
+            match=r"Resume it with .*sharded|not in the zipfile format",
+        ):
             make(Trainer, "again").train(str(tmp_path / "ours/checkpoint-4"))
 
 
