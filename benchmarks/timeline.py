@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from funcshard import ops
-from funcshard.capture.operators import pass_on
+from funcshard.module.operators import pass_on
 from funcshard.runtime import device
 
 FLOPS, MEMORY = 400e12, 3e12

@@ -17,12 +17,12 @@ from funcshard.module.functionalize import functionalize
 from funcshard.module.precision import Precision
 from funcshard.optim.ema import EMA, ema_update
 from funcshard.state.init import init
-from funcshard.state.plan import Plan, plan
 from funcshard.state.state import State, set_trainable
 from funcshard.step.evaluate import bind, eval_step, gather
 from funcshard.step.halves import apply_gradients, value_and_grad
 from funcshard.step.loss import Collected, Summed, Weighted
 from funcshard.step.metrics import Metrics
+from funcshard.step.plan import Plan, plan
 from funcshard.step.profile import profile
 from funcshard.step.train import train_step
 

@@ -27,10 +27,10 @@ from funcshard.capture import static
 from funcshard.capture.guard import Guard
 from funcshard.capture.kinds import Kind, Kinds, watch_arguments
 from funcshard.capture.numbers import Numbers
-from funcshard.capture.operators import is_dense
 from funcshard.capture.replay import Replay
 from funcshard.capture.static import Static
 from funcshard.data.batch import Split
+from funcshard.module.operators import is_dense
 from funcshard.module.overlaps import sharing_pairs
 from funcshard.module.quantised import Int8
 from funcshard.module.remat import HOST_GENERATORS, accessors

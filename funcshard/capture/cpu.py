@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
-from funcshard.capture import operators
 from funcshard.capture.graph import Graph, Key, Recorder
-from funcshard.capture.operators import aten, is_dense, storages_in
+from funcshard.module import operators
+from funcshard.module.operators import aten, is_dense, storages_in
 from funcshard.module.tracked import unwatched
 from funcshard.runtime.capturing import refuse, setting, unseen
 from funcshard.runtime.device import as_array

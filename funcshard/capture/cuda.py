@@ -13,9 +13,9 @@ import optree
 import torch
 from torch import Tensor
 
-from funcshard.capture import operators
 from funcshard.capture.graph import Graph, Key, Recorder
 from funcshard.distributed.job.groups import before_closing
+from funcshard.module import operators
 from funcshard.runtime import device as devices
 from funcshard.runtime.capturing import refuse, setting
 from funcshard.runtime.randomness import seed_of

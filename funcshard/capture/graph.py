@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from funcshard.capture.guard import Guard
 from funcshard.capture.numbers import Numbers
-from funcshard.capture.operators import aten, storages_in
+from funcshard.module.operators import aten, storages_in
 
 Key = tuple[int, ...]
 """The numbers that seed a block's random draws, such as the step and the microbatch."""

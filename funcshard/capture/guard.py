@@ -15,9 +15,9 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.capture import operators
 from funcshard.capture.numbers import Numbers
-from funcshard.capture.operators import aten, is_dense, tensors_in
+from funcshard.module import operators
+from funcshard.module.operators import aten, is_dense, tensors_in
 from funcshard.module.tracked import unwatched
 from funcshard.runtime import capturing
 from funcshard.runtime.capturing import refuse, setting

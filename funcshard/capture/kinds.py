@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from funcshard.capture import static
-from funcshard.capture.operators import is_dense
 from funcshard.data.batch import Split
 from funcshard.data.containers import SCALARS, Attribute, attributes, fields, is_sequence, replaced
 from funcshard.module.attribute_index import Reading
+from funcshard.module.operators import is_dense
 from funcshard.module.slots import Slots, module_hook_ids
 from funcshard.runtime.messages import digest
 from funcshard.state.storage import Storage

@@ -105,7 +105,7 @@ class TrainReplay(Replay):
     def _record_update(self, storage: Storage) -> _Piece | None:
         """`None` if the update has to run eagerly."""
         weights = storage.groups[0].weights.mine
-        if storage.config.offload or not (weights.is_cpu or backend.uses_triton(weights)):
+        if storage.offload or not (weights.is_cpu or backend.uses_triton(weights)):
             return None  # The host runs it, or torch's fused AdamW takes its numbers from there.
         if eager := [rule.name for rule in storage.rules if rule._eager]:
             self.note = f"The update runs eagerly, after the captured backward, as {eager[0]} must."

@@ -177,7 +177,7 @@ def _prepare(
         set_extra_state(old, buffers, extra)  # A module must reject it before `old` is overwritten.
         return overwrite
     frozen = old.frozen if same_frozen else None
-    new = Storage(old.config, model, old.shard_group, names, progress, frozen, altered)
+    new = Storage(old.config, model, old.shard_group, names, progress, frozen, altered, old)
     for name in () if same_frozen else new.frozen.tree:
         if name not in reused:
             new.frozen.place(name, _Saved(reader, f"frozen/{name}"), borrow=False)

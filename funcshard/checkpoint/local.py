@@ -54,8 +54,7 @@ def weight_shard(storage: Storage, name: str) -> LocalShard:
     if group := storage.group_of.get(name):
         return _sharded(group.layout, name, group.shard(name, group.master))
     if flat_shard := storage.flat_shards.get(name):
-        layout = flat_shard.layout
-        return _sharded(layout, name, layout.shard(layout.leaves[name], flat_shard.shards.mine))
+        return _sharded(flat_shard.layout, name, flat_shard.shard(name))
     full = storage.frozen.tree[name]
     layout = storage.shard_group.layout({name: full.shape})
     return _sharded(layout, name, full[layout.rows(layout.leaves[name])])

@@ -206,6 +206,7 @@ def _state_fields(saved: SavedState) -> dict[str, Any]:
     optional = {
         "late": saved.late,
         "schedules": progress.schedules,
+        "plans": progress.plans,
         "param_groups": saved.param_groups,
         "group_state": progress.group_state,
         "exponents": saved.exponents,
@@ -335,6 +336,7 @@ def _decode_progress(fields: dict[str, Any]) -> Progress:
         loss_scale=scale,
         attributes=attributes,
         schedules=schedules,
+        plans={name: _integer(fields["plans"], name, 1) for name in fields.get("plans", {})},
         group_state=group_state,
         **{name: _integer(fields, name) for name in _COUNTERS},
     )

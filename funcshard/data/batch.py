@@ -80,26 +80,29 @@ class Split(NamedTuple):
 class Splitter:
     """Splits one step function's batches."""
 
-    def __init__(self, microbatches: int) -> None:
-        check_count("microbatches", microbatches)
-        self._microbatches = microbatches
+    def __init__(self, microbatches: int | str) -> None:
+        self.is_auto = microbatches == "auto"
+        if not self.is_auto:
+            check_count("microbatches, unless it is 'auto',", microbatches)
+        self.count = 1 if self.is_auto else int(microbatches)
         self._earlier: dict[str, bool] = {}
         # A step sees only a rank's share, so it also goes by what `shard_batch` saw in the whole.
         self._shared: Shared = ChainMap({}, _shared_by_shard_batch)
 
-    def __call__(self, batch: Any) -> Split:
+    def __call__(self, batch: Any, count: int | None = None) -> Split:
+        wanted = count or self.count
         if isinstance(batch, Microbatches):
             drawn = self._drawn(batch)
             if not isinstance(batch._iterable, list | tuple):
                 return Split(drawn, None)
             return Split(parts := list(drawn), len(parts))
-        if batch is None or self._microbatches == 1:
+        if batch is None or wanted == 1:
             parts = [(batch, rows)] if (rows := self._count(batch)) else []
             return Split(parts, len(parts))
         parsed = _parse(batch)
         reading = _reading_to_split(parsed, self._earlier, self._shared)
-        count = min(self._microbatches, reading.rows)
-        shares = (share_of(reading.rows, index, self._microbatches) for index in range(count))
+        count = min(wanted, reading.rows)
+        shares = (share_of(reading.rows, index, wanted) for index in range(count))
         return Split([(parsed.take(reading.cut, s), s.stop - s.start) for s in shares], count)
 
     def _drawn(self, microbatches: Microbatches) -> Iterator[tuple[Any, int]]:

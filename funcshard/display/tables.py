@@ -11,6 +11,7 @@ from funcshard.module.precision import LeafSpec
 
 # Middle tones, which stand out on white and on black, and apart for colour-blind readers.
 _BLUE, _ORANGE, _GREY = "#3b8edb", "#e69f00", "#8d959e"
+_FREE = "#8d959e33"
 _ROLES = {"trainable": _BLUE, "unused": _ORANGE, "frozen": _GREY}
 _PARTS = {
     "weights": _BLUE,
@@ -21,7 +22,10 @@ _PARTS = {
     "ema": "#cc79a7",
     "buffers": "#b5a642",
     "transport": "#8f7ad6",
+    "activations": _ORANGE,
 }
+_BUDGET = {"weights": _BLUE, "frozen": _GREY, "optimizer": _PARTS["moments"]}
+_BUDGET |= {"gathered": _PARTS["transport"], "step": _ORANGE, "other": _PARTS["buffers"]}
 _DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16"}
 _DTYPES |= {torch.bfloat16: "bf16"}
 
@@ -55,7 +59,7 @@ def module_table(
 
 def memory_table(heading: str, costs: Mapping[str, Any], traffic: bool) -> Table:
     """A row for each `Cost`."""
-    parts = [part for part in _PARTS if any(cost.parts[part] for cost in costs.values())]
+    parts = [part for part in _PARTS if any(cost.parts.get(part) for cost in costs.values())]
     offloaded = any(cost.host for cost in costs.values())
     totals = {"device": "on device", "host": "on host"} if offloaded else {"device": "total"}
     if traffic and any(cost.traffic for cost in costs.values()):
@@ -73,6 +77,19 @@ def memory_table(heading: str, costs: Mapping[str, Any], traffic: bool) -> Table
         for label, cost in costs.items()
     ]
     return Table([heading, *parts, *totals.values()], rows, _PARTS)
+
+
+def budget_table(parts: Mapping[str, int], memory: int) -> Table:
+    """What is on the device at a step's peak. The bar is full at the budget."""
+    sizes = {part: size for part, size in parts.items() if size}
+    whole = max(memory, peak := sum(sizes.values()))
+    bar = [(_BUDGET[part], size / whole) for part, size in sizes.items()]
+    cells = map(format_bytes, [*sizes.values(), peak, memory])
+    return Table(
+        ["on device", *sizes, "peak", "budget"],
+        [Row(["", *cells], bar=[*bar, (_FREE, 1 - peak / whole)])],
+        _BUDGET,
+    )
 
 
 def format_ranks(count: int) -> str:

@@ -208,7 +208,7 @@ class Coordinator:
             yield
 
     def fail(self, error: BaseException) -> None:
-        """Tell the other ranks of `error`. Unless all failed, raise the copy that they raise."""
+        """Tell the other ranks of `error`. Unless all failed alike, raise the copy that they do."""
         channel = self._channel
         if channel is None or self._error is not None:
             return
@@ -220,8 +220,11 @@ class Coordinator:
         messages = None
         with self._keeping_cause(error), held():
             messages = self._exchange(body)
-        if messages and body["signal"] is None and not all("failed" in m for m in messages):
-            raise _relayed(messages)
+        if messages and body["signal"] is None:
+            relayed = _relayed(messages)
+            is_outranked = relay.is_shortage(error) and not relay.is_shortage(relayed)
+            if is_outranked or not all("failed" in message for message in messages):
+                raise relayed
 
     @contextmanager
     def _keeping_cause(self, error: BaseException) -> Iterator[None]:
@@ -295,7 +298,9 @@ class Coordinator:
         self._raise_again()
         deliver()
         if self._channel is None:
-            return _Round([body], set())
+            self._owed.extend(sorted(needs := set(body.get("need", ()))))
+            self._issue(sys.maxsize if needs else 0)
+            return _Round([body], needs)
         self.settle()
         with held():
             messages = self._exchange(body)
@@ -354,7 +359,9 @@ def _distinct(messages: list[dict[str, Any]]) -> Collection[dict[str, Any]]:
 
 
 def _relayed(messages: list[dict[str, Any]]) -> BaseException:
-    return relay.as_error(next(message["failed"] for message in messages if "failed" in message))
+    """A call is repeated after a shortage, so that counts only if no rank has another error."""
+    errors = (relay.as_error(message["failed"]) for message in messages if "failed" in message)
+    return min(errors, key=relay.is_shortage)
 
 
 class Missed(NamedTuple):

@@ -37,9 +37,16 @@ class _Group(Protocol):
 class Readable:
     """The leaves in a flat buffer. Neighbours are gathered together, as a chunk."""
 
-    def __init__(self, group: _Group, layout: Layout, buffer: Tensor, is_full: bool) -> None:
+    def __init__(
+        self,
+        group: _Group,
+        layout: Layout,
+        buffer: Tensor,
+        is_full: bool,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
         self._group, self._layout, self._buffer, self._is_full = group, layout, buffer, is_full
-        self.device = group.device
+        self.device, self.cache_bytes = group.device, cache_bytes
 
     @cached_property
     def chunks(self) -> list[list[str]]:
@@ -147,7 +154,7 @@ class Reads:
             device = self._known[number].device
             self._cache[index] = {name: leaf.to(device) for name, leaf in leaves.items()}
             sizes = [sum(t.nbytes for t in each.values()) for each in self._cache.values()]
-            while len(sizes) > 2 and sum(sizes) > CACHE_BYTES:
+            while len(sizes) > 2 and sum(sizes) > self._known[number].cache_bytes:
                 self._cache.popitem(last=False)
                 del sizes[0]
         return False

@@ -33,6 +33,10 @@ class RankTraceback(Exception):
     """The `__cause__` of an error from another process. It holds the traceback from there."""
 
 
+def is_shortage(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError)
+
+
 def summary(rank: int, error: BaseException) -> str:
     return shortened(f"rank {rank} failed with {type(error).__name__}: {error}", 4000)
 

@@ -49,6 +49,11 @@ class _Route(NamedTuple):
     """The turns whose buffers it must have to itself."""
 
 
+def transport_bytes(ranks: int, row_bytes: int) -> int:
+    """The size of the buffers that buckets pass through."""
+    return 2 * ranks * (_TURNS * HEADER + row_bytes) if ranks > 1 else 0
+
+
 class Transport(ABC):
     """Buckets take turns in a ring of buffers. Call all this on the side stream."""
 
@@ -56,10 +61,8 @@ class Transport(ABC):
 
     def __init__(self, shard_group: ShardGroup, row_bytes: int) -> None:
         self.shard_group = shard_group
-        ranks = shard_group.size
-        self._capacity = ranks * (_TURNS * HEADER + row_bytes) if ranks > 1 else 0
-        self.nbytes = 2 * self._capacity
-        """The size of the buffers that buckets pass through."""
+        self.nbytes = transport_bytes(shard_group.size, row_bytes)
+        self._capacity = self.nbytes // 2
         self._turn = 0
         self._routes: dict[tuple[int, int, torch.dtype], _Route] = {}
         self._in_flight: dict[_Transfer, Collection[int]] = {}

@@ -28,6 +28,10 @@ class FlatShard:
         }
         """Each full leaf's shape and dtype."""
 
+    def shard(self, name: str) -> Tensor:
+        """This rank's rows of a leaf."""
+        return self.layout.shard(self.layout.leaves[name], self.shards.mine)
+
     def peer_shards(self, name: str) -> list[Tensor]:
         """Every rank's rows of a leaf, in peer memory."""
         if name not in self._peer_shards:
@@ -69,10 +73,16 @@ class Transfer:
             self._size += _ALIGNMENT * -(-layout.ranks * width // _ALIGNMENT)
         self._widths = [len(shard) for shard in self._shards]
         self._dtypes = {place.dtype for place in self._places}
+        self.device = buffer.device
+        """That of the shards, which may be the host."""
         self.shape = layout.ranks, sum(self._widths)
         """Of the bytes that it fills."""
 
     def own_row(self, rows: Tensor, index: int) -> Tensor:
+        if self.device != rows.device:
+            for place, shard in zip(rows[index].split(self._widths), self._shards, strict=True):
+                place.copy_(shard, non_blocking=True)
+            return rows[index]
         return (
             self._shards[0] if len(self._shards) == 1 else torch.cat(self._shards, out=rows[index])
         )
@@ -91,20 +101,22 @@ class Transfer:
 class Units:
     """Which leaves are gathered together, and the order in which `fs.bind` has used them."""
 
-    def __init__(self, unit_of: Mapping[str, int], flat_shards: Mapping[str, FlatShard]) -> None:
+    def __init__(
+        self, unit_of: Mapping[str, int], flat_shards: Mapping[str, FlatShard], device: torch.device
+    ) -> None:
         self.unit_of, self.flat_shards = unit_of, flat_shards
         self.size = max((unit_of[name] for name in flat_shards), default=-1) + 1
         self.successors: dict[tuple[int, int], int] = {}
         """What followed each pair of units. One alone could not tell forward from backward."""
-        together: dict[tuple[int, str], dict[str, FlatShard]] = {}
+        together: dict[tuple[int, bool, str], dict[str, FlatShard]] = {}
         for name, flat_shard in flat_shards.items():
             leaf, (mine, peers, _) = flat_shard.layout.leaves[name], flat_shard.shards
             if leaf.width and not peers:
-                key = unit_of[name], name if is_large(leaf, mine.device) else ""
+                key = unit_of[name], mine.is_cpu, name if is_large(leaf, device) else ""
                 together.setdefault(key, {})[name] = flat_shard
         self.transfers: list[list[Transfer]] = [[] for _ in range(self.size)]
         """Of each unit. Its small leaves share one."""
-        for (unit, _), leaves in together.items():
+        for (unit, *_), leaves in together.items():
             self.transfers[unit].append(Transfer(leaves))
         sizes = [0] * self.size
         for name, flat_shard in flat_shards.items():

@@ -1,7 +1,7 @@
 """Unsharding fully sharded leaves, just in time.
 
 A rank asks all ranks to gather the leaf's unit, which also prefetches the next unit. Peer memory is
-simply read, a leaf at a time, with no help from its owner.
+simply read, a leaf at a time, with no help from its owner. Shards on the host are uploaded first.
 """
 
 from collections import OrderedDict
@@ -17,6 +17,7 @@ from funcshard.distributed.coordinator import NotBegun
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.units import Transfer, Units
 from funcshard.module.lazy import explaining_addresses
+from funcshard.runtime.device import Event
 from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.scratch import Scratch
 
@@ -34,6 +35,7 @@ class _Gathered(NamedTuple):
     transfers: list[tuple[Transfer, Tensor]]
     """Each with the rows that it fills."""
     works: list[dist.Work]
+    uploads: list[Event]
     leaves: dict[str, Tensor]
     """Empty until the first of them is used."""
 
@@ -56,6 +58,7 @@ class Unsharder:
         self._current: _Gathered | None = None
         """That unit, once it is on its way. Other ranks' needs may push it out of the cache."""
         self._abandoned = False
+        self._last_upload: Event | None = None
         self._scratch = Scratch(shard_group.device)
 
     @contextmanager
@@ -69,6 +72,8 @@ class Unsharder:
         finally:
             self._kind = None
             self.abandon()
+            if self._last_upload is not None:  # From here on, the host may write to the shards.
+                self._last_upload.synchronize()
             del self._scratch, self._units  # A lazy weight that the user kept still holds `self`.
 
     def leaf(self, name: str) -> Tensor:
@@ -85,7 +90,7 @@ class Unsharder:
         flat_shard, unit = self._units.flat_shards[name], self._units.unit_of[name]
         leaf, (mine, peers, _) = flat_shard.layout.leaves[name], flat_shard.shards
         if not leaf.width:
-            return mine.new_empty(leaf.shape)
+            return mine.new_empty(leaf.shape, device=self._shard_group.device)
         if not peers:
             self._need(unit, kind)
             assert self._current is not None
@@ -166,6 +171,8 @@ class Unsharder:
         gathered.leaves.clear()
 
     def _wait(self, gathered: _Gathered) -> None:
+        while gathered.uploads:
+            self._shard_group.streams.wait(gathered.uploads.pop())
         if works := gathered.works.copy():
             gathered.works.clear()  # With gloo, a second wait for a transfer never ends.
             self._shard_group.wait(*works)
@@ -173,13 +180,18 @@ class Unsharder:
     def _allocate(self, unit: int) -> _Gathered:
         transfers = self._units.transfers[unit]
         return _Gathered(
-            [(t, self._scratch.empty(t.shape, torch.uint8)) for t in transfers], [], {}
+            [(t, self._scratch.empty(t.shape, torch.uint8)) for t in transfers], [], [], {}
         )
 
     def _gather(self, unit: int, gathered: _Gathered) -> None:
         group = self._shard_group
-        pairs = [(rows, each.own_row(rows, group.index)) for each, rows in gathered.transfers]
-        gathered.works.extend(group.start_all_gathers(pairs))
+        uploads = any(each.device != group.device for each, _ in gathered.transfers)
+        with group.streams.uploading() if uploads else nullcontext():
+            pairs = [(rows, each.own_row(rows, group.index)) for each, rows in gathered.transfers]
+            gathered.works.extend(group.start_all_gathers(pairs))
+            if uploads:
+                self._last_upload = group.streams.record()
+                gathered.uploads.append(self._last_upload)
 
     def _copy_out(self, gathered: _Gathered) -> None:
         self._wait(gathered)

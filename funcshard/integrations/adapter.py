@@ -6,12 +6,12 @@ The gradient is DDP's: the sum over microbatches, and the mean over ranks.
 import dataclasses
 import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,8 +31,15 @@ from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state import live
 from funcshard.state.edits import local_memory
-from funcshard.state.state import State, opened, set_trainable, storage_of, thawed_leaves
-from funcshard.state.take_up import take_weights_of_module
+from funcshard.state.state import (
+    State,
+    opened,
+    set_trainable,
+    storage_behind,
+    storage_of,
+    thawed_leaves,
+)
+from funcshard.state.take_up import absorb, take_weights_of_module
 from funcshard.step.accumulate import Accumulator
 from funcshard.step.call import Call
 from funcshard.step.evaluate import bound_for_the_user
@@ -41,10 +48,17 @@ from funcshard.step.halves import apply_gradients, gradient_tree
 from funcshard.step.inputs import Opener, check_can_step
 from funcshard.step.loss import LossOutput
 from funcshard.step.metrics import Metrics
+from funcshard.step.repeat import Fitter, has_budget
+
+T = TypeVar("T")
 
 
 def training_step() -> None:
     """Its name is that of the schedule."""
+
+
+def _as_one_part(batch: Any) -> Split:
+    return Split([(batch, 1)], 1)
 
 
 class Adapter:
@@ -56,7 +70,11 @@ class Adapter:
 
     def __init__(self, state: State, others: Sequence[State] = (), compile: bool = False) -> None:
         self._state, self.others = state, tuple(others)
-        self._open = Opener(training_step, lambda storages: check_can_step(storages[0]))
+        opener = Opener(training_step, lambda storages: check_can_step(storages[0]))
+        self._fitter = Fitter(opener, None, compile)
+        self._evaluator = Fitter(Opener(training_step, lambda _: None, trains=False), None)
+        self._window: list[tuple[Callable[[], Any], dict[str, Any]]] = []
+        """With a budget, the microbatches in the accumulator, each with its random state."""
         self._compiler = RegionalCompiler(Compiler()) if compile else None
         self._accumulator: Accumulator | None = None
         self._call: Call | None = None
@@ -78,22 +96,74 @@ class Adapter:
     def is_bound(self) -> bool:
         return self._call is not None or self.state.bound_weights is not None
 
+    def repeating(self, run: Callable[[], T]) -> T:
+        """Call `run`, which opens a `microbatch`.
+
+        If that runs out of memory, a part of its gradient is in the sum already. So all
+        microbatches since the last update run again.
+        """
+        if not has_budget(self.state):
+            return run()
+        storage = storage_behind(self.state)
+        draws = RandomState(storage.shard_group.device)
+        if is_first := self._accumulator is None:
+            absorb(storage)
+            self._window, self._first_buffers = [], (storage.buffers, storage.attributes)
+        self._window.append((run, draws.state_dict()))
+
+        def attempt(is_repeat: bool) -> T:
+            if not is_repeat:
+                return run()
+            self._accumulator = None
+            live.set_buffers(storage_behind(self.state), *self._first_buffers)
+            for earlier, before in self._window:
+                draws.load_state_dict(before)
+                result = earlier()
+            return result
+
+        return self._fitter.repeating(self.state, attempt, is_first)
+
+    @filtered
+    def predict(self, run: Callable[[], T], batch: Any) -> T:
+        """Call `run` while `evaluating`, and again if it runs out of memory."""
+
+        def attempt(is_repeat: bool) -> T:
+            split, window = partial(_as_one_part, batch), (self._accumulator is None, True)
+            call = self._evaluator.opened(self.state, "a prediction", split, (), {}, window=window)
+            with call as inputs, self.evaluating(), inputs.guard():
+                return run()
+
+        if has_budget(self.state) and not self.is_bound:
+            return self._evaluator.repeating(self.state, attempt)
+        with self.evaluating():
+            return run()
+
     @filtered_context
     @contextmanager
-    def microbatch(self, *, is_last: bool, tell: Any = None) -> Iterator[Sequence[Any]]:
-        """Run forward and then `backward` in this block. It yields what each rank has to `tell`."""
+    def microbatch(self, batch: Any, *, is_last: bool, tell: Any = None) -> Iterator[Sequence[Any]]:
+        """Run forward and then `backward` in this block, inside `repeating`.
+
+        It yields what each rank has to `tell`. Only the size of `batch` matters.
+        """
         if self._accumulator is not None and thawed_leaves(self._accumulator.storage):
             self.expose_gradients()  # The shards are about to be laid out anew.
         accumulator, self._accumulator = self._accumulator, None
-        split, offer = partial(Split, [(None, 1)], 1), lambda *_: tell
-        with self._open(self.state, "a microbatch", split, self.others, {}, offer) as inputs:
+        arguments = (
+            self.state,
+            "a microbatch",
+            partial(_as_one_part, batch),
+            self.others,
+            dict[str, Any](),
+        )
+        window = accumulator is None, is_last
+        with self._fitter.opened(*arguments, tell=tell, window=window) as inputs:
             storage = inputs.storage
             accumulator = accumulator or Accumulator(storage, 1 if is_last else None)
             accumulator.buffers = storage.buffers, storage.attributes
             count = len(accumulator.outputs)
             if is_last:
                 accumulator.reducer.expect_last()
-            with accumulator.bound(inputs, self._compiler) as call:
+            with accumulator.bound(inputs, None if inputs.is_trial else self._compiler) as call:
                 for _ in accumulator.split(inputs.split.parts, closes=False):
                     with accumulator.microbatch(seeded=False), self._running(accumulator, call):
                         with autocast(storage.config.precision, storage.shard_group.device):
@@ -155,6 +225,7 @@ class Adapter:
 
     @filtered
     def step(self, clip_norm: float | None) -> Metrics:
+        self._window = []
         if self._accumulator is not None and not self._norms:
             accumulator, self._accumulator = self._accumulator, None
             with opened(self.state, "an optimizer's step") as storage:
@@ -273,6 +344,12 @@ class Adapter:
             with storage.coordinator.lockstep():
                 storage.advance(progress, storage.buffers)
                 live.show(storage)
+
+
+def may_shard_weights(options: Mapping[str, Any]) -> bool:
+    """Given those of `fs.init`. Such a model may fit on no device, and forward needs all ranks."""
+    is_open = options.get("memory") is not None and options.get("shard") is None
+    return is_open or options.get("shard") == "params" or options.get("offload") == "weights"
 
 
 def load_parts(path: str | Path, like: Mapping[str, Any], optimizer: bool = True) -> State:

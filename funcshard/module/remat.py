@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from funcshard.module.attribute_index import MODULE_INTERNALS
 from funcshard.module.blocks import ModuleSelector, find_blocks, select_modules
@@ -37,6 +37,26 @@ def blocks_to_recompute(model: nn.Module, remat: bool | ModuleSelector) -> list[
     if lists := [name for name, block in blocks.items() if isinstance(block, nn.ModuleList)]:
         raise ValueError(f"{lists[0]} is a list, which is never called. Use remat='{lists[0]}.*'.")
     return list(dict.fromkeys(blocks.values()))
+
+
+def recomputable_blocks(slots: Slots) -> dict[str, nn.Module]:
+    """Those that a budget may choose from. There are none if a library's own switch is on."""
+    if any(map(heeds_switch, slots.modules)):
+        return {}
+    blocks = find_blocks(slots.model).items()
+    names = {block: name for name, block in blocks if not isinstance(block, nn.ModuleList)}
+    return {name: block for block, name in names.items()}
+
+
+class _WritesInPlace(ValueError):
+    kind: str
+
+
+def refused_block(error: Exception) -> str | None:
+    """The class of block that `error` says cannot be recomputed, or `""` if it names none."""
+    if isinstance(error, _WritesInPlace):
+        return error.kind
+    return "" if isinstance(error, CheckpointError) or "saved tensor hooks" in str(error) else None
 
 
 def dequantising_layers(slots: Slots) -> list[nn.Module]:
@@ -133,11 +153,13 @@ class Rewind:
         """Call this after the first run. What that overwrote cannot be brought back."""
         versions, self._versions = self._versions, []
         if any(writes_to(tensor) != version for tensor, version in versions):
-            raise ValueError(
+            error = _WritesInPlace(
                 f"A {type(self._block).__name__} writes in place to a tensor that it is given or "
                 "that is not a buffer, so remat cannot run it again. Look for inplace=True or +=, "
                 "pass use_cache=False to a transformers model, or leave this block out of `remat`."
             )
+            error.kind = type(self._block).__name__
+            raise error
 
     def __enter__(self) -> None:
         self._after, self._draws_after = self._contents(), self._draws()
@@ -170,6 +192,12 @@ class Rewind:
                 container.update(zip(items[:half], items[half:], strict=True))
             else:
                 container.extend(items)
+
+
+def generators_in(values: list[object]) -> list[object]:
+    seen: set[int] = set()
+    reached = (each for value in values for each in _reach(value, 1, seen))
+    return [each for each in reached if isinstance(each, _GENERATORS)]
 
 
 def accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:

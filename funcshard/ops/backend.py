@@ -74,4 +74,4 @@ def chunk_size(tensor: Tensor) -> int:
     On CPU the operands of a chunk stay in the cache, so the chain reads memory once.
     On CUDA the chunk only bounds the temporaries.
     """
-    return 1 << 24 if tensor.is_cuda else torch.get_num_threads() << 19
+    return torch.get_num_threads() << 19 if tensor.is_cpu else 1 << 24

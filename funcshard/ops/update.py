@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcshard.ops import foreach
-from funcshard.ops.arguments import AdamW, Chunk, Segments
+from funcshard.ops.arguments import ALIGN, AdamW, Chunk, Segments
 from funcshard.ops.backend import chunk_size, uses_triton
 from funcshard.runtime.capturing import kernel
 
@@ -32,10 +32,14 @@ def twin(
     labels = adamw.settings.labels if adamw else np.zeros(len(segments.table))
     for chunk in segments.chunks(labels, chunk_size(master)):
         masters = [master[span] for span in chunk.masters]
-        weights = masters[0] if len(masters) == 1 else torch.cat(masters)
+        start, size = chunk.state.start, chunk.state.stop - chunk.state.start
+        # A CPU rounds what follows its last whole vector otherwise, so a layout would show.
+        pieces = [*masters, master.new_zeros(-size % ALIGN)] if size % ALIGN else masters
+        padded = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        weights = padded[:size]
         if adamw:
-            _step(weights, adamw, chunk)
-            if len(masters) > 1:
+            _step(padded, adamw, chunk._replace(state=slice(start, start + len(padded))))
+            if len(pieces) > 1:
                 foreach.split_columns(weights, masters)
         for destination in destinations:
             targets = [destination[span] for span in chunk.targets]

@@ -6,7 +6,7 @@ On the CPU the same calls finish at once, so tests replace them with ones that f
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ class Streams:
         """The block runs on the side stream, after the work that the current stream holds now."""
         return nullcontext()
 
+    def uploading(self) -> AbstractContextManager[object]:
+        """As `beside`, on a third stream, so that weights come up while gradients go down."""
+        return nullcontext()
+
     def current(self) -> object:
         return None
 
@@ -66,6 +70,14 @@ class _CudaStreams(Streams):
     def beside(self) -> AbstractContextManager[object]:
         self._side.wait_stream(self.current())
         return torch.cuda.stream(self._side)
+
+    def uploading(self) -> AbstractContextManager[object]:
+        self._uploads.wait_stream(self.current())
+        return torch.cuda.stream(self._uploads)
+
+    @cached_property
+    def _uploads(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device, priority=-1)
 
     def current(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device)
@@ -130,6 +142,28 @@ def peak_memory(device: torch.device) -> Iterator[list[int]]:
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host memory that `device` can copy from and to while the host goes on."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
+class HostArena:
+    """Hands out `size` bytes of `host_empty` memory in pieces.
+
+    torch rounds each pinned block up to a power of two, which could double a large model. So the
+    pieces are cut from blocks of such sizes.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._left, self._device = size, device
+        self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def empty(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        if self._device.type != "cuda":
+            return torch.empty(count, dtype=dtype, device=self._device)
+        if size > len(self._block):
+            largest = 1 << (self._left.bit_length() - 1)
+            self._block = host_empty((max(largest, size),), torch.uint8, self._device)
+        piece, self._block, self._left = self._block[:size], self._block[size:], self._left - size
+        return piece.view(dtype)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -132,6 +132,10 @@ class held:
         return is_pending() and _this.holds == 1
 
 
+def is_held() -> bool:
+    return _this.holds > 0
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """`held()`, for code that may be outside `guarded()`."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcshard.runtime import accounts
 from funcshard.runtime.capturing import is_recording
 from funcshard.runtime.device import as_array
 
@@ -37,14 +38,16 @@ class Scratch:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self._device.type != "cpu" or size not in _REUSED_BYTES or is_recording():
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            return accounts.empty("gathered", shape, dtype, self._device)
         self._requests += 1
         free = self._free
         fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= 2 * size]
         block = free.pop(min(fitting, key=lambda i: free[i][0].size))[0] if fitting else None
         free[:] = [entry for entry in free if self._requests - entry[1] < _MAX_IDLE]
         if block is None:
-            block = as_array(torch.empty(size, dtype=torch.uint8, device="cpu"))  # Aligned.
+            block = as_array(
+                accounts.empty("gathered", [size], torch.uint8, self._device)
+            )  # Aligned.
         lease = block[:size]  # The tensor's storage owns this, so it dies with the last view.
         weakref.finalize(lease, self._give_back, block)
         return torch.frombuffer(lease, dtype=dtype).view(shape)

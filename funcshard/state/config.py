@@ -4,10 +4,16 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from funcshard.distributed.world import TIMEOUT, rank
+from funcshard.memory.budget import Budget
+from funcshard.memory.choice import Choice
+from funcshard.memory.placement import Footprint, Home
+from funcshard.memory.speeds import Speeds
 from funcshard.module.attributes import LiveAttributes
 from funcshard.module.blocks import ModuleSelector, assign_units
 from funcshard.module.buffers import LiveBuffers
@@ -37,23 +43,58 @@ class Config:
     torch_optimizer: TorchOptimizer | None
     """What `optimizer` was made from, if the user gave one."""
     ema: Averages | None
-    shard: str
+    shard: str | None
+    """This, `offload` and `remat` are `None` where the budget decides."""
     precision: Precision
     transport: str
     bucket_size: int
-    offload: bool
+    offload: bool | str | None
     keep_gathered: bool
     units: ModuleSelector | None = None
-    remat: bool | ModuleSelector = False
+    remat: bool | ModuleSelector | None = False
+    budget: Budget | None = None
+    ranks: int = 1
+    """Those that hold one copy of a state."""
+    has_host: bool = False
+    """Whether the host's memory counts apart from the device's."""
     timeout: float = TIMEOUT
 
     def __post_init__(self) -> None:
         checked(self.optimizer)
         object.__setattr__(self, "ema", checked_averages(self.ema))
-        check_choice("shard", self.shard, SHARD_LEVELS)
+        if self.budget is None:
+            level = "params" if self.offload == "weights" else "grads"
+            for option, default in {"shard": level, "offload": False, "remat": False}.items():
+                if getattr(self, option) is None:
+                    object.__setattr__(self, option, default)
+        if self.shard is not None:
+            check_choice("shard", self.shard, SHARD_LEVELS)
+        if not (
+            self.offload is None or isinstance(self.offload, bool) or self.offload == "weights"
+        ):
+            raise TypeError(f"offload must be True, False or 'weights', not {self.offload!r}.")
         check_count("bucket_size", self.bucket_size)
-        check_flag("offload", self.offload)
         check_flag("keep_gathered", self.keep_gathered)
+
+    @cached_property
+    def homes(self) -> list[Home]:
+        """Those that the options leave open to a weight."""
+        if self.offload == "weights":
+            return [Home.HOST]
+        homes = [Home.SHARDED] if self.ranks > 1 and self.shard in ("params", None) else []
+        if self.offload is None and self.has_host and (homes or self.ranks == 1):
+            homes.insert(0, Home.HOST)
+        return homes + [Home.WHOLE] * (self.ranks == 1 or self.shard != "params")
+
+    @cached_property
+    def offloads(self) -> list[bool]:
+        """The same, for whether the optimizer's state is on the host."""
+        return [False, True] if self.offload is None and self.has_host else [bool(self.offload)]
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether some may be lazy. At `"params"` one process follows the rules of several."""
+        return self.shard == "params" or self.homes != [Home.WHOLE]
 
     @cached_property
     def averages(self) -> Mapping[str, EMA]:
@@ -67,14 +108,27 @@ class ModelSpec:
     def __init__(self, slots: Slots, config: Config) -> None:
         self.slots, self._config = slots, config
         self.leaves = leaf_specs(config.precision, slots, slots.leaves())
-        self.recomputed = blocks_to_recompute(slots.model, config.remat)
-        self.dequantising = dequantising_layers(slots) if config.shard == "params" else []
+        self.recomputed = blocks_to_recompute(
+            slots.model, False if config.remat is None else config.remat
+        )
+        self.dequantising = dequantising_layers(slots) if config.shards_weights else []
         self.overlapping = overlapping(slots)
         self.parameters, self.buffers = LiveParameters(slots), LiveBuffers(slots)
         self.attributes = LiveAttributes(slots)
         self.follows = True
         """Whether the module shows each state that is updated or loaded."""
         self.changes = Changes(slots)
+        self.footprints: dict[object, Footprint] = {}
+        """States that train the same leaves share one, and so what has been measured on it."""
+        self.fits: WeakKeyDictionary[Any, dict[Footprint, Any]] = WeakKeyDictionary()
+        """What each step function has found out about running within the budget."""
+        self.writes = 0
+        """Counts the calls in which the module wrote to its weights."""
+        self.speeds: Speeds | None = None
+        self.choice: Choice | None = None
+        """The latest that a budget has made for training."""
+        self.spare = 0
+        """Bytes on the device that do not count against the budget for now."""
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str, *args: object) -> None:
@@ -82,10 +136,21 @@ class ModelSpec:
             logger.warning(message, *args)
         self._warnings.add(message)
 
+    @property
+    def recomputed_names(self) -> list[str]:
+        return [name for name, each in self.slots.model.named_modules() if each in self.recomputed]
+
+    @property
+    def buffer_bytes(self) -> int:
+        wanted, buffers = self._config.precision.buffers, self.slots.buffers().values()
+        return sum(
+            b.numel() * ((b.is_floating_point() and wanted) or b.dtype).itemsize for b in buffers
+        )
+
     @cached_property
     def unit_of(self) -> dict[str, int]:
         config = self._config
-        if config.shard != "params" and config.units is None:
+        if not (config.shards_weights or config.budget) and config.units is None:
             return {}
         sizes = {name: spec.shape.numel() for name, spec in self.leaves.items()}
         # Neighbours by name may run far apart, as in a UNet, so only quite small ones are joined.
@@ -95,7 +160,7 @@ class ModelSpec:
     def compiled(self) -> list[nn.Module]:
         """What is compiled when a step cannot be one graph."""
         config = self._config
-        return blocks_to_compile(self.slots.model, config.units, sharded=config.shard == "params")
+        return blocks_to_compile(self.slots.model, config.units, sharded=config.shards_weights)
 
     @cached_property
     def compiled_apart(self) -> list[nn.Module]:

@@ -3,7 +3,6 @@
 A step pays for this only once a leaf has been handed out.
 """
 
-import copy
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -78,12 +77,11 @@ class Edits:
                 self._watched[key] = tensor
                 self._versions.append(writes_to(tensor))
 
-    def without(self, keys: set[Key]) -> "Edits":
-        """A copy that can `watch` other tensors under `keys`."""
-        result = copy.copy(self)
-        result._watched = {key: t for key, t in self._watched.items() if key not in keys}
-        result._versions = list(writes_to_each(result._watched.values()))
-        return result
+    def forget(self, keys: Iterable[Key] | None = None) -> None:
+        """The leaves of `keys`, or all, have moved to other memory."""
+        gone = self._watched.keys() if keys is None else set(keys)
+        self._watched = {key: t for key, t in self._watched.items() if key not in gone}
+        self._versions = list(writes_to_each(self._watched.values()))
 
     def found(self) -> dict[Key, int]:
         """The leaves that were changed, and how often by operators on a sharded tensor."""

@@ -1,6 +1,8 @@
 """`fs.init`: from a module to a state that all ranks agree on."""
 
+import gc
 import logging
+import socket
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,9 +15,12 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
 from funcshard.distributed.world import TIMEOUT, bound_gpu, connect, local_gpu, rank, world_size
+from funcshard.memory import budget
+from funcshard.memory.placement import Home
 from funcshard.module import bind
 from funcshard.module.blocks import ModuleSelector
 from funcshard.module.functionalize import trainable_names
+from funcshard.module.operators import is_dense
 from funcshard.module.precision import Precision, as_precision, first_loss_scale
 from funcshard.module.select import Selector
 from funcshard.module.slots import Slots, Tree
@@ -54,15 +59,16 @@ def init(
     *,
     trainable: Selector | None = None,
     ema: Averages | None = None,
-    shard: str = "grads",
+    memory: int | str | None = None,
+    shard: str | None = None,
     precision: str | Precision = "fp32",
     seed: int | None = None,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     weights: Weights | None = None,
     mesh: DeviceMesh | None = None,
-    offload: bool = False,
-    remat: bool | ModuleSelector = False,
+    offload: bool | str | None = None,
+    remat: bool | ModuleSelector | None = None,
     units: ModuleSelector | None = None,
     keep_gathered: bool = False,
     bucket_size: int | None = None,
@@ -81,8 +87,12 @@ def init(
         trainable: A glob, a list of globs or `predicate(name, tensor)`. By default, the
             parameters that require a gradient, and that a torch optimizer has.
         ema: Keeps a moving average of the trainable leaves, or several by name.
-        shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"` also
-            splits gradients, as backward produces them. `"params"` also splits all weights.
+        memory: The most that a rank may hold on its device: bytes, text such as `"22GB"`, or
+            `"auto"` for what is free. It decides those of `shard`, `offload` and `remat` that are
+            not given, unit by unit. A step that runs out of memory is repeated more frugally.
+        shard: `"optimizer"` splits master weights, moments and EMA across ranks. `"grads"`, the
+            default, also splits gradients, as backward produces them. `"params"` also splits all
+            weights.
         precision: `"fp32"`, `"bf16"`, `"fp16"` or an `fs.Precision`.
         seed: With the step, rank and microbatch, it fixes the random draws of a loss function.
             By default it is torch's seed on rank 0.
@@ -92,7 +102,8 @@ def init(
         weights: A safetensors file or Hugging Face folder, of which each rank reads its slices.
             Of a list, such as a base and its adapter, the last wins. `model` may be on `meta`.
         mesh: A `DeviceMesh` of shape (shard,) or (replicate, shard).
-        offload: Keeps master weights, moments and EMA in host memory, and updates them there.
+        offload: `True` keeps master weights, moments, EMA and gradients in host memory, and updates
+            them there. `"weights"` also keeps each rank's shard of all weights there.
         remat: Recomputes the model's repeated blocks in backward. Also takes what `units` takes.
         units: At `"params"`, the modules whose weights are gathered as one: a glob over module
             names, a class, a list of those, or `predicate(name, module)`.
@@ -128,6 +139,7 @@ def init(
 
         # These decide which collectives the ranks call next, so they are compared first.
         place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
+        place |= {"memory": "not given" if memory is None else str(budget.parse(memory) or "auto")}
         _check_ranks_agree(coordinator, place)
         shard_group = ShardGroup(world, device, mesh)
         transport, on_cpu = choose_transport(shard_group, transport), device.type == "cpu"
@@ -147,10 +159,15 @@ def init(
             keep_gathered=keep_gathered,
             units=units,
             remat=remat,
+            budget=_agree_on_budget(coordinator, memory, device, leaves | slots.buffers()),
+            ranks=shard_group.size,
+            has_host=budget.has_host_apart(device),
             timeout=timeout,
         )
         spec = ModelSpec(slots, config)
         _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
+        if True in config.offloads or Home.HOST in config.homes:
+            _ = shard_group.on_host  # All ranks make it together, and a move may fail on one.
         _warn_of_unscaled_fp16(config, spec, names)
         _warn_of_unmatched_globs(rules, slots)
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
@@ -171,6 +188,26 @@ def init(
             world.reads.writes = 0
             live.show(storage)
     return State(storage)
+
+
+def _agree_on_budget(
+    coordinator: Coordinator, memory: object, device: torch.device, own: Tree
+) -> budget.Budget | None:
+    """The module's `own` tensors do not count as taken, since the state replaces them."""
+    if memory is None:
+        return None
+    on_gpu, taken, size = device.type == "cuda", 0, budget.parse(memory)
+    card = torch.cuda.get_device_properties(device) if on_gpu else None
+    places = coordinator.exchange(str(card.uuid) if card else socket.gethostname())
+    if on_gpu:
+        gc.collect()
+        held = {t.untyped_storage() for t in own.values() if is_dense(t) and t.device == device}
+        taken = max(torch.cuda.memory_allocated(device) - sum(s.nbytes() for s in held), 0)
+    name = str(size or f"auto of {card.total_memory if card else 'a CPU'}")
+    size = size or budget.automatic(device, sharers=places.count(places[rank()]))
+    size = min(size, budget.available(device))
+    sizes, takens, names = zip(*coordinator.exchange([size, taken, name]), strict=True)
+    return budget.Budget(min(sizes), max(takens), f"{names[0]} on {len(places)}", on_gpu)
 
 
 def _try_rules(storage: Storage) -> None:

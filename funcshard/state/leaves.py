@@ -35,7 +35,9 @@ class Leaves:
         shard_group: ShardGroup,
         timeout: float,
         shards_are_newer: Callable[[], bool] = lambda: False,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
+        self._cache_bytes = cache_bytes
         self._places, self._timeout, self._shards_are_newer = places, timeout, shards_are_newer
         self.device, self._world = shard_group.device, shard_group.world
         self.edits: Tree = {}
@@ -108,5 +110,5 @@ class Leaves:
         for name in reversed(self.edits) if self.device.type != "cpu" else ():
             if (value := self.edits[name]).is_cpu:
                 break
-            if (size := size + value.nbytes) > CACHE_BYTES and self.memory(name) is None:
+            if (size := size + value.nbytes) > self._cache_bytes and self.memory(name) is None:
                 self.edits[name] = value.cpu()

@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import nn
 
-from funcshard.distributed.reads import Readable
+from funcshard.distributed.reads import CACHE_BYTES, Readable
 from funcshard.module import bind
 from funcshard.module.live import link_of
 from funcshard.module.slots import Attributes, Slots, Tree
 from funcshard.module.tracked import is_same_view
+from funcshard.state.edits import local_memory
 from funcshard.state.leaves import Leaves, Place
 from funcshard.state.storage import Storage
 from funcshard.state.torch_state import show_optimizer_state
@@ -23,8 +24,11 @@ _shown: WeakKeyDictionary[nn.Module, ref[Leaves]] = WeakKeyDictionary()
 
 def show(storage: Storage) -> None:
     """All ranks call this in lockstep, after an `fs.init`, an update or a load."""
-    if not storage.model.follows:
-        return
+    if storage.model.follows:
+        _show(storage)
+
+
+def _show(storage: Storage) -> None:
     if storage.leaves is None:
         storage.leaves = _leaves_of(storage)
     storage.leaves.arrivals = storage.full_weights.arrivals
@@ -55,10 +59,10 @@ def unfollowed(storage: Storage) -> Iterator[None]:
 
 
 def show_again(storage: Storage) -> None:
-    """After some of its frozen leaves have moved to other memory."""
+    """After some of its leaves have moved to other memory."""
     was_shown, storage.leaves = is_shown(storage), None
     if was_shown:
-        show(storage)
+        _show(storage)
 
 
 def set_buffers(
@@ -148,13 +152,16 @@ def merged(precise: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
 def _leaves_of(storage: Storage) -> Leaves:
     dtypes, places = storage.model.parameters.dtypes, dict[str, Place]()
 
+    # A plan has given the device's spare memory to activations or weights.
+    cache = 0 if storage.config.budget or storage.config.offload == "weights" else CACHE_BYTES
+
     def place(name: str, local: torch.Tensor | None, shards: Readable | None) -> Place:
         shape = storage.model.leaves[name].shape
         return Place(name, torch.empty(shape, dtype=dtypes[name], device="meta"), local, shards)
 
     for group in storage.groups:
         in_full = group.own_master and group.is_full
-        shards = Readable(storage.shard_group, group.layout, group.master, in_full)
+        shards = Readable(storage.shard_group, group.layout, group.master, in_full, cache)
         for name in group.rules:
             has_master = group.key.master == dtypes[name] and not (group.is_split or group.offload)
             if group.is_full and group.key.compute == dtypes[name] and not has_master:
@@ -164,12 +171,15 @@ def _leaves_of(storage: Storage) -> Leaves:
             places[name] = place(name, local, shards if group.is_split else None)
 
     flats = dict.fromkeys(storage.frozen.flat_shards.values())
-    readables = {f: Readable(storage.shard_group, f.layout, f.shards.mine, False) for f in flats}
+    ranks = storage.shard_group
+    readables = {f: Readable(ranks, f.layout, f.shards.mine, False, cache) for f in flats}
     for name, leaf in storage.frozen.tree.items():
-        flat = storage.frozen.flat_shards.get(name)
-        places[name] = place(name, None, readables[flat]) if flat else place(name, leaf, None)
+        if (flat := storage.frozen.flat_shards.get(name)) and ranks.size > 1:
+            places[name] = place(name, None, readables[flat])
+        else:
+            places[name] = place(name, local_memory(leaf), None)
 
-    leaves = Leaves(places, storage.shard_group, storage.config.timeout, storage.edits.any)
+    leaves = Leaves(places, storage.shard_group, storage.config.timeout, storage.edits.any, cache)
     leaves.altered, leaves.trainable = storage.ledger.altered, set(storage.names)
     storage.edits.listen(leaves)
     storage.frozen.edits.listen(leaves)

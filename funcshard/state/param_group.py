@@ -1,6 +1,7 @@
 """A parameter group: the flat buffers of the trainable leaves that one kernel launch updates."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from funcshard import ops
 from funcshard.distributed.layout import Bucket, Layout
 from funcshard.distributed.shard_group import ShardGroup, full_copy, is_distributed
-from funcshard.distributed.transport import Transport
+from funcshard.distributed.transport import Buffer, Transport
+from funcshard.memory.placement import Home
 from funcshard.module.overlaps import check_apart
 from funcshard.module.precision import templates
 from funcshard.module.slots import Tree, alias
@@ -46,6 +48,20 @@ class GroupLayout(NamedTuple):
     """Each leaf's optimizer state, as meta tensors."""
     layout: Layout
     buckets: list[Bucket]
+
+    def is_own_master(self, home: Home, offload: bool) -> bool:
+        """Whether the weights need no master beside them."""
+        is_split = self.layout.ranks > 1 and not self.layout.replicated
+        # A rank's shards lie apart in a full buffer, which only the fused update takes at once.
+        scattered = home is Home.WHOLE and is_split and self.key.rule is not None
+        apart = offload and home is not Home.HOST
+        return self.key.master == self.key.compute and not (apart or scattered)
+
+
+def row_bytes(groups: Iterable[GroupLayout]) -> int:
+    """Of one rank's row in the largest bucket."""
+    rows = (b.width * group.key.master.itemsize for group in groups for b in group.buckets)
+    return max(rows, default=0)
 
 
 def group_leaves(
@@ -101,36 +117,19 @@ def _state_template(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> LeafSt
 
 
 class ParamGroup:
-    def __init__(self, plan: GroupLayout, config: Config, transport: Transport) -> None:
+    def __init__(
+        self, plan: GroupLayout, config: Config, transport: Transport, home: Home, offload: bool
+    ) -> None:
+        self._plan, self.device = plan, transport.shard_group.device
         self.key, self.rules, self.states, self.layout, self.buckets = plan
-        key, layout, shard_group = self.key, self.layout, transport.shard_group
-        self.device, self.offload = shard_group.device, config.offload
-        self.master_group = shard_group.on_host if self.offload else shard_group
-        """The ranks, with the device that the masters, moments and EMA are on."""
-
-        def zeros(dtype: torch.dtype, pinned: bool = False) -> Tensor:
-            if pinned and self.offload and self.device.type != "meta":
-                return host_empty((layout.shard_size,), dtype, self.device).zero_()
-            return torch.zeros(layout.shard_size, dtype=dtype, device=self.master_group.device)
-
+        key, layout = self.key, self.layout
         self.is_split = layout.ranks > 1 and not layout.replicated
         """Whether each rank updates only its part of a leaf."""
-        self.is_full = not (self.is_split and config.shard == "params")
-        """Whether `weights` is a full buffer, and not a shard buffer."""
-        size = layout.full_size if self.is_full else layout.shard_size
-        self.weights = transport.allocate(size, key.compute)
-        # A rank's shards lie apart in a full buffer, which only the fused update takes at once.
-        scattered = self.is_full and self.is_split and key.rule is not None
-        self.own_master = key.master == key.compute and not (self.offload or scattered)
-        """Whether the weights are their own master."""
-        self.master = self.weights.mine if self.own_master else zeros(key.master, pinned=True)
-        full_master = self.own_master and self.is_full
-        self.segments = layout.segments(full_master=full_master, full_target=self.is_full)
-        self._destinations = [] if self.own_master else [self.weights.mine]
-        if self.is_full and self.is_split:
-            self._destinations += self.weights.peers
+        self._allocate(home, offload, transport)
 
-        self.host_grad = zeros(key.master, pinned=True) if self.offload else None
+        def zeros(dtype: torch.dtype) -> Tensor:
+            return torch.zeros(layout.shard_size, dtype=dtype, device=self.master_group.device)
+
         self.moments = {entry: zeros(dtype) for entry, dtype in key.moments}
         self.averages = {name: zeros(key.master) for name in config.averages}
         self.extras = {
@@ -142,6 +141,60 @@ class ParamGroup:
             for name, state in self.states.items()
         }
         """The other entries of each leaf's optimizer state, which are replicated."""
+
+    def _allocate(
+        self, home: Home, offload: bool, transport: Transport, old: "ParamGroup | None" = None
+    ) -> None:
+        """The weights and masters. Those of `old` are used again if they stay where they are."""
+        key, layout, shard_group = self.key, self.layout, transport.shard_group
+        self.home, self.offload = home, offload
+        self.master_group = shard_group.on_host if offload else shard_group
+        """The ranks, with the device that the masters, moments and EMA are on."""
+        self.is_full = home is Home.WHOLE
+        """Whether `weights` is a full buffer, and not a shard buffer."""
+        self.own_master = self._plan.is_own_master(home, offload)
+
+        def shards(dtype: torch.dtype) -> Tensor:
+            if offload and self.device.type != "meta":
+                return host_empty((layout.shard_size,), dtype, self.device).zero_()
+            return torch.zeros(layout.shard_size, dtype=dtype, device=self.device)
+
+        size = layout.full_size if self.is_full else layout.shard_size
+        if old is None or old.home != home:
+            on_host = home is Home.HOST
+            self.weights = (
+                Buffer(shards(key.compute), [])
+                if on_host
+                else transport.allocate(size, key.compute)
+            )
+        if self.own_master:
+            self.master = self.weights.mine
+        elif old is None or old.own_master or old.offload != offload:
+            self.master = shards(key.master)
+        full_master = self.own_master and self.is_full
+        self.segments = layout.segments(full_master=full_master, full_target=self.is_full)
+        self._destinations = [] if self.own_master else [self.weights.mine]
+        if self.is_full and self.is_split:
+            self._destinations += self.weights.peers
+
+    def prepare_move(self, home: Home, offload: bool, transport: Transport) -> Callable[[], None]:
+        """Copy all but the weights to new memory. The result makes that the group's."""
+        new = copy.copy(self)
+        new._allocate(home, offload, transport, self)
+        for name in self.rules if new.master is not self.master else ():
+            new.shard(name, new.master).copy_(self.shard(name, self.master))
+
+        def moved(tensors: Tree) -> Tree:
+            return {key: tensor.to(new.master_group.device) for key, tensor in tensors.items()}
+
+        new.moments, new.averages = moved(self.moments), moved(self.averages)
+        new.extras = {name: moved(tensors) for name, tensors in self.extras.items()}
+
+        def commit() -> None:
+            vars(self).update(vars(new))
+            vars(self).pop("full_weights", None)
+
+        return commit
 
     @cached_property
     def full_weights(self) -> Tree:
@@ -191,12 +244,11 @@ class ParamGroup:
         """Cast the masters into the weights of this rank and its peers, after `adamw` if given."""
         if not self.layout.shard_size:
             return
-        destinations = [] if self.offload else self._destinations
+        uploads = self.offload and self.home is not Home.HOST
+        destinations = [] if uploads else self._destinations
         if adamw or destinations:
             ops.update(self.segments, self.master, destinations, adamw)
-        if self.offload:
-            # The copy takes the place of the spent gradient. It blocks, since the host may change
-            # the masters again at once.
+        if uploads:  # The copy blocks, since the host may change the masters again at once.
             ops.update(self.segments, self.master.to(self.device), self._destinations)
 
 

@@ -1,6 +1,6 @@
 """How far a run has come."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class Progress:
     """The modules' attributes that go with the buffers."""
     schedules: Schedules = field(default_factory=dict)
     """Where ranks take different paths, these decide the order in which gradients are summed."""
+    plans: Mapping[str, int] = field(default_factory=dict)
+    """What a budget has decided that results depend on: microbatches' sizes, and offloading."""
 
     # The rest depends on whether steps were skipped, which the device decides.
     updates: int = 0

@@ -15,6 +15,8 @@ from torch import Tensor
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_ranks, memory_table, module_table
 from funcshard.distributed.world import connect, rank
+from funcshard.memory.budget import as_option
+from funcshard.memory.choice import Choice
 from funcshard.module import bind
 from funcshard.module.functionalize import trainable_names
 from funcshard.module.precision import templates
@@ -26,8 +28,9 @@ from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import check_count, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
+from funcshard.state.config import Config
+from funcshard.state.cost import cost_of
 from funcshard.state.edits import local_memory
-from funcshard.state.plan import cost_of
 from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
 from funcshard.state.take_up import absorb, edits_of, take_up
@@ -124,6 +127,11 @@ class State(Displayed):
         content = self._valid()
         return content.bound_weights if isinstance(content, Storage) else None
 
+    @property
+    def plan(self) -> Choice | None:
+        """What `memory=` has chosen for training, once a step has been measured."""
+        return storage_behind(self).model.choice
+
     def replace(self, **changes: Any) -> "State":
         """A state with other trees, or another `step` or `updates`. This one stays valid.
 
@@ -158,9 +166,7 @@ class State(Displayed):
         storage = self._content
         if isinstance(storage, _Loose) or storage.version == self._version:
             return self
-        while storage.successor is not None:
-            storage = storage.successor
-        return State(storage)
+        return State(storage_behind(self))
 
     def __repr__(self) -> str:
         if self.latest() is not self:
@@ -171,7 +177,7 @@ class State(Displayed):
         trained = sum(sizes.get(name, 0) for name in trainable)
         return (
             f"State(step={step}, trainable={trained:,}, frozen={sum(sizes.values()) - trained:,}, "
-            f"shard={config.shard!r}, ranks={shard_group.world.size}, "
+            f"{_placed(config)}, ranks={shard_group.world.size}, "
             f"transport={config.transport!r}, device='{shard_group.device}')"
         )
 
@@ -183,7 +189,7 @@ class State(Displayed):
         storage, step, trainable = self._summary()
         ranks, device = storage.shard_group.world.size, storage.shard_group.device
         place = f"{format_ranks(ranks)} on {device if ranks == 1 else device.type}"
-        facts = [f"step {step:,}", place, f"shard={storage.config.shard!r}"]
+        facts = [f"step {step:,}", place, _placed(storage.config)]
         title, specs = type(storage.model.slots.model).__name__, storage.model.leaves
         if isinstance(self._content, _Loose):
             note = "It was rebuilt from leaves, and takes its own memory when it is first used."
@@ -191,7 +197,9 @@ class State(Displayed):
         modules = module_table(title, specs, trainable, set(storage.resolve().unused))
         cost = cost_of(storage, replicas=1, microbatches=2)  # One microbatch may need less.
         memory = memory_table("memory", {"per rank": cost}, traffic=False)
-        return Report("State", facts, [modules, memory])
+        if (choice := storage.model.choice) is None:
+            return Report("State", facts, [modules, memory])
+        return Report("State", facts + choice.facts(), [modules, memory, *choice.tables()])
 
     def _summary(self) -> tuple[Storage, int, list[str]]:
         """The storage that this has or came from, its step, and its trainable leaves."""
@@ -232,6 +240,21 @@ class State(Displayed):
 
     def _trees(self) -> Trees:
         return Trees(self.trainable, self.frozen, self.buffers, self.opt_state, self.ema)
+
+
+def _placed(config: Config) -> str:
+    if config.budget is None:
+        return f"shard={config.shard!r}"
+    return f"memory={as_option(config.budget.bytes)!r}"
+
+
+def storage_behind(state: State) -> Storage:
+    """The latest that `state` has or came from, even if it is stale. Nothing communicates."""
+    content = state._content
+    storage = content if isinstance(content, Storage) else content.origin.storage
+    while storage.successor is not None:
+        storage = storage.successor
+    return storage
 
 
 def _hand_out_buffers(storage: Storage) -> Tree:

@@ -16,15 +16,17 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.transport import TRANSPORTS
 from funcshard.distributed.units import FlatShard, Units
+from funcshard.memory.placement import Footprint, Home, Placement
 from funcshard.module.slots import Attributes, Tree, alias
 from funcshard.optim.ema import EMA
 from funcshard.optim.rule import LeafState, all_rules
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.edits import Edits, Key, PlainViews, local_memory
-from funcshard.state.frozen import FrozenLeaves
+from funcshard.state.footprint import footprint_of
+from funcshard.state.frozen import FrozenLeaves, frozen_parts
 from funcshard.state.full_weights import FullWeights
 from funcshard.state.leaves import Leaves
-from funcshard.state.param_group import ParamGroup, group_leaves
+from funcshard.state.param_group import ParamGroup, group_leaves, row_bytes
 from funcshard.state.progress import Ledger, Outcome, Pending, Progress
 
 logger = logging.getLogger("funcshard")
@@ -37,6 +39,7 @@ class Storage:
         names: The trainable leaves.
         frozen: Those of another storage, to share in place of new ones.
         altered: The leaves whose values building the model again would not bring back.
+        like: A storage whose placement to take over, if it trains the same leaves.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Storage:
         progress: Progress,
         frozen: FrozenLeaves | None = None,
         altered: Collection[str] = (),
+        like: "Storage | None" = None,
     ) -> None:
         self.config, self.model, self.shard_group, self.names = config, model, shard_group, names
         self.version = 0
@@ -72,10 +76,16 @@ class Storage:
         self._trees: dict[str, Any] = {}
         self._evaluations: dict[str, tuple[int, int]] = {}
 
-        layouts = group_leaves(names, config, model, shard_group)
-        rows = (b.width * each.key.master.itemsize for each in layouts for b in each.buckets)
-        self.transport = TRANSPORTS[config.transport](shard_group, max(rows, default=0))
-        self.groups = [ParamGroup(layout, config, self.transport) for layout in layouts]
+        self.buckets_of: dict[str, list[int]] = {name: [] for name in names}
+        self._layouts = layouts = group_leaves(names, config, model, shard_group)
+        specs = {name: spec for name, spec in model.leaves.items() if name not in self.buckets_of}
+        parts = frozen_parts(specs, config, model)
+        homes, self.offload = self._first_placement(len(parts), like)
+        self.transport = TRANSPORTS[config.transport](shard_group, row_bytes(layouts))
+        self.groups = [
+            ParamGroup(layout, config, self.transport, home, self.offload)
+            for layout, home in zip(layouts, homes, strict=False)
+        ]
         self.group_of = {name: group for group in self.groups for name in group.rules}
         self.number_of = {name: number for number, name in enumerate(self.group_of)}
         """A leaf's place in the arrays that have an item for each, such as the counts."""
@@ -90,7 +100,6 @@ class Storage:
         bounds = pairwise(accumulate((len(group.rules) for group in self.groups), initial=0))
         self.numbers_of = {g: slice(*span) for g, span in zip(self.groups, bounds, strict=True)}
         self.buckets = [(group, bucket) for group in self.groups for bucket in group.buckets]
-        self.buckets_of: dict[str, list[int]] = {name: [] for name in names}
         for index, (_, bucket) in enumerate(self.buckets):
             for name in bucket.pieces:
                 self.buckets_of[name].append(index)
@@ -101,16 +110,50 @@ class Storage:
         memory than those in transit would, and it goes in one round when backward ends."""
         self.full_weights = FullWeights(self.transport, self.groups, self.buckets_of)
 
-        specs = {name: spec for name, spec in model.leaves.items() if name not in self.group_of}
-        sharded = config.shard == "params" and shard_group.size > 1
-        self.frozen = frozen or FrozenLeaves(specs, self.transport, sharded, config.timeout)
+        rest = homes[len(layouts) :]
+        self.frozen = frozen or FrozenLeaves(specs, parts, rest, self.transport, config.timeout)
+        self.frozen.users.add(self)
+        self.find_weights()
+
+    def _first_placement(self, frozen_parts: int, like: "Storage | None") -> Placement:
+        config = self.config
+        if (budget := config.budget) is None:
+            [home] = config.homes
+            groups = [Home.WHOLE if each.key.scalar else home for each in self._layouts]
+            return Placement((*groups, *[home] * frozen_parts), bool(config.offload))
+        if like is not None and like.successor is None and like.names == self.names:
+            return like.placement
+        return self.footprint.first(budget)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        key, known = (*self.names, len(self.config.averages)), self.model.footprints
+        if key not in known:
+            known[key] = footprint_of(self.config, self.model, self.shard_group, self._layouts)
+        return known[key]
+
+    @property
+    def placement(self) -> Placement:
+        return Placement((*(group.home for group in self.groups), *self.frozen.homes), self.offload)
+
+    def find_weights(self) -> None:
+        """At the start, and whenever some have moved."""
         self.flat_shards: dict[str, FlatShard] = {}
-        """Where each fully sharded leaf is, frozen or not."""
+        """Where each leaf is that is not whole on the device, frozen or not."""
         for group in self.groups:
             if not group.is_full:
                 flat_shard = FlatShard(group.layout, group.weights)
                 self.flat_shards |= dict.fromkeys(group.rules, flat_shard)
         self.flat_shards |= self.frozen.flat_shards
+        self.bindings.clear()
+        vars(self).pop("units", None)
+
+    def forget_groups(self) -> None:
+        """Let go of the memory that the groups had before they moved."""
+        self.full_weights = FullWeights(self.transport, self.groups, self.buckets_of)
+        self.plain_views, self.moments = PlainViews(), None
+        self._trees.clear()
+        self.edits.forget()
 
     def start(self, buffers: Tree, counts: Mapping[str, int]) -> None:
         """Take the buffers, and the leaves' step counts, once all masters are in place."""
@@ -150,6 +193,14 @@ class Storage:
             self.ledger.record(replace(self.resolve().progress, attributes=attributes))
         self.buffers, self.attributes, self._buffer_edits = buffers, attributes, None
 
+    @property
+    def plans(self) -> Mapping[str, int]:
+        return self.ledger.queued.plans
+
+    def set_plans(self, plans: Mapping[str, int]) -> None:
+        """Between steps, on all ranks."""
+        self.ledger.record(replace(self.resolve().progress, plans=plans))
+
     def write(self, values: Tree, weights: str = "params") -> None:
         """Give full leaves the `values` that the model wrote. All ranks do this in lockstep."""
         for name, value in values.items():
@@ -161,7 +212,9 @@ class Storage:
                 continue
             if group.is_full:
                 group.full_weights[name].copy_(value)
-            if not (group.own_master and group.is_full):
+            else:
+                self.flat_shards[name].shard(name).copy_(rows)
+            if not group.own_master:
                 group.shard(name, group.master).copy_(rows)
         frozen = {name: value for name, value in values.items() if name not in self.group_of}
         for name in frozen.keys() & self.flat_shards.keys():
@@ -169,7 +222,10 @@ class Storage:
             rows = frozen.pop(name)[layout.rows(layout.leaves[name])]
             local_memory(self.frozen.tree[name]).data.copy_(rows)
         if frozen:
+            self.frozen.users.discard(self)
             self.frozen = self.frozen.replaced(frozen)
+            self.frozen.users.add(self)
+        self.model.writes += 1
         self.ledger.edited.update(values)
         self.shard_group.world.reads.forget()
         self.transport.fence()  # Or a peer's update could land before these copies.
@@ -177,6 +233,7 @@ class Storage:
     def retire(self, successor: "Storage") -> None:
         """Donate this storage to one with another layout, and let its memory go."""
         self.advance(self.resolve().progress, {})
+        self.frozen.users.discard(self)
         for name in vars(self).keys() - {"config", "model", "shard_group", "version"}:
             delattr(self, name)
         self.successor = successor
@@ -230,7 +287,7 @@ class Storage:
 
     @cached_property
     def units(self) -> Units:
-        return Units(self.model.unit_of, self.flat_shards)
+        return Units(self.model.unit_of, self.flat_shards, self.shard_group.device)
 
     @property
     def masters(self) -> Tree:

@@ -45,7 +45,7 @@ def from_trees(origin: Storage, trees: Trees, progress: Progress) -> Storage:
         replaced = (old.keys() & trees.frozen.keys()) - shared
         altered = model.leaves.keys() if retired else origin.altered() | replaced
         frozen = origin.frozen if same else None
-        storage = Storage(config, model, shard_group, names, progress, frozen, altered)
+        storage = Storage(config, model, shard_group, names, progress, frozen, altered, origin)
         for name in () if same else storage.frozen.tree:
             storage.frozen.place(name, trees.frozen[name], borrow=name in shared)
         for name in names:

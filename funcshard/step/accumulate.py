@@ -70,6 +70,7 @@ class Accumulator:
         microbatches: How many this rank has, if that is known.
         clip_norm: That of the update, if it is known before backward ends, or else `...`.
         has_gradients: Whether the gradients are `given`, and not computed.
+        on_device: Keeps the gradient there until the update, even with `offload`.
     """
 
     def __init__(
@@ -79,10 +80,11 @@ class Accumulator:
         clip_norm: Any = ...,
         *,
         has_gradients: bool = False,
+        on_device: bool = False,
     ) -> None:
         self.storage, self._clip_norm, self._has_gradients = storage, clip_norm, has_gradients
         scale = None if has_gradients else storage.loss_scale
-        self.reducer = Reducer(storage, microbatches, scale, in_master_dtype=has_gradients)
+        self.reducer = Reducer(storage, microbatches, scale, has_gradients, on_device)
         self.outputs: list[LossOutput] = []
         self.buffers: Buffers = storage.buffers, storage.attributes
         self.first_buffers = self.buffers
@@ -103,11 +105,12 @@ class Accumulator:
     def bound(self, inputs: Inputs, compiler: RegionalCompiler | None = None) -> Iterator[Call]:
         """The module has the weights to differentiate, and the ranks serve each other."""
         storage, self._inputs = self.storage, inputs
-        reduces_each = storage.config.shard != "optimizer" and storage.shard_group.size > 1
+        is_alone = storage.shard_group.size == 1
+        meets = bool(storage.flat_shards) if is_alone else storage.config.shard != "optimizer"
         self._add = on_this_stream(storage.shard_group.device, self.reducer.add)
         with calling(inputs, role="trains", compiler=compiler) as self._call:
             with self.reducer.serving():
-                self._loop = loop = Loop(inputs, self._schedules, meet_after_each=reduces_each)
+                self._loop = loop = Loop(inputs, self._schedules, meet_after_each=meets)
                 with loop.following():
                     yield self._call
                 stages.begin("reduce")

@@ -129,14 +129,15 @@ def calling(
                 _check_can_compile(each)
                 blocks = each.model.compiled if inputs.is_whole else each.model.compiled_apart
                 stack.enter_context(compiler.compiling(blocks, bool(each.flat_shards)))
-            if recomputed := each.model.recomputed + each.model.dequantising:
+            chosen = inputs.recomputed if each is storage else ()
+            if recomputed := [*each.model.recomputed, *each.model.dequantising, *chosen]:
                 stack.enter_context(recomputing(recomputed))
         yield Call(inputs, [own, *theirs], compiler)
 
 
 def _check_can_compile(storage: Storage) -> None:
-    if storage.model.slots.quantised and storage.config.shard == "params":
+    if storage.model.slots.quantised and storage.config.shards_weights:
         raise ValueError(
             "compile=True would keep quantised weights gathered until backward, which undoes "
-            "shard='params'. Use compile=False, or shard='grads'."
+            "shard='params'. Use compile=False, or shard='grads' with offload=False."
         )

@@ -16,7 +16,7 @@ from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import check_choice, check_flag, listing
 from funcshard.state.storage import Storage
 from funcshard.step.grad import Vjp, with_autograd, with_func
-from funcshard.step.inputs import Inputs, LossFn, check_can_step
+from funcshard.step.inputs import Inputs, LossFn, check_can_capture, check_can_step
 
 logger = logging.getLogger("funcshard")
 
@@ -24,22 +24,26 @@ logger = logging.getLogger("funcshard")
 class Engine:
     """That of one step function."""
 
-    def __init__(self, loss_fn: LossFn, autodiff: str, compile: bool) -> None:
+    def __init__(
+        self, loss_fn: LossFn, autodiff: str, compile: bool, capture: bool = False
+    ) -> None:
         if not callable(loss_fn):
             raise TypeError(f"The loss function must be callable, not a {type(loss_fn).__name__}.")
         check_choice("autodiff", autodiff, ("auto", "func", "autograd"))
         check_flag("compile", compile)
-        self.loss_fn, self.autodiff = loss_fn, autodiff
+        self.loss_fn, self.autodiff, self.captures = loss_fn, autodiff, capture
         self._compiler = Compiler() if compile else None
         self._regional = RegionalCompiler(self._compiler) if self._compiler else None
         self._has_run = False
 
     def check(self, storages: list[Storage]) -> None:
         check_can_step(storages[0])
+        if self.captures:
+            check_can_capture(storages)
         if self.autodiff == "func" and _needs_autograd(storages):
             raise ValueError(
-                "torch.func cannot differentiate through shard='params' or remat. "
-                "Use autodiff='auto' or 'autograd'."
+                "torch.func cannot differentiate through shard='params' or remat, which memory= "
+                "and offload='weights' use too. Use autodiff='auto' or 'autograd'."
             )
 
     def choose(
@@ -49,7 +53,7 @@ class Engine:
         tries = self.autodiff == "auto" and not refusal and self._may_try_func(inputs)
         if tries or self.autodiff == "func":
             return "func", self._full_graph or with_func, None
-        return "autograd", with_autograd, self._regional
+        return "autograd", with_autograd, None if inputs.is_trial else self._regional
 
     def give_up_func(self, reason: str) -> None:
         if self.autodiff == "auto" and rank() == 0:
@@ -58,10 +62,11 @@ class Engine:
             logger.warning("This step %s in place of %s: %s", change, instead, reason)
         self.autodiff = "autograd"
 
-    def check_first_loss(self, storage: Storage, loss: Tensor) -> None:
+    def check_first_loss(self, inputs: Inputs, loss: Tensor) -> None:
         """Refuse parameters that would not train, and warn of settings that have no effect."""
-        if self._has_run:
+        if self._has_run or inputs.is_trial:
             return
+        storage = inputs.storage
         if foreign := [tuple(p.shape) for p in leaves_behind(loss) if _is_foreign(p)]:
             raise ValueError(
                 "The loss uses parameters that are in no State, so they would not train. Their "
@@ -71,7 +76,7 @@ class Engine:
         self._has_run = True
         if self._compiler and not self._compiler.graphs:
             logger.warning("compile=True found nothing in this step that Dynamo could trace.")
-        if rank() == 0 and not storage.model.recomputed:
+        if rank() == 0 and not (storage.model.recomputed or inputs.recomputed):
             warn_of_idle_switch(storage.model.slots.model, storage.names)
 
     @cached_property
@@ -102,4 +107,4 @@ def _is_foreign(leaf: Tensor) -> bool:
 
 
 def _needs_autograd(storages: list[Storage]) -> bool:
-    return any(each.config.shard == "params" or each.model.recomputed for each in storages)
+    return any(s.config.shards_weights or s.config.budget or s.model.recomputed for s in storages)

@@ -1,7 +1,7 @@
 """Using a state without training it: `gather`, `bind` and `eval_step`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from funcshard.capture.capturer import Capturer, Program
 from funcshard.capture.replay import Replay
-from funcshard.data.batch import Microbatches, Split, Splitter
+from funcshard.data.batch import Microbatches, Splitter
 from funcshard.distributed.shard_group import full_copy, is_distributed
 from funcshard.distributed.views import identity_of
 from funcshard.distributed.world import connect
+from funcshard.memory.budget import capped, name_the_cure
 from funcshard.module.precision import autocast
 from funcshard.runtime.interrupts import deliver, guarded
 from funcshard.runtime.messages import check_choice, check_flag, digest
@@ -23,9 +24,10 @@ from funcshard.state.state import State, opened, storage_of
 from funcshard.state.storage import Storage
 from funcshard.state.take_up import needs_take_up
 from funcshard.step.call import calling
-from funcshard.step.inputs import Inputs, LossFn, Opener, check_unchanged
+from funcshard.step.inputs import Inputs, LossFn, Opener, check_can_capture, check_unchanged
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.microbatches import Loop
+from funcshard.step.repeat import Fitter, has_budget
 from funcshard.step.totals import Outputs, Totals, sum_over_ranks
 from funcshard.step.weights import Role, Weights, bound
 from funcshard.step.writes import changed_values, has_written, keep_writes, refuse, write
@@ -77,9 +79,9 @@ def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iter
             call.enter_context(opened(state, f"bind of {weights}"))
         check_unchanged(storage)
         leaves = stack.enter_context(bound(storage, weights, role=role))
-        if not storage.flat_shards:
+        if not leaves.are_lazy:
             call.close()
-        with storage.binding(weights):
+        with storage.binding(weights), _within_budget(storage):
             deliver()
             yield leaves
         if values := changed_values(leaves):
@@ -89,10 +91,21 @@ def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iter
                 write(storage, values, weights)
 
 
+@contextmanager
+def _within_budget(storage: Storage) -> Iterator[None]:
+    budget, device = storage.config.budget, storage.shard_group.device
+    try:
+        with capped(device, budget.bytes) if budget else nullcontext():
+            yield
+    except RuntimeError as error:
+        name_the_cure(error, has_budget=budget is not None)
+        raise
+
+
 def eval_step(
     loss_fn: LossFn | None = None,
     *,
-    microbatches: int = 1,
+    microbatches: int | str = 1,
     weights: str = "params",
     capture: bool = False,
 ) -> Callable[..., Any]:
@@ -110,28 +123,29 @@ def eval_step(
 
     def check(storages: list[Storage]) -> None:
         check_weights(storages[0], weights)
-        if capture and weights != "params" and storages[0].config.offload:
+        if capture:
+            check_can_capture(storages)
+        if capture and weights != "params" and storages[0].offload:
             raise ValueError("capture=True cannot read an average that offload keeps on the host.")
 
     open_call, name = Opener(loss_fn, check, trains=False), f"an evaluation of {weights}"
-    capturer = Capturer(open_call)
+    capturer, fitted = Capturer(open_call), Fitter(open_call, loss_fn)
 
     def evaluate(state: State, batch: Any, *args: Any, **kwargs: Any) -> Metrics:
         evaluation = _Evaluation(loss_fn, weights)
-        if not capture:
-            with open_call(state, name, partial(splitter, batch), args, kwargs) as inputs:
-                return deferred_metrics(evaluation.run(inputs))
         program = Program(evaluation.run, evaluation.record, evaluation.replay, consumes=False)
-        if not isinstance(batch, Microbatches):
-            return deferred_metrics(
-                capturer(program, state, name, partial(splitter, batch), args, kwargs)
-            )
-        items, totals = iter(splitter(batch).parts), None
+
+        def run(batch: Any) -> Totals:
+            if capture:
+                return capturer(program, state, name, partial(splitter, batch), args, kwargs)
+            return fitted(evaluation.run, state, name, splitter, batch, args, kwargs)
+
+        # A loader's items are not kept, so each is a call of its own where it may run again.
+        if not isinstance(batch, Microbatches) or not (capture or has_budget(state)):
+            return deferred_metrics(run(batch))
+        items, totals = (item for item, _ in splitter(batch).parts), None
         while totals is None or evaluation.has_data:
-            earlier = totals
-            totals = capturer(
-                program, state, name, lambda: Split(islice(items, 1), None), args, kwargs
-            )
+            earlier, totals = totals, run(Microbatches(islice(items, 1)))
             # This waits for the item before, so the host stays one ahead and holds no more.
             totals.download.earlier = earlier and earlier.download.result()
             evaluation.first += 1
@@ -141,7 +155,7 @@ def eval_step(
 
 
 class _Evaluation:
-    """One call of an `eval_step`. With `capture`, each item of a loader is a run of its own."""
+    """One call of an `eval_step`. Each item of a loader may be a run of its own."""
 
     def __init__(self, loss_fn: LossFn, weights: str) -> None:
         self._loss_fn, self._weights = loss_fn, weights

@@ -44,7 +44,8 @@ def _total(
         labels = np.unique(traits, axis=1, return_inverse=True)[1]
         for leaf, span in slices(group, labels, totals.usage[:, leaves].sum(axis=0) > 0):
             param, number = group.master[span], leaves.start + leaf
-            grad = gradients.shards[group][span].to(group.key.master) * scalars.factor
+            grad = gradients.shards[group][span].to(group.key.master)
+            grad = grad * scalars.factor.to(grad.device)
             state = {key: buffer[span] for key, buffer in group.moments.items()}
             start = group.layout.span(layout[leaf]).start + span.start - layout[leaf].shard_at
             part = function(Piece(index, param, grad.to(param), state, not counts[number], start))

@@ -18,8 +18,9 @@ from funcshard.state.storage import Storage
 from funcshard.step.accumulate import Accumulator
 from funcshard.step.attributes import attributes_of, hand_out
 from funcshard.step.engine import Engine
-from funcshard.step.inputs import LossFn, Opener, check_can_step
+from funcshard.step.inputs import Inputs, LossFn, Opener, check_can_step
 from funcshard.step.metrics import Metrics, deferred_metrics
+from funcshard.step.repeat import Fitter
 from funcshard.step.train import gradient
 from funcshard.step.update import Reduced, check_clip_norm
 
@@ -27,7 +28,7 @@ from funcshard.step.update import Reduced, check_clip_norm
 def value_and_grad(
     loss_fn: LossFn | None = None,
     *,
-    microbatches: int = 1,
+    microbatches: int | str = 1,
     autodiff: str = "auto",
     compile: bool = False,
 ) -> Callable[..., Any]:
@@ -41,16 +42,18 @@ def value_and_grad(
             value_and_grad, microbatches=microbatches, autodiff=autodiff, compile=compile
         )
     splitter, engine = Splitter(microbatches), Engine(loss_fn, autodiff, compile)
-    open_call = Opener(loss_fn, engine.check)
+    fitted = Fitter(Opener(loss_fn, engine.check), loss_fn, compile)
+
+    def run(inputs: Inputs) -> tuple[tuple[Metrics, Tree], Tree]:
+        accumulator, reduced = gradient(engine, inputs)
+        metrics = deferred_metrics(reduced.totals, accumulator.rates, reduced.engine)
+        buffers = hand_out(inputs.storage, *reduced.buffers)
+        return (metrics, buffers), gradient_tree(inputs.storage, reduced)
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
     ) -> tuple[tuple[Metrics, Tree], Tree]:
-        with open_call(state, "value_and_grad", partial(splitter, batch), args, kwargs) as inputs:
-            accumulator, reduced = gradient(engine, inputs)
-            metrics = deferred_metrics(reduced.totals, accumulator.rates, reduced.engine)
-            buffers = hand_out(inputs.storage, *reduced.buffers)
-            return (metrics, buffers), gradient_tree(inputs.storage, reduced)
+        return fitted(run, state, "value_and_grad", splitter, batch, args, kwargs)
 
     return filtered(function)
 
@@ -84,8 +87,9 @@ def gradient_tree(storage: Storage, reduced: Reduced, on_device: bool = False) -
     """The used leaves' gradients, unscaled. They are with the masters, unless `on_device`."""
     totals, shards = reduced.totals, {}
     for group in storage.groups:
-        shard = reduced.gradients.shards.pop(group).to(group.key.master).mul_(totals.scalars.factor)
-        shards[group] = shard if on_device else shard.to(group.master_group.device)
+        shard = reduced.gradients.shards.pop(group).to(group.key.master)
+        shard.mul_(totals.scalars.factor.to(shard.device))
+        shards[group] = shard.to(group.device if on_device else group.master_group.device)
     # A weight on the device may be 0. The keys depend on it, so then the host waits.
     used = totals.usage.sum(axis=0) if totals.usage_is_final else totals.download.result().used
     groups = {name: storage.group_of[name] for name in storage.names}

@@ -64,7 +64,9 @@ def run(
     with bound(storage, meet=False) as weights:
         with weights.microbatch(), same_draws, torch.no_grad():
             for group in storage.groups:
-                shards[group] = shard = shards[group].to(group.key.master).mul_(factor)
+                shards[group] = shard = (
+                    shards[group].to(group.device, group.key.master).mul_(factor)
+                )
                 names = [n for n in group.rules if n in hooks and n in reached]
                 full = full_leaves(storage, group, shard) if names else {}
                 for name in names:

@@ -10,11 +10,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import optree
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcshard.data import fingerprints
 from funcshard.data.batch import Split, to_device
 from funcshard.distributed.world import rank
+from funcshard.memory.budget import name_the_cure
 from funcshard.module import bind
 from funcshard.module.changes import ADVICE
 from funcshard.runtime import stages
@@ -53,6 +54,10 @@ class Inputs(NamedTuple):
     """What each rank's `offer` returned."""
     guard: Callable[[], AbstractContextManager[None]] = nullcontext
     """What the user's code runs in."""
+    recomputed: Sequence[nn.Module] = ()
+    """The blocks that a budget adds to those of `remat`."""
+    is_trial: bool = False
+    """Whether this pass is only measured, eagerly, and must change nothing."""
 
     @property
     def is_whole(self) -> bool:
@@ -66,10 +71,10 @@ class Opener:
     def __init__(
         self, loss_fn: LossFn, check: Callable[[list[Storage]], object], *, trains: bool = True
     ) -> None:
-        self._check, self._trains = check, trains
+        self._check, self.trains = check, trains
         # A resumed run finds its schedule again by this name. A clash costs only time.
         function = getattr(loss_fn, "func", loss_fn)
-        self._name = getattr(function, "__name__", type(function).__name__)[:40]
+        self.name = getattr(function, "__name__", type(function).__name__)[:40]
 
     @contextmanager
     def __call__(
@@ -87,7 +92,7 @@ class Opener:
 
         def opening(storage: Storage) -> list[Any]:
             arguments = _resolve_arguments(storage, args, kwargs)
-            if not (thawed := thawed_leaves(storage) if self._trains else []):
+            if not (thawed := thawed_leaves(storage) if self.trains else []):
                 self._check(arguments.storages)
             split = split_batch()
             prepared[:] = [(arguments, split)]
@@ -97,7 +102,7 @@ class Opener:
             schedules = digest((storage.schedules, storage.learned))
             offered = None if thawed else offer(arguments, split)
             total = None if split.size is None else sum(int(rows) for _, rows in parts)
-            return [edits, self._name, schedules, examples, total, latest, offered, thawed]
+            return [edits, self.name, schedules, examples, total, latest, offered, thawed]
 
         with opened(state, call, opening) as storage:
             [(arguments, split)] = prepared
@@ -114,7 +119,12 @@ class Opener:
                 offers = tuple(storage.coordinator.exchange(offer(arguments, split)))
             name = names[0] if len(set(digests)) == 1 else None
             most, total = max(*sizes, 1), None if None in totals else sum(totals)
-            yield Inputs(storage, arguments, split, name, most, total, any(sizes), offers)
+            try:
+                yield Inputs(storage, arguments, split, name, most, total, any(sizes), offers)
+            except RuntimeError as error:
+                if storage.config.budget is None:
+                    name_the_cure(error, has_budget=False)
+                raise
 
 
 def _resolve_arguments(storage: Storage, args: tuple, kwargs: dict) -> Arguments:
@@ -155,6 +165,15 @@ def check_can_step(storage: Storage) -> None:
         raise RuntimeError(
             "This state is inside fs.bind, which holds its module in eval mode. "
             "Step it after the `with` block."
+        )
+
+
+def check_can_capture(storages: list[Storage]) -> None:
+    if any(each.config.budget or each.config.offload == "weights" for each in storages):
+        raise ValueError(
+            "capture=True does not go with memory= or offload='weights'. A graph keeps its "
+            "memory and its weights' addresses for good, so it could neither give way nor stream. "
+            "Drop one of them. `state.plan` shows the `shard` and `remat` to give in its place."
         )
 
 

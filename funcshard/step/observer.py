@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from funcshard.capture.operators import (
+from funcshard.distributed.job.channel import Channel
+from funcshard.module.operators import (
     COPIES,
     PUTS,
     aten,
@@ -19,7 +20,6 @@ from funcshard.capture.operators import (
     tensors_in,
     values_read,
 )
-from funcshard.distributed.job.channel import Channel
 from funcshard.runtime import device as devices
 from funcshard.runtime.overrides import keywords_of
 

@@ -18,7 +18,7 @@ from funcshard.runtime import device as devices
 from funcshard.runtime import stages
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
-from funcshard.state.plan import bytes_between_steps
+from funcshard.state.cost import bytes_between_steps
 from funcshard.state.state import State, storage_of
 from funcshard.state.storage import Storage
 
@@ -105,14 +105,15 @@ def profile(
 
     def run() -> None:
         nonlocal clone
-        with live.unfollowed(storage):
+        with live.unfollowed(storage), _spared(storage):
             result = step(clone, batch, *args, **kwargs)
         returned = result[0] if isinstance(result, tuple) and result else result
         clone = returned if isinstance(returned, State) else clone.latest()
 
     if device.type == "cuda":  # Garbage that was freed during the step would lower its peak.
         gc.collect()
-    run()
+    for _ in range(3 if storage.config.budget else 1):  # Until the plan has settled.
+        run()
     with _timed(device) as (seconds, host_seconds), devices.peak_memory(device) as allocated:
         run()
     observer = Observer(device, world.channel)
@@ -130,11 +131,26 @@ def profile(
         host_reads=observer.host_reads,
         bytes_sent=traffic["sent"],
         bytes_between_hosts=traffic["between hosts"],
-        peak_memory=sum(map(bytes_between_steps, {storage, *_storages_in((args, kwargs))}))
+        peak_memory=sum(
+            map(bytes_between_steps, {storage_of(clone), *_storages_in((args, kwargs))})
+        )
         + (allocated[0] if allocated else observer.peak),
         seconds=dict(seconds),
         host_seconds=dict(host_seconds),
     )
+
+
+@contextmanager
+def _spared(storage: Storage) -> Iterator[None]:
+    """A budget plans for the clone as if the state were not there."""
+    if storage.config.budget and storage.shard_group.device.type != "cpu":
+        parts = zip(storage.footprint.parts, storage.placement.homes, strict=True)
+        shared = sum(part.weights(home) for part, home in parts if not part.trains)
+        storage.model.spare = bytes_between_steps(storage) - shared
+    try:
+        yield
+    finally:
+        storage.model.spare = 0
 
 
 def _storages_in(tree: Any) -> list[Storage]:

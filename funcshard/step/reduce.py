@@ -15,6 +15,7 @@ from funcshard.distributed.layout import Layout
 from funcshard.distributed.transport import HEADER, Fill
 from funcshard.module.slots import Tree
 from funcshard.ops import foreach
+from funcshard.runtime import accounts
 from funcshard.runtime.device import Event
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
@@ -41,7 +42,7 @@ class Reducer:
 
     While `serving`, call `begin`, `add` and `flush` for each of the `microbatches`, and then `end`.
     Once the ranks have met after that, call `finish`. Gradients are in the compute dtype, unless
-    `in_master_dtype`.
+    `in_master_dtype`. With `offload`, each bucket's sum goes on to the host, unless `on_device`.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Reducer:
         microbatches: int | None,
         loss_scale: Tensor | None,
         in_master_dtype: bool = False,
+        on_device: bool = False,
     ) -> None:
         self._storage, self._microbatches = storage, microbatches
         self._loss_scale, self._in_master_dtype = loss_scale, in_master_dtype
@@ -60,6 +62,8 @@ class Reducer:
         self._streams = storage.shard_group.streams
         self._limit = 2 * storage.config.bucket_size // self._ranks
         self._overlaps = storage.overlaps and not in_master_dtype
+        is_summed_again = in_master_dtype or storage.shard_group.replicas is not None
+        self._downloads = storage.offload and not (on_device or is_summed_again)
 
         self._weights: list[Scalar] = []
         self._waiting: dict[int, Tree] = {}
@@ -67,7 +71,7 @@ class Reducer:
         """How many elements of each rank's row are waiting, by bucket."""
         self._local_sums: dict[int, Tensor] = {}
         """At `shard="optimizer"`, the rows of each bucket over the microbatches so far."""
-        self._copying: deque[tuple[Event, _Contribution]] = deque()
+        self._copying: deque[tuple[Event, object]] = deque()
         """Gradients that the side stream may not have read yet, each with the end of that."""
         self._shards: dict[ParamGroup, Tensor] = {}
         self._written: set[int] = set()
@@ -79,7 +83,7 @@ class Reducer:
             with self._storage.coordinator.serving("reduce", self):
                 yield
         finally:
-            if self._ranks > 1:
+            if self._ranks > 1 or self._downloads:
                 self._streams.join()
             self._copying.clear()
 
@@ -89,6 +93,7 @@ class Reducer:
     def add(self, name: str, grad: Tensor) -> None:
         if grad.requires_grad or not (grad.layout is torch.strided and grad.is_contiguous()):
             grad = grad.detach().to_dense().contiguous()
+        accounts.book("gradients", grad)
         due = []
         for index in self._storage.buckets_of[name]:
             waiting = self._waiting.setdefault(index, {})
@@ -132,6 +137,8 @@ class Reducer:
             raise self._shortage
         shards = {group: self._shard(group) for group in storage.groups}
         self._shards = {}
+        if self._downloads:
+            self._streams.record().synchronize()
         for index, (group, bucket) in enumerate(storage.buckets):
             if index not in self._written:
                 shards[group][bucket.span].zero_()
@@ -143,7 +150,7 @@ class Reducer:
 
         factor = self._weights[0] if self.single else 1.0
         factor = factor if self._loss_scale is None else factor / self._loss_scale
-        if not (self.single or replicas is not None or reduced):
+        if self._downloads or not (self.single or replicas is not None or reduced):
             return Gradients(shards, factor, self._squares.sum())
         counted = shards if replicas is None or replicas.index == 0 else {}
         squares = [ops.reduce(s) for group, s in counted.items() if is_counted(group.layout)]
@@ -163,7 +170,9 @@ class Reducer:
             return
         for index in indices:
             (group, bucket), grads = self._storage.buckets[index], self._take(index)
-            if self.single and index not in self._written:
+            if self._downloads and self._ranks == 1:
+                self._download(index, self._rows(index, grads))
+            elif self.single and index not in self._written:
                 copy_in(group.layout, bucket, grads)(self._shard(group)[None, bucket.span])
                 self._written.add(index)
             elif self.single:
@@ -173,6 +182,15 @@ class Reducer:
             else:
                 self._accumulate_locally(index, grads)
 
+    def _download(self, index: int, rows: Tensor) -> None:
+        weight = rows.new_ones((), dtype=torch.float64) if self.single else self._weight()
+        self._allocate(self._storage.buckets[index][0])
+        with self._streams.beside():
+            self._accumulate(index, [rows], [weight])
+            if self._streams.are_concurrent:
+                self._copying.append((self._streams.record(), (rows, weight)))
+        self._release(keep=_BACKLOG)
+
     def _take(self, index: int) -> Tree:
         self._widths.pop(index, None)
         return self._waiting.pop(index, {})
@@ -180,7 +198,9 @@ class Reducer:
     def _rows(self, index: int, grads: Tree) -> Tensor:
         """A bucket in memory of its own, flat."""
         group, bucket = self._storage.buckets[index]
-        rows = torch.empty(self._ranks, bucket.width, dtype=self._dtype(group), device=self._device)
+        rows = accounts.empty(
+            "gradients", (self._ranks, bucket.width), self._dtype(group), self._device
+        )
         copy_in(group.layout, bucket, grads)(rows)
         return rows.view(-1)
 
@@ -188,7 +208,7 @@ class Reducer:
         rows, begun = self._rows(index, grads), index in self._local_sums
         if not begun:
             dtype = self._storage.buckets[index][0].key.master
-            self._local_sums[index] = torch.empty_like(rows, dtype=dtype)
+            self._local_sums[index] = accounts.empty("gradients", rows.shape, dtype, self._device)
         ops.reduce(self._local_sums[index], [rows], [self._weight()], accumulate=begun)
 
     def _local_mean(self, index: int) -> _Contribution:
@@ -211,10 +231,10 @@ class Reducer:
         """Start to reduce a bucket, with whatever this rank has for it by now."""
         (group, bucket), mine = self._storage.buckets[index], None
         needed = not self._is_deferred() and (index in self._waiting or index in self._local_sums)
-        try:  # On the model's stream, whose memory this is.
+        try:
             mine = self._contribution(index) if needed else None
             if not self._shortage:
-                self._shard(group), self._squares
+                self._allocate(group)
         except RuntimeError as error:  # Out of memory. The other ranks' transfers must go on.
             self._shortage = self._shortage or error
         fill, weight = mine or (lambda rows: None, 0.0)
@@ -256,8 +276,14 @@ class Reducer:
 
     def _accumulate(self, index: int, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         group, bucket = self._storage.buckets[index]
-        out = self._shard(group)[bucket.span]
+        out = place = self._shard(group)[bucket.span]
+        if self._downloads:
+            out = self._staging[: place.nbytes].view(place.dtype)
+            if index in self._written:
+                out.copy_(place, non_blocking=True)
         squares = ops.reduce(out, sources, weights, accumulate=index in self._written)
+        if self._downloads:
+            place.copy_(out, non_blocking=True)
         self._written.add(index)
         if is_counted(group.layout):
             self._squares[index] = squares
@@ -268,11 +294,22 @@ class Reducer:
         split the holes that freed gradients leave, and no later gradient would fit in them."""
         return torch.zeros(len(self._storage.buckets), dtype=torch.float64, device=self._device)
 
+    @cached_property
+    def _staging(self) -> Tensor:
+        """Where a bucket is summed on its way to the host. Only the side stream uses it."""
+        rows = (bucket.width * group.key.master.itemsize for group, bucket in self._storage.buckets)
+        return accounts.empty("gradients", [max(rows)], torch.uint8, self._device)
+
+    def _allocate(self, group: ParamGroup) -> None:
+        """All that `_accumulate` needs. Call this on the model's stream, whose memory it is."""
+        self._shard(group), self._squares, self._downloads and self._staging
+
     def _shard(self, group: ParamGroup) -> Tensor:
         if group not in self._shards:
-            size = group.layout.shard_size
-            dtype = self._dtype(group) if self.single else group.key.master
-            self._shards[group] = torch.empty(size, dtype=dtype, device=self._device)
+            shape = [group.layout.shard_size]
+            dtype = self._dtype(group) if self.single and not self._downloads else group.key.master
+            account: accounts.Account = "host" if self._downloads else "shards"
+            self._shards[group] = accounts.empty(account, shape, dtype, self._device)
         return self._shards[group]
 
     def _dtype(self, group: ParamGroup) -> torch.dtype:

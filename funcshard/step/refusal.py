@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from funcshard.distributed.job.groups import is_ahead
+from funcshard.memory.budget import is_out_of_memory
 from funcshard.runtime.messages import listing, shortened
 from funcshard.step.call import Call
 
@@ -25,7 +24,7 @@ class Refusal:
                 weights.binding.refuses_writes = True
             yield
         except RuntimeError as error:
-            if not coordinator.intact or _is_out_of_memory(error):
+            if not coordinator.intact or is_out_of_memory(error):
                 raise
             self.reason = shortened(f"{type(error).__name__}: {error}", 1000)
             if channel is not None:  # For a rank that waits for this one in the user's collective.
@@ -50,8 +49,3 @@ class Refusal:
                 raise RuntimeError(_ADVICE.format(when, self.reason))
             weights.attributes.undo(weights.attributes.changes())
             weights.storage.model.changes.undo()
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    """The CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -16,6 +16,7 @@ from funcshard.step.inputs import Inputs, LossFn, Opener
 from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.refusal import Refusal
+from funcshard.step.repeat import Fitter
 from funcshard.step.totals import check_reaches_leaves
 from funcshard.step.update import Reduced, check_clip_norm, clip
 
@@ -34,7 +35,9 @@ def gradient(
     engine: Engine, inputs: Inputs, clip_norm: Any = ..., refusal: str | None = None
 ) -> tuple[Accumulator, Reduced]:
     """The gradient of the trainable tree on the whole batch, in shards. It changes no state."""
-    accumulator = Accumulator(inputs.storage, inputs.split.size, clip_norm)
+    accumulator = Accumulator(
+        inputs.storage, inputs.split.size, clip_norm, on_device=engine.captures
+    )
     accumulator.engine, vjp, compiler = engine.choose(inputs, refusal)  # Mostly torch.func.vjp.
     if (accumulator.engine, engine.autodiff) == ("func", "auto"):
         accumulator.refusal = Refusal()
@@ -43,7 +46,7 @@ def gradient(
         for batch, examples in accumulator.split(inputs.split.parts):
             with accumulator.microbatch():
                 loss, output, pull_back = vjp(call, engine.loss_fn, batch, examples)
-                engine.check_first_loss(inputs.storage, loss)
+                engine.check_first_loss(inputs, loss)
                 accumulator.backward(loss, output, pull_back)  # Reduces each bucket as it fills.
 
     if accumulator.refusal and (reason := accumulator.refusal.reason):
@@ -63,7 +66,7 @@ class TrainStep(Protocol):
 
 
 class _Options(TypedDict, total=False):
-    microbatches: int
+    microbatches: int | str
     clip_norm: float | None
     donate: bool
     autodiff: str
@@ -78,7 +81,7 @@ def train_step(**options: Unpack[_Options]) -> Callable[[LossFn], TrainStep]: ..
 def train_step(
     loss_fn: LossFn | None = None,
     *,
-    microbatches: int = 1,
+    microbatches: int | str = 1,
     clip_norm: float | None = None,
     donate: bool = True,
     autodiff: str = "auto",
@@ -92,7 +95,8 @@ def train_step(
 
     Args:
         microbatches: How many parts this rank's batch is run in, one after another. A batch that
-            is an `fs.Microbatches` brings its own parts.
+            is an `fs.Microbatches` brings its own parts. With `fs.init(..., memory=)`, `"auto"`
+            chooses the number, which changes random draws and batch statistics.
         clip_norm: The largest global gradient norm.
         donate: Reuse the memory of `state`, which is then stale. Otherwise step a clone.
         autodiff: `"func"` for `torch.func`, or `"autograd"` for `.backward()`. `"auto"` tries the
@@ -118,12 +122,15 @@ def train_step(
             "capture=True needs donate=True, since a graph updates the memory that it was recorded "
             "on. To keep a state, take `state.clone()` before the step."
         )
+    if capture and microbatches == "auto":
+        raise ValueError("capture=True does not go with microbatches='auto'. Give it a number.")
     if loss_fn is None:
         options = {"microbatches": microbatches, "autodiff": autodiff, "compile": compile}
         return partial(train_step, clip_norm=clip_norm, donate=donate, capture=capture, **options)
-    splitter, engine = Splitter(microbatches), Engine(loss_fn, autodiff, compile)
+    splitter, engine = Splitter(microbatches), Engine(loss_fn, autodiff, compile, capture)
     open_call, optimizer = Opener(loss_fn, engine.check), GroupOptimizer(compile)
     run = partial(_step, engine, optimizer, clip_norm)
+    fitted = Fitter(open_call, loss_fn, compile, trial=partial(gradient, engine))
 
     def reduce(inputs: Inputs) -> Reduced:
         return clip(gradient(engine, inputs)[1], clip_norm)
@@ -141,8 +148,15 @@ def train_step(
             state = state.clone()
         if capture:
             return captured(state, "a captured step", partial(splitter, batch), args, kwargs)
-        with open_call(state, "a training step", partial(splitter, batch), args, kwargs) as inputs:
-            return run(inputs)
+        return fitted(run, state, "a training step", splitter, batch, args, kwargs)
 
     del step.__wrapped__  # Or `help` would show the signature of `loss_fn`.
+    vars(step)["_recipe"] = loss_fn, microbatches
     return filtered(step)
+
+
+def recipe_of(step: object) -> tuple[LossFn, int | str]:
+    """The loss function and the `microbatches` that `step` was made from."""
+    if (recipe := getattr(step, "_recipe", None)) is None:
+        raise TypeError("`step` must be what fs.train_step returns, as in fs.train_step(loss_fn).")
+    return recipe

@@ -19,6 +19,7 @@ from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
 from funcshard.runtime import stages
+from funcshard.runtime.device import host_empty
 from funcshard.runtime.interrupts import guard_new_handlers, held
 from funcshard.runtime.messages import listing
 from funcshard.runtime.randomness import seeded
@@ -178,13 +179,14 @@ def update_groups(
 ) -> list[Exception]:
     """The device's part of an update. It empties `shards`."""
     scalars, reached, errors = totals.scalars, totals.usage.sum(axis=0) > 0, []
-    if storage.config.offload:  # The host runs this update, so it has to wait.
+    if storage.offload:  # The host runs this update, so it has to wait.
         scalars = ops.StepScalars(*(scalar.cpu() for scalar in scalars))
     with torch.autocast(storage.shard_group.device.type, enabled=False):
         for group, leaves in storage.numbers_of.items():
             grad = shards.pop(group)
-            if group.host_grad is not None:  # Cast first, or the copy would not be a pinned one.
-                grad = group.host_grad.copy_(grad.to(group.key.master))
+            if grad.device != group.master.device:  # Cast first, so that the copy is a pinned one.
+                grad = grad.to(group.key.master)
+                grad = host_empty(grad.shape, grad.dtype, grad.device).copy_(grad)
             own = scalars._replace(updated=scalars.updated[leaves])
             update = Update(grad, own, settings.part(leaves), reached[leaves])
             with _draws_of(storage, group):

@@ -12,6 +12,7 @@ from funcshard.distributed.all_gather import AllGather
 from funcshard.distributed.transport import Buffer
 from funcshard.distributed.units import FlatShard, Units
 from funcshard.distributed.unshard import Unsharder, after_its_call
+from funcshard.memory.placement import Home
 from funcshard.module import bind
 from funcshard.module.attributes import Snapshot
 from funcshard.module.awaited import awaited
@@ -36,8 +37,10 @@ Role = Literal["trains", "reads", "looks trainable"]
 class Weights:
     """The module, while it has a storage's leaves bound."""
 
-    def __init__(self, storage: Storage, binding: Binding) -> None:
+    def __init__(self, storage: Storage, binding: Binding, are_lazy: bool) -> None:
         self.storage, self.binding, self._model = storage, binding, storage.model
+        self.are_lazy = are_lazy
+        """Whether some are gathered as they are used."""
         self.buffers: Buffers = storage.buffers, storage.attributes
         """Those that a microbatch starts from, unless it is given others."""
         self.attributes = Snapshot(storage.model.slots)
@@ -138,12 +141,12 @@ def bound(
         binding, fetch, _ = _kept_binding(storage, role)
     else:
         full, flat_shards = _average(storage, weights)
-        units = Units(model.unit_of, flat_shards)
+        units = Units(model.unit_of, flat_shards, shard_group.device)
         binding, fetch, _ = _new_binding(storage, full, flat_shards, role)
     binding.wait = storage.full_weights.wait
     try:
         with _unsharding(storage, units, fetch) if flat_shards else nullcontext(), binding.bound():
-            result = Weights(storage, binding)
+            result = Weights(storage, binding, bool(flat_shards))
             with model.buffers.borrowed(), model.attributes.borrowed(result.attributes):
                 try:
                     yield result
@@ -175,6 +178,7 @@ def _after_an_error(weights: Weights) -> None:
     storage = weights.storage
     weights.binding.note_writes()
     weights.drop_writes()
+    storage.model.writes += bool(weights.binding.written)
     for name in weights.binding.written:
         storage.touch(("trainable" if name in storage.group_of else "frozen", name))
 
@@ -215,8 +219,11 @@ def _average(storage: Storage, weights: str) -> tuple[Tree, dict[str, FlatShard]
     full: Tree = {}
     flat_shards = dict(storage.flat_shards)
     for group in storage.groups:
-        average = group.averages[weights].to(group.device, group.key.compute)
-        if group.is_full:
+        # A budget has room for a shard of the gradient, and none if that goes to the host.
+        is_tight = storage.config.budget and not group.key.scalar
+        on_host = group.home is Home.HOST or (is_tight and group.offload)
+        average = group.averages[weights].to("cpu" if on_host else group.device, group.key.compute)
+        if group.is_full and not (on_host or (is_tight and group.is_split)):
             full |= full_leaves(storage, group, average)
         else:
             flat_shards |= dict.fromkeys(group.rules, FlatShard(group.layout, Buffer(average, [])))

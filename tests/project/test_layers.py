@@ -19,6 +19,7 @@ LAYERS = [
     {"checkpoint"},
     {"step", "capture"},
     {"state", "data"},
+    {"memory"},
     {"weights", "display", "weighing"},
     {"distributed"},
     {"ops"},

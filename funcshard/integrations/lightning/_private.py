@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import proxy
+from weakref import ref
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
@@ -19,7 +19,8 @@ def wrap_closures(
 
     def make_closure(*args: Any) -> Any:
         made: Any = type(loop)._make_closure(loop, *args)
-        made.closure = partial(closure, partial(type(made).closure, proxy(made)))
+        weak, stock = ref(made), type(made).closure  # A cycle would keep the batch alive.
+        made.closure = lambda: closure(partial(stock, weak()))
         made._zero_grad_fn = made._zero_grad_fn and partial(zero_grad, made._zero_grad_fn)
         return made
 

@@ -16,7 +16,7 @@ import funcshard as fs
 from funcshard.checkpoint.folder import delete, is_checkpoint
 from funcshard.distributed.job.environment import is_loopback
 from funcshard.distributed.job.network import keep_store_private, prepare_gloo
-from funcshard.integrations.adapter import Adapter, RandomState, load_parts
+from funcshard.integrations.adapter import Adapter, RandomState, load_parts, may_shard_weights
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
 from funcshard.integrations.lightning._settings import Refused
 from funcshard.integrations.lightning._signals import Signals
@@ -155,10 +155,6 @@ class Strategy(_private.Base):
         on_meta = any(param.is_meta for param in self.lightning_module.parameters())
         return on_meta or self._options.get("weights") is not None
 
-    @property
-    def _shard(self) -> str:
-        return self._options.get("shard", "grads")
-
     def model_to_device(self) -> None:
         """The state holds the weights, so a full copy of them on the GPU would be waste."""
 
@@ -190,6 +186,10 @@ class Strategy(_private.Base):
             self._optimizers = optimizers
 
     # Training.
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._training is not None
+        self._training.batch = batch
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None
@@ -231,17 +231,17 @@ class Strategy(_private.Base):
         self._check_even(self.lightning_module.trainer.num_test_batches)
 
     def _check_even(self, batches: Any) -> None:
-        if self._shard == "params" and self.world_size > 1:
+        if may_shard_weights(self._options) and self.world_size > 1:
             everyone = [None] * self.world_size
             dist.all_gather_object(everyone, batches)
             if any(each != batches for each in everyone):
                 raise Refused(
-                    f"shard='params' with ranks that evaluate {everyone} batches",
+                    f"shard='params' or memory= with ranks that evaluate {everyone} batches",
                     "Give all the same number, as DistributedSampler does, or use shard='grads'.",
                 )
 
     def on_predict_start(self) -> None:
-        if self._shard == "params" and self.world_size > 1:
+        if may_shard_weights(self._options) and self.world_size > 1:
             assert self.lightning_module is not None
             self._prediction = _Prediction(
                 self.lightning_module.trainer, self._current.evaluating()

@@ -35,6 +35,7 @@ class Training:
         self._has_hooks = any(overrides(o, hook) for o in owners for hook in _SEE_GRADIENTS)
         self._own_clipping = overrides(module, "configure_gradient_clipping")
         self._microbatch, self._is_used_up = ExitStack(), False
+        self.batch: Any = None
         _private.wrap_closures(trainer, self._closure, self._zero_grad)
 
     def _closure(self, forward_and_backward: Callable[[], Any]) -> Any:
@@ -43,12 +44,18 @@ class Training:
             fix = "The state has the first one. Change its param_groups, or call fit again."
             raise Refused("an optimizer that is replaced during fit", fix)
         is_last = self._shows_gradients() or not _private.is_accumulating(trainer)
-        with _explained(), self._microbatch:
-            microbatch = self._adapter.microbatch(is_last=is_last, tell=signals and signals.mine())
-            told = self._microbatch.enter_context(microbatch)
-            if signals:
-                signals.hear(told)
-            result = forward_and_backward()
+        batch, self.batch = self.batch, None
+
+        def run() -> Any:
+            with _explained(), self._microbatch:
+                tell = signals and signals.mine()
+                microbatch = self._adapter.microbatch(batch, is_last=is_last, tell=tell)
+                told = self._microbatch.enter_context(microbatch)
+                if signals:
+                    signals.hear(told)
+                return forward_and_backward()
+
+        result = self._adapter.repeating(run)
         if self._shows_gradients():
             self._adapter.expose_gradients()
         return result

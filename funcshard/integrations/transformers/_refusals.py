@@ -8,6 +8,7 @@ from accelerate import DistributedType  # type: ignore[import-untyped, unused-ig
 from transformers import Trainer, TrainerCallback
 
 import funcshard as fs
+from funcshard.integrations.adapter import may_shard_weights
 
 _NOT_OPTIONS = {
     "model": "Pass the model to the trainer.",
@@ -35,7 +36,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         advice = _NOT_OPTIONS.get(name, f"Its options are {', '.join(known)}.")
         raise TypeError(f"sharded takes no option {name!r}. {advice}")
     # `fs.init` would say so only once the model and the data have been loaded.
-    if options.get("shard", "grads") not in (levels := ("optimizer", "grads", "params")):
+    if (options.get("shard") or "grads") not in (levels := ("optimizer", "grads", "params")):
         raise ValueError(f"shard must be one of {levels}, not {options['shard']!r}.")
 
 
@@ -53,13 +54,13 @@ def check_class(kind: type) -> None:
 
 def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
     """Call this before the accelerator is made, which would set some of them up."""
-    several, at_params = fs.world_size() > 1, options.get("shard") == "params"
+    several, at_params = fs.world_size() > 1, may_shard_weights(options)
     optim = getattr(args.optim, "value", args.optim)
     cases = [
         (args.deepspeed, "deepspeed", _REPLACED),
         (args.fsdp, "fsdp", _REPLACED),
         (args.parallelism_config, "parallelism_config", _DATA_PARALLEL),
-        (args.auto_find_batch_size, "auto_find_batch_size", "Set the batch size yourself."),
+        (args.auto_find_batch_size, "auto_find_batch_size", "Pass memory='auto' to sharded."),
         (args.save_on_each_node, "save_on_each_node", "Use an output_dir that all hosts see."),
         (
             optim.endswith(("lomo", "_layerwise")),
@@ -88,7 +89,7 @@ def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
         ),
         (
             at_params and (args.bf16_full_eval or args.fp16_full_eval),
-            "bf16_full_eval or fp16_full_eval at shard='params'",
+            "bf16_full_eval or fp16_full_eval at shard='params' or with memory=",
             "Use bf16 or fp16, which evaluate with 16-bit weights too.",
         ),
         (

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from transformers.trainer import SCALER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import funcshard as fs
-from funcshard.integrations.adapter import Adapter, RandomState, load_parts
+from funcshard.integrations.adapter import Adapter, RandomState, load_parts, may_shard_weights
 from funcshard.integrations.transformers import _checkpoints, _refusals
 from funcshard.integrations.transformers._accelerator import FilteredLoss, take_over
 from funcshard.integrations.transformers._checkpoints import has_parts, parts_of
@@ -26,7 +26,17 @@ from funcshard.weights.custom_io import LOADING, custom_code
 from funcshard.weights.names import unwrap
 
 _COMPUTE = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PLACEMENT = "shard", "precision", "device", "transport", "mesh", "keep_gathered", "timeout", "seed"
+_PLACEMENT: tuple[str, ...] = (
+    "shard",
+    "precision",
+    "device",
+    "transport",
+    "mesh",
+    "keep_gathered",
+    "timeout",
+    "seed",
+)
+_PLACEMENT += "memory", "offload"
 
 
 class ShardedTrainer(Trainer):
@@ -71,7 +81,7 @@ class ShardedTrainer(Trainer):
 
     def _is_placed_by_funcshard(self, model: nn.Module) -> bool:
         """Such a model may not fit on a device. TRL needs it there to precompute, though."""
-        at_params = self._init_options.get("shard") == "params"
+        at_params = may_shard_weights(self._init_options)
         precomputes = getattr(self.args, "precompute_ref_log_probs", False)
         return _is_on_meta(model) or (at_params and not precomputes)
 
@@ -157,8 +167,13 @@ class ShardedTrainer(Trainer):
         # Both may write to the weights, which is for the state to take up before they are bound.
         model.train()
         self.optimizer.train()
-        with self._training.microbatch(is_last=self.accelerator.sync_gradients):
-            loss = super().training_step(model, inputs, num_items_in_batch)
+        stock, is_last = super().training_step, self.accelerator.sync_gradients
+
+        def run() -> Any:
+            with self._training.microbatch(inputs, is_last=is_last):
+                return stock(model, inputs, num_items_in_batch)
+
+        loss = self._training.repeating(run)
         if not self.args.logging_nan_inf_filter:
             return loss
         steps = 1 + self.state.global_step - self._globalstep_last_logged
@@ -213,9 +228,9 @@ class ShardedTrainer(Trainer):
     def _with_bound_weights(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Bound for one batch at a time, so that ranks meet before the loop's own collectives."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with adapter.evaluating() if (adapter := self._sharded) else nullcontext():
-                return function(*args, **kwargs)
+        def call(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            run = partial(function, model, inputs, *args, **kwargs)
+            return adapter.predict(run, inputs) if (adapter := self._sharded) else run()
 
         return call
 

@@ -1,0 +1,1 @@
+"""Fitting a budget: where weights live, what a pass takes, and the plan that follows."""
