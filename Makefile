@@ -41,10 +41,12 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.clusters
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.budget
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.leaves
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.one_gpu
+	$(BIN)/python -m benchmarks.gpu_budget
 
 lab: .venv/lab.installed
 	$(BIN)/jupyter lab notebooks $(LAB_FLAGS)

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -96,11 +97,17 @@ def fsdp2(
     for block in blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    return _torch_loop(replace(workload, bf16=False), model)  # The policy needs no autocast.
+    # The policy needs no autocast.
+    return _torch_loop(replace(workload, bf16=False), model, regathers=reshard)
 
 
 def _torch_loop(
-    workload: Workload, model: nn.Module, *, zero: bool = False, compile: bool = False
+    workload: Workload,
+    model: nn.Module,
+    *,
+    zero: bool = False,
+    compile: bool = False,
+    regathers: bool = True,
 ) -> Trainer:
     params = [param for param in model.parameters() if param.requires_grad]
     if zero:
@@ -115,8 +122,10 @@ def _torch_loop(
     forward = torch.compile(model, options=INDUCTOR) if compile else model
 
     def step(batch: Batch) -> ReadLoss:
-        loss = _autocast_loss(workload, forward, batch)
-        loss.backward()
+        if workload.rows:
+            loss = _accumulated(workload, model, batch, regathers)
+        else:
+            (loss := _autocast_loss(workload, forward, batch)).backward()
         nn.utils.clip_grad_norm_(params, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -126,6 +135,22 @@ def _torch_loop(
     replicated = isinstance(model, nn.parallel.DistributedDataParallel) and not zero
     copies = dist.get_world_size() if replicated else 1
     return Trainer(step, lambda: ema.distance() / copies)
+
+
+def _accumulated(workload: Workload, model: Any, batch: Batch, regathers: bool) -> Tensor:
+    """DDP reduces once. So does FSDP2, and gathers once, unless it `regathers` to save memory."""
+    parts = list(zip(*(tensor.split(workload.rows) for tensor in batch.values()), strict=True))
+    total, is_ddp = torch.zeros(()), hasattr(model, "no_sync")
+    for number, part in enumerate(parts, 1):
+        is_last = number == len(parts)
+        if not (is_ddp or regathers):
+            model.set_reshard_after_backward(is_last)
+            model.set_requires_gradient_sync(is_last)
+        with model.no_sync() if is_ddp and not is_last else nullcontext():
+            loss = _autocast_loss(workload, model, dict(zip(batch, part, strict=True))) / len(parts)
+            loss.backward()
+        total = total + loss.detach()
+    return total
 
 
 @dataclass(frozen=True)
@@ -194,6 +219,7 @@ def funcshard(
     autodiff: str = "auto",
     compile: bool = False,
     capture: bool = False,
+    microbatches: int | str = 1,
     **options: Any,
 ) -> Trainer:
     model = workload.build()
@@ -201,7 +227,12 @@ def funcshard(
     state = fs.init(model, fs.optim.adamw(workload.lr), ema=fs.EMA(DECAY), **options)
     model.to("meta")
     train = fs.train_step(
-        workload.loss, clip_norm=CLIP, autodiff=autodiff, compile=compile, capture=capture
+        workload.loss,
+        microbatches=microbatches,
+        clip_norm=CLIP,
+        autodiff=autodiff,
+        compile=compile,
+        capture=capture,
     )
 
     def step(batch: Batch) -> ReadLoss:

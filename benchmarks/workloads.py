@@ -23,6 +23,8 @@ class Workload:
     heat: int | None = None
     """How many contenders fit on a GPU beside the baseline, if not all."""
     lr: float = 1e-4
+    rows: int | None = None
+    """How many a torch loop takes at a time, if not all."""
 
 
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
@@ -99,6 +101,31 @@ def latents(
 
 def denoising_loss(model: Any, batch: Batch) -> Tensor:
     predicted = model(batch["noisy"], batch["time"], batch["prompt"]).sample
+    return nn.functional.mse_loss(predicted.float(), batch["noise"])
+
+
+def wan_lora(layers: int = 10, heads: int = 4) -> nn.Module:
+    """Shaped like Wan 2.1's transformer."""
+    from diffusers import WanTransformer3DModel
+    from peft import LoraConfig
+
+    torch.manual_seed(0)
+    sizes = {"attention_head_dim": 64, "ffn_dim": 176 * heads, "text_dim": 128, "freq_dim": 64}
+    model = WanTransformer3DModel(num_layers=layers, num_attention_heads=heads, **sizes)
+    model.requires_grad_(False)
+    model.add_adapter(LoraConfig(r=8, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    return model
+
+
+def video_latents(generator: torch.Generator, rows: int = 2, frames: int = 3) -> Batch:
+    noisy, noise = torch.randn(2, rows, 16, frames, 16, 16, generator=generator)
+    prompt = torch.randn(rows, 16, 128, generator=generator)
+    time = torch.randint(1000, (rows,), generator=generator)
+    return {"noisy": noisy.clone(), "noise": noise.clone(), "time": time, "prompt": prompt}
+
+
+def video_loss(model: Any, batch: Batch) -> Tensor:
+    [predicted] = model(batch["noisy"], batch["time"], batch["prompt"], return_dict=False)
     return nn.functional.mse_loss(predicted.float(), batch["noise"])
 
 

@@ -45,9 +45,14 @@ class Unsharder:
 
     Every rank keeps the last units that were served, whether it needed them or not. So all know
     which units they have, and which takes no transfer when it is asked for again.
+
+    Args:
+        is_tight: A unit is copied out before the next is prefetched, which saves a third of the
+            memory. The link is idle during that copy.
     """
 
-    def __init__(self, shard_group: ShardGroup, units: Units, keep: bool) -> None:
+    def __init__(self, shard_group: ShardGroup, units: Units, keep: bool, is_tight: bool) -> None:
+        self._is_tight = is_tight
         self._shard_group, self._units, self._keep = shard_group, units, keep
         self.size = units.size
         self._kind: str | None = None
@@ -59,7 +64,7 @@ class Unsharder:
         """That unit, once it is on its way. Other ranks' needs may push it out of the cache."""
         self._abandoned = False
         self._last_upload: Event | None = None
-        self._scratch = Scratch(shard_group.device)
+        self._scratch = Scratch(shard_group.device, is_tight)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -122,6 +127,12 @@ class Unsharder:
     def serve(self, index: int, later: Iterator[int] | None) -> bool:
         self._scratch.keep_blocks(True)
         gathered, needed = self._hold(index), index == self._recent[1] and self._current is None
+        is_scheduled = self._shard_group.world.coordinator.is_scheduled
+        if self._is_tight and is_scheduled and index not in self._units.small:
+            self._evict(keep=1)
+            with suppress(torch.OutOfMemoryError):  # `leaf` tries again, where it may raise.
+                if needed:
+                    self._copy_out(gathered)
         if later is not None and index not in self._units.small:
             self._prefetch(later)
         if needed:

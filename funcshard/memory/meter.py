@@ -50,13 +50,12 @@ class Meter(TorchDispatchMode):
     """It works alike on every device, and sees no memory that a kernel takes for itself.
 
     Args:
-        room: The bytes that the pass may allocate.
-        gathered: How much is set aside beyond that for gathered units.
+        room: The bytes that the pass may allocate, apart from gathered units, whose size is known.
     """
 
-    def __init__(self, device: torch.device, room: float = math.inf, gathered: int = 0) -> None:
+    def __init__(self, device: torch.device, room: float = math.inf) -> None:
         super().__init__()
-        self._device, self._room, self._gathered = device, room, gathered
+        self._device, self._room = device, room
         self._granule = 512 if device.type == "cuda" else 1
         self._allocations: dict[int, _Allocation] = {}
         self._events: list[tuple[_Allocation, int]] = []
@@ -156,7 +155,7 @@ class Meter(TorchDispatchMode):
     def _check(self, size: int) -> None:
         live = self._live
         total = live["activations"] + live["shards"] + live["gradients"] + size
-        if (total := total + max(live["gathered"] - self._gathered, 0)) > self._room:
+        if total > self._room:
             self.refused, self._room = total, math.inf
             raise torch.OutOfMemoryError(REFUSED)
 
@@ -179,9 +178,8 @@ class Meter(TorchDispatchMode):
         changes = np.zeros((len(self._events) + 1, len(_COLUMNS)), dtype=np.int64)
         for at, (allocation, sign) in enumerate(self._events[: len(changes) - 1], 1):
             changes[at, _COLUMNS.index(allocation.account)] = sign * allocation.size
-        activations, shards, gradients, gathered, _ = changes.cumsum(axis=0).T
-        rest = gradients + np.maximum(gathered - self._gathered, 0)
-        timeline = np.stack([activations, shards, rest], axis=1)
+        timeline = changes.cumsum(axis=0)[:, :3]
+        activations = timeline[:, 0]
 
         everything = (call for calls in self._calls.values() for call in calls)
         calls = [(c, c.recomputed) for c in everything if c.recomputed is not None]

@@ -76,6 +76,7 @@ class Footprint:
     is_alone: bool
     """Whether the job has one rank."""
     keeps_gathered: bool
+    is_tight: bool
     downloads: bool
     """Whether `offload` sends gradients to the host during backward."""
     row: int
@@ -112,7 +113,7 @@ class Footprint:
         return max((part.shard for part in self.parts if part.shard < part.full), default=0)
 
     def gathered(self, placement: Placement) -> int:
-        """A unit in use, its copy, and the prefetched unit. Small ones stay."""
+        """The unit in use, with its copy or the prefetched unit. Small ones stay."""
         sizes, copied = self._by_unit @ (np.array(placement.homes) < Home.WHOLE)
         if self.keeps_gathered:
             return int(sizes.sum() + copied.max())
@@ -120,7 +121,8 @@ class Footprint:
         totals = ordered.cumsum()
         small = totals[totals <= ordered[-1] / 16].max(initial=0)
         others = np.where(sizes == ordered[-1], ordered[-2], ordered[-1])
-        return int((sizes + copied + others).max() + small)
+        both = np.maximum(copied, others) if self.is_tight else copied + others
+        return int((sizes + both).max() + small)
 
     @cached_property
     def _by_unit(self) -> np.ndarray:

@@ -14,7 +14,7 @@ class Usage(NamedTuple):
     """It holds only numbers, so that ranks can exchange it."""
 
     points: Sequence[Sequence[int]] = ((0, 0, 0),)
-    """At each local peak in turn, the bytes of activations, gradients' shards, and the rest."""
+    """At each local peak in turn, the bytes of activations, gradients' shards, and whole ones."""
     calls: Sequence[Sequence[int]] = ()
     """Each has a block's number, the bytes that it saves, and the points that those would span."""
     costs: Sequence[Sequence[float]] = ((0, 0),)

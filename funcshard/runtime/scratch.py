@@ -23,10 +23,13 @@ _MAX_IDLE = 16
 
 
 class Scratch:
-    """Uses a block again once no tensor is left on it. On CUDA, torch's allocator does that."""
+    """Uses a block again once no tensor is left on it. On CUDA, torch's allocator does that.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    If it `is_tight`, it never holds more than has been in use at once.
+    """
+
+    def __init__(self, device: torch.device, is_tight: bool = False) -> None:
+        self._device, self._is_tight = device, is_tight
         self._requests, self._keeps = 0, True
         self._free: list[tuple[np.ndarray, int]] = []
         """Each block, with the number of requests that there had been when it came back."""
@@ -37,11 +40,14 @@ class Scratch:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
+        if self._is_tight and all(block.size != size for block, _ in self._free):
+            self._free.clear()
         if self._device.type != "cpu" or size not in _REUSED_BYTES or is_recording():
             return accounts.empty("gathered", shape, dtype, self._device)
         self._requests += 1
         free = self._free
-        fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= 2 * size]
+        largest = size if self._is_tight else 2 * size
+        fitting = [i for i, (block, _) in enumerate(free) if size <= block.size <= largest]
         block = free.pop(min(fitting, key=lambda i: free[i][0].size))[0] if fitting else None
         free[:] = [entry for entry in free if self._requests - entry[1] < _MAX_IDLE]
         if block is None:

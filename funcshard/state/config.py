@@ -92,6 +92,11 @@ class Config:
         return [False, True] if self.offload is None and self.has_host else [bool(self.offload)]
 
     @property
+    def is_tight(self) -> bool:
+        """Whether the device's memory is worth more than a little time."""
+        return self.budget is not None or self.offload == "weights"
+
+    @property
     def shards_weights(self) -> bool:
         """Whether some may be lazy. At `"params"` one process follows the rules of several."""
         return self.shard == "params" or self.homes != [Home.WHOLE]

@@ -68,6 +68,7 @@ def footprint_of(
         offloads=config.offloads,
         is_alone=shard_group.world.size == 1,
         keeps_gathered=config.keep_gathered,
+        is_tight=config.is_tight,
         downloads=shard_group.replicas is None,
         row=row,
         rule_scratch=max((_scratch(group, shard_group.device) for group in groups), default=0),

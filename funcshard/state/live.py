@@ -152,8 +152,7 @@ def merged(precise: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
 def _leaves_of(storage: Storage) -> Leaves:
     dtypes, places = storage.model.parameters.dtypes, dict[str, Place]()
 
-    # A plan has given the device's spare memory to activations or weights.
-    cache = 0 if storage.config.budget or storage.config.offload == "weights" else CACHE_BYTES
+    cache = 0 if storage.config.is_tight else CACHE_BYTES
 
     def place(name: str, local: torch.Tensor | None, shards: Readable | None) -> Place:
         shape = storage.model.leaves[name].shape

@@ -121,7 +121,7 @@ class Fit:
         taken = option.held + option.gathered + footprint.row * self._trains
         if not is_first and device.type == "cpu":  # A GPU's allocator has counted these.
             taken += footprint.gradients(storage.offload, single=False) * self._trains
-        meter, seen = Meter(device, self._room(storages) - taken, option.gathered), list[Size]()
+        meter, seen = Meter(device, self._room(storages) - taken), list[Size]()
 
         def guard() -> AbstractContextManager[None]:
             """The second microbatch has the gradient beside it. Then only a larger one is news."""

@@ -164,7 +164,8 @@ def bound(
 
 @contextmanager
 def _unsharding(storage: Storage, units: Units, fetch: list[_Fetch]) -> Iterator[None]:
-    unsharder = Unsharder(storage.shard_group, units, storage.config.keep_gathered)
+    config = storage.config
+    unsharder = Unsharder(storage.shard_group, units, config.keep_gathered, config.is_tight)
     try:
         fetch[:] = [on_this_stream(storage.shard_group.device, unsharder.leaf)]
         with unsharder.open():
@@ -220,7 +221,7 @@ def _average(storage: Storage, weights: str) -> tuple[Tree, dict[str, FlatShard]
     flat_shards = dict(storage.flat_shards)
     for group in storage.groups:
         # A budget has room for a shard of the gradient, and none if that goes to the host.
-        is_tight = storage.config.budget and not group.key.scalar
+        is_tight = storage.config.is_tight and not group.key.scalar
         on_host = group.home is Home.HOST or (is_tight and group.offload)
         average = group.averages[weights].to("cpu" if on_host else group.device, group.key.compute)
         if group.is_full and not (on_host or (is_tight and group.is_split)):

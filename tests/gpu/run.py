@@ -50,6 +50,7 @@ GROUPS = {
     "module": _all_but("module", _LIBRARIES),
     "libraries": _LIBRARIES,
     "state": ["tests/state", "tests/display"],
+    "memory": ["tests/memory"],
     "optim": ["tests/optim"],
     "checkpoint": ["tests/checkpoint"],
     "distributed": _all_but("distributed", _FAULTS),

@@ -197,7 +197,12 @@ def test_the_optimizer_goes_to_the_host_only_when_nothing_else_helps():
     with with_host():
         state = fs.init(tower(), rule, memory=memory, **SMALL_UNITS)
     step = fs.train_step(loss)
-    for length, offload in ((4, False), (4, False), ({1: 256, 2: 128}[fs.world_size()], True), (4, True)):
+    for length, offload in (
+        (4, False),
+        (4, False),
+        ({1: 256, 2: 128}[fs.world_size()], True),
+        (4, True),
+    ):
         batch = tokens(2 * fs.world_size(), length)
         plain.step(loss(plain.model, batch))
         state = trained(state, step, [batch])
