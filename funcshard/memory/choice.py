@@ -94,6 +94,6 @@ def described(footprint: Footprint, placement: Placement) -> list[str]:
     total, phrases = sum(part.full for part in footprint.parts) or 1, []
     for home, phrase in ((Home.SHARDED, "sharded"), (Home.HOST, "on the host")):
         pairs = zip(footprint.parts, placement.homes, strict=True)
-        if size := sum(part.full for part, each in pairs if each is home):
-            phrases.append(f"{size / total:.0%} of the weights {phrase}")
+        if (share := sum(part.full for part, each in pairs if each is home) / total) >= 0.005:
+            phrases.append(f"{share:.0%} of the weights {phrase}")
     return phrases + ["the optimizer on the host"] * placement.offload

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+BATCH_BYTES = 16 << 20
+
 Pairs = Iterable[tuple[Tensor, Tensor]]
 
 
@@ -51,7 +53,7 @@ def split_columns(rows: Tensor, targets: Sequence[Tensor], widths: list[int] | N
         torch.split_with_sizes_copy(rows, sizes, rows.ndim - 1, out=list(targets))
 
 
-def batches(tensors: Mapping[str, Tensor], limit: int = 16 << 20) -> Iterator[dict[str, Tensor]]:
+def batches(tensors: Mapping[str, Tensor], limit: int = BATCH_BYTES) -> Iterator[dict[str, Tensor]]:
     """`tensors` in sets of one dtype, each of at most `limit` bytes or else of one tensor."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
         batch: dict[str, Tensor] = {}

@@ -157,6 +157,8 @@ def from_lowest_rank(storage: Storage, mine: Tree) -> Iterator[tuple[str, Tensor
     """Each tensor that any rank has, from the lowest that has it. All ranks call this."""
     shard_group, coordinator, seen = storage.shard_group, storage.coordinator, set[str]()
     forms = {n: [list(t.shape), str(t.dtype).removeprefix("torch.")] for n, t in mine.items()}
+    budget = storage.config.budget
+    limit = min(foreach.BATCH_BYTES, budget.bytes // 32) if budget else foreach.BATCH_BYTES
     for source, offered in enumerate(coordinator.exchange(forms)):
         blanks = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
@@ -164,7 +166,7 @@ def from_lowest_rank(storage: Storage, mine: Tree) -> Iterator[tuple[str, Tensor
             if name not in seen
         }
         seen.update(blanks)
-        for batch in foreach.batches(blanks):
+        for batch in foreach.batches(blanks, limit):
             is_source = source == shard_group.world.rank
             # A lazy tensor is read here, where the other ranks still serve.
             sent = [fetched(mine[name]) if is_source else batch[name] for name in batch]

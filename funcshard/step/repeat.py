@@ -7,7 +7,6 @@ give way together, and start again.
 import gc
 import logging
 import random
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,6 +23,7 @@ from funcshard.memory.load import Load, Size, size_of
 from funcshard.memory.speeds import Speeds
 from funcshard.module.remat import accessors, generators_in, refused_block
 from funcshard.module.slots import writes_to
+from funcshard.runtime.tracebacks import format_error
 from funcshard.state.state import State, opened, storage_behind
 from funcshard.state.storage import Storage
 from funcshard.step.fit import Fit
@@ -293,8 +293,9 @@ def _filled_cells(function: Any) -> Sequence[Any]:
 
 
 def _free_frames(error: BaseException | None) -> None:
-    """They hold the activations of the attempt that failed."""
+    """They hold the failed attempt's activations and weights, even once they are cleared."""
+    if error is not None:
+        error.add_note(f"It was raised here:\n{format_error(error)}")
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+        error.__traceback__, error = None, error.__cause__ or error.__context__
     gc.collect()

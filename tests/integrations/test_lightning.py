@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 import funcshard as fs
 from examples import lightning_diffusion as example
 from funcshard.integrations.lightning import Strategy
+from tests.support.budgets import Shortage
 from tests.support.device import DEVICE, assert_close
 from tests.support.hostile import late_device
 from tests.support.lightning_runs import (
@@ -673,3 +674,17 @@ def test_a_checkpoint_keeps_the_moments_after_a_test_of_another_and_a_metrics_st
         return [fit(Measuring(), shard, p).lightning_module.state_dict() for p in (first, second)]
 
     assert_close(resumed("grads"), resumed(None))
+
+
+@pytest.mark.ranks(1, 2)
+@contained
+def test_with_a_budget_a_shortage_repeats_the_whole_update():
+    options = {"accumulate_grad_batches": 2, "max_epochs": 1}
+    stock, ours = Regressor(norm=True), Regressor(norm=True)
+    fit(stock, None, **options)
+    (shortage := Shortage(ours.net[2], "backward")).arm(4)
+    fit(ours, init={"memory": "1GB"}, **options)
+    assert shortage.left < 0
+    assert_close(torch.tensor(ours.seen), torch.tensor(stock.seen))
+    assert_close(ours.net.state_dict(), stock.net.state_dict())
+    assert ours.norm.num_batches_tracked == stock.norm.num_batches_tracked

@@ -18,6 +18,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainerCallback
 import funcshard as fs
 from funcshard.integrations.transformers import sharded
 from tests.support import trainers
+from tests.support.budgets import Shortage, warnings_logged
 from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.saving import contents
 from tests.support.trainers import arguments, assert_same, build, history, llama, sandbox, table
@@ -599,3 +600,21 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
             build(sharded(Trainer, ema=fs.EMA(0.9)), tmp_path, **best)
         with pytest.raises(ValueError, match="no finished checkpoint"):
             build(sharded(Trainer), tmp_path).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.ranks(1, 2)
+def test_with_a_budget_a_shortage_repeats_the_whole_update_or_the_prediction(tmp_path):
+    def run(kind):
+        model = llama(attention_dropout=0.3)
+        trainer = build(kind, tmp_path, model, max_steps=2, eval_strategy="steps")
+        if kind is not Trainer:
+            Shortage(model.model.layers[0].mlp, "backward").arm(4)
+            Shortage(model.lm_head, "forward").arm(7)
+        with warnings_logged() as lines:
+            trainer.train()
+        return trainer, [line.partition(" ran out")[0] for line in lines]
+
+    with sandbox():
+        (stock, _), (ours, lines) = run(Trainer), run(sharded(Trainer, memory="1GB"))
+        assert_same(ours, stock)
+    assert lines == ["Step 1", "An evaluation at step 2"] * (fs.rank() == 0)

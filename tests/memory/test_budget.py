@@ -108,7 +108,7 @@ def test_no_placement_changes_a_bit(options, precision):
         with mock.patch.object(Fit, "_place"):
             state = trained(state, step, [batch])
         seen.update(storage.placement.homes)
-    assert len(seen) == 2 + (fs.world_size() > 1)
+    assert len(seen) == 2 + (fs.world_size() > 1) - (ON_GPU and not storage.frozen.tree)
     assert_identical(snapshot(state), expected)
     shown = {name: param.clone() for name, param in storage.model.slots.model.named_parameters()}
     assert_identical(shown, expected["trainable"] | expected["frozen"])

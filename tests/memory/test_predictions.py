@@ -39,6 +39,7 @@ def test_the_peak_is_within_a_tenth(options, remat, shard, microbatches):
     assert plan.levels[shard].device == pytest.approx(most.bytes - before, rel=0.1)
 
 
+@pytest.mark.cpu("the simulated GPU has no fused attention")
 def test_a_model_that_reads_its_mask_and_its_loss_is_planned_on_meta():
     def step(model, batch):
         result = model(**batch, labels=batch["input_ids"]).loss

@@ -11,6 +11,7 @@ from tests.support.budgets import (
     ADAPTERS,
     BLOCK_BYTES,
     SMALL_UNITS,
+    Shortage,
     loss,
     taken,
     tokens,
@@ -22,36 +23,13 @@ from tests.support.device import assert_close, on_device
 from tests.support.plain import Plain, adamw_pair, assert_identical, snapshot
 
 
-class Shortage:
-    """Once it is armed, the last rank runs out of memory one time, in the second microbatch."""
-
-    def __init__(self, model, stage, error=torch.OutOfMemoryError("CUDA out of memory.")):  # noqa: B008
-        self.left, self._error = 0, error
-        if stage == "forward":
-            model[3].register_forward_hook(lambda *_: self._fail())
-        else:
-            model[1].register_forward_hook(lambda *call: self._in_backward(call[2]))
-
-    def arm(self):
-        self.left = 2 * (fs.rank() == fs.world_size() - 1)
-
-    def _in_backward(self, output):
-        if output.requires_grad:
-            output.register_hook(lambda _: self._fail())
-
-    def _fail(self):
-        self.left -= 1
-        if self.left == 0:
-            raise self._error
-
-
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 @pytest.mark.parametrize("options", [{}, {"shard": "params"}, {"offload": "weights"}], ids=str)
 @pytest.mark.parametrize("when", [0, 2])
 def test_the_result_is_plain_pytorchs_and_one_line_says_so(stage, options, when):
     model, (rule, optimizer) = tower(4), adamw_pair()
-    plain, shortage = Plain(model, optimizer, ema=0.9), Shortage(model, stage)
+    plain, shortage = Plain(model, optimizer, ema=0.9), Shortage(model[2], stage)
     state = fs.init(model, rule, memory="1GB", ema=fs.EMA(0.9), **options, **SMALL_UNITS)
     step = fs.train_step(loss, microbatches=2, clip_norm=0.5)
     with warnings_logged() as lines:
@@ -71,7 +49,10 @@ def test_a_repeat_has_the_same_draws_buffers_and_loader():
     def run(fails):
         model = tower(4, dropout=0.2).append(nn.BatchNorm1d(16))
         error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        shortage, generator = Shortage(model, "backward", error), torch.Generator().manual_seed(0)
+        shortage, generator = (
+            Shortage(model[2], "backward", error),
+            torch.Generator().manual_seed(0),
+        )
 
         def noisy(model, x):
             return loss(model, x * random.random() + torch.randn(1, generator=generator).item())
@@ -132,7 +113,8 @@ def test_a_step_that_has_written_in_place_is_not_run_twice(target):
 
 @pytest.mark.ranks(1, 2)
 def test_without_a_budget_the_error_names_it():
-    shortage = Shortage(model := tower(4), "forward", torch.OutOfMemoryError("Out of memory."))
+    model = tower(4)
+    shortage = Shortage(model[2], "forward", torch.OutOfMemoryError("Out of memory."))
     shortage.arm()
     with pytest.raises(torch.OutOfMemoryError) as error:
         fs.train_step(loss, microbatches=2)(fs.init(model), tokens())

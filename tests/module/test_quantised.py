@@ -16,6 +16,9 @@ from transformers.quantizers import AutoHfQuantizer
 
 import funcshard as fs
 from funcshard.module import quantised
+from funcshard.state.move import move
+from funcshard.state.state import storage_of
+from tests.support.budgets import with_host
 from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.plain import Plain, assert_identical, sgd_pair
 from tests.support.pool import run_on
@@ -317,3 +320,17 @@ def test_what_cannot_work_says_what_to_do(tmp_path):
     fs.export(state, tmp_path, only="0.*")
     x = torch.ones(1, 1)
     assert_identical(fs.to_module(state)(x), stack("torchao", 1)(x))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("kind", ["nested", "int8", "torchao int8"])
+@pytest.mark.parametrize("options", [{"offload": "weights"}, {"memory": "1GB"}], ids=str)
+def test_they_stream_from_the_host_and_move_back_and_forth(base, kind, options):
+    with with_host():
+        state = init(with_adapters(load(base, kind)), **options)
+    storage = storage_of(state)
+    with storage.collective_call("a move"):  # A budget brings them back for the second step.
+        move(storage, storage.footprint.least(storage.offload), room=0)
+    assert all(leaf.is_cpu for leaf in state.frozen.values() if leaf.numel() > 256)
+    check(train(state), reference(with_adapters(load(base, kind))))
+    assert bool(storage.flat_shards) == ("offload" in options)

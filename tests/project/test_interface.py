@@ -7,12 +7,13 @@ import funcshard as fs
 from funcshard.checkpoint.background import Saving
 from funcshard.integrations.lightning import Strategy
 from funcshard.integrations.transformers import sharded
+from funcshard.memory.choice import Choice
 from funcshard.notebook.ranks import LiveRanks
 from funcshard.optim.rule import Step
-from funcshard.state.plan import Cost
+from funcshard.state.cost import Cost
 from funcshard.step.profile import Profile
 
-RETURNED = [fs.State, fs.Metrics, fs.Plan, Cost, Profile, Saving, LiveRanks, Step]
+RETURNED = [fs.State, fs.Metrics, fs.Plan, Choice, Cost, Profile, Saving, LiveRanks, Step]
 """Users get these from funcshard, so their constructors are no part of the interface."""
 
 

@@ -54,15 +54,26 @@ def with_host():
     return mock.patch.object(budget, "has_host_apart", return_value=True)
 
 
+_filler = []
+"""It makes all ranks hold as much."""
+
+
 def taken():
     """What the GPU holds for other tests, and for cuBLAS, comes on top of any budget."""
     if not ON_GPU:
         return 0
+    _filler.clear()
     x = torch.ones(8, 8, device="cuda", requires_grad=True)
     nn.functional.linear(x, x, x[0]).sum().backward()
     del x
     gc.collect()
-    return int(torch.cuda.memory_allocated() / 0.94)
+    fs.barrier()  # Ranks let go of each other's shards when they meet.
+    mine = torch.cuda.memory_allocated()
+    everyone = [mine] * fs.world_size()
+    if fs.world_size() > 1:
+        torch.distributed.all_gather_object(everyone, mine)
+    _filler[:] = [torch.empty(max(everyone) - mine, dtype=torch.uint8, device="cuda")]
+    return int(max(everyone) / 0.94)
 
 
 @contextmanager
@@ -100,3 +111,26 @@ def trained(state, step, batches):
     for batch in batches:
         state, _ = step(state, fs.shard_batch(batch))
     return state
+
+
+class Shortage:
+    """Once it is armed, the last rank runs out of memory one time, in a later pass of `module`."""
+
+    def __init__(self, module, stage, error=None):
+        self.left, self._stage = 0, stage
+        self._error = error or torch.OutOfMemoryError("CUDA out of memory.")
+        module.register_forward_hook(self._after_forward)
+
+    def arm(self, passes=2):
+        self.left = passes * (fs.rank() == fs.world_size() - 1)
+
+    def _after_forward(self, module, args, output):
+        if self._stage == "forward":
+            self._fail()
+        elif output.requires_grad:
+            output.register_hook(lambda _: self._fail())
+
+    def _fail(self):
+        self.left -= 1
+        if self.left == 0:
+            raise self._error
