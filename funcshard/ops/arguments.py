@@ -53,7 +53,8 @@ class Segments:
     """An int64 table with one row per leaf: three offsets and a length.
 
     The offsets are into the state buffers (gradient, moments, EMA), the master weights and the
-    destinations. State offsets are multiples of `ALIGN`; the others need not be.
+    destinations. State offsets are multiples of `ALIGN`; the others need not be. In the state
+    buffers, a leaf owns the padding after it.
     """
 
     table: np.ndarray

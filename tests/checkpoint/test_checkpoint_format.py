@@ -30,7 +30,7 @@ TENSORS = {
     "ema": {"weight": -WEIGHT, "gain": torch.tensor(1.25)},
 }
 PROGRESS = {"step": 9, "updates": 6, "loss_scale": 0.5, "streak": 0, "failures": 1}
-PROGRESS |= {"notes": {"": {"length": 3}}, "schedules": {}, "group_state": ()}
+PROGRESS |= {"notes": {"": {"length": 3}}, "schedules": {}, "plans": {}, "group_state": ()}
 
 
 def like(**options):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import funcshard as fs
-from funcshard.distributed import reads
 from funcshard.distributed.world import connect
 from tests.module.test_live import Twins, saved_and_loaded, with_a_frozen_layer
 from tests.support.device import DEVICE, assert_close, on_device
@@ -76,8 +75,10 @@ def test_what_was_gathered_is_kept_within_a_budget_and_only_until_the_next_step(
     state = fs.init(model, shard="params", bucket_size=8)
     assert rounds() > 0 == rounds()
     fs.train_step(mse)(state, regression())
-    with mock.patch.object(reads, "CACHE_BYTES", 0):
-        assert rounds() == rounds() > 0
+    assert rounds() > 0 == rounds()
+    with mock.patch("funcshard.state.live.CACHE_BYTES", 0):
+        fs.init(model, shard="params", bucket_size=8)
+    assert rounds() == rounds() > 0
 
 
 @pytest.mark.ranks(2)

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -103,6 +104,14 @@ class Race(AssertionError):
     pass
 
 
+class Moment(NamedTuple):
+    time: int
+    streams: "LateStreams"
+
+    def synchronize(self):
+        self.streams.wait(self)
+
+
 class LateStreams(device.Streams, TorchDispatchMode):
     """A side stream whose work counts as running until the model's stream has waited for it.
 
@@ -129,14 +138,14 @@ class LateStreams(device.Streams, TorchDispatchMode):
         return self.on_side
 
     def record(self):
-        return self.clock if self.on_side else 0
+        return Moment(self.clock if self.on_side else 0, self)
 
     def wait(self, event):
         for accesses in () if self.on_side else list(self.running.values()):
-            accesses[:] = [access for access in accesses if access[0] > event]
+            accesses[:] = [access for access in accesses if access[0] > event.time]
 
     def join(self):
-        self.wait(self.clock)
+        self.wait(Moment(self.clock, self))
 
     def share(self, *tensors):
         for tensor in tensors:

@@ -134,6 +134,8 @@ def check_update(dtype, leaves, destinations, adamw, decay, device="cpu"):
     for leaf, (start, *_) in zip(leaves, table, strict=True):
         if not (leaf.count and applied):
             before["grad"][start : start + leaf.length] = math.nan
+        for name in names[1:]:
+            before[name][start + leaf.length : start + padded(leaf.length)] = 0
 
     def result_of(update):
         buffers = {name: tensor.clone() for name, tensor in before.items()}
