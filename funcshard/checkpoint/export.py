@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 from funcshard.checkpoint.libraries import MAIN_STEMS, Plain, conventions
 from funcshard.distributed.world import check_not_rehearsing
+from funcshard.formats import writing
+from funcshard.formats.values import encode
+from funcshard.formats.writing import CODES, SUFFIX, Form, chunks, header, synced
 from funcshard.module.attributes import Snapshot
 from funcshard.module.select import Selector, select
 from funcshard.module.slots import Slots, Tree, as_parameters
@@ -25,12 +28,10 @@ from funcshard.state.param_group import take_full
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage
 from funcshard.step.evaluate import check_weights
-from funcshard.weights import extra_state, pretrained, writing
+from funcshard.weights import extra_state, pretrained
 from funcshard.weights.files import PathLike, as_path, open_weights
 from funcshard.weights.names import own_names, unwrap, without_wrappers
 from funcshard.weights.traced import Recipe, Trace
-from funcshard.weights.values import encode
-from funcshard.weights.writing import CODES, SUFFIX, Form, chunks, header, synced
 
 logger = logging.getLogger("funcshard")
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import FORMAT, NAME, Manifest, Part, encode, read
-from funcshard.checkpoint.shards import shard_name, write_shard
+from funcshard.formats.manifest import FORMAT, NAME, Manifest, Part, encode, read
+from funcshard.formats.shards import shard_name, write_shard
+from funcshard.formats.writing import SUFFIX, make_folder, sync, synced
 from funcshard.runtime.messages import listing
-from funcshard.weights.writing import SUFFIX, make_folder, sync, synced
 
 _OURS = re.compile(
     r"funcshard-(?P<id>[0-9a-f]{16})(-\d{5}\.safetensors(\.partial)?|\.json\.partial)"

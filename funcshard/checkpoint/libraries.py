@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load
 from torch import nn
 
+from funcshard.formats.writing import SUFFIX
 from funcshard.module.slots import Tree
 from funcshard.runtime.messages import listing
 from funcshard.weights import pretrained
 from funcshard.weights.adapters import CONFIG, PREFIX, active_adapters
 from funcshard.weights.files import PIPELINE_ADAPTER, open_weights
 from funcshard.weights.names import unwrap
-from funcshard.weights.writing import SUFFIX
 
 
 class Plain:

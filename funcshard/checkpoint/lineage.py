@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from funcshard.checkpoint.manifest import Manifest
+from funcshard.formats.manifest import Manifest
 from funcshard.state.config import ModelSpec
 from funcshard.state.storage import Storage
 

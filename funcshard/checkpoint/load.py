@@ -17,7 +17,6 @@ from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import revalidate
 from funcshard.checkpoint.lineage import lineage_of
 from funcshard.checkpoint.local import fingerprints, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Entry, Omitted, SavedState, moment_key, read
 from funcshard.checkpoint.modules import (
     buffer_misfits,
     read_modules,
@@ -28,8 +27,10 @@ from funcshard.checkpoint.modules import (
 from funcshard.checkpoint.objects import read_objects
 from funcshard.checkpoint.param_groups import load_groups
 from funcshard.checkpoint.parts import Parts, blaming, check_stored, opened_parts
-from funcshard.checkpoint.shards import Reader
 from funcshard.checkpoint.undo import snapshot_extra_state, snapshot_object
+from funcshard.formats.manifest import Entry, Omitted, SavedState, moment_key, read
+from funcshard.formats.progress import Progress
+from funcshard.formats.shards import Reader
 from funcshard.module import bind
 from funcshard.module.precision import first_loss_scale
 from funcshard.module.slots import Tree
@@ -39,7 +40,6 @@ from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
 from funcshard.state.config import Config
 from funcshard.state.param_group import group_leaves
-from funcshard.state.progress import Progress
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
 from funcshard.weights.files import PathLike, as_path
@@ -241,8 +241,7 @@ def _progress(saved: Progress, config: Config, optimizer: bool) -> Progress:
     if (first_scale is None) != (saved.loss_scale is None):  # `like` decides if there is a scale.
         saved = dataclasses.replace(saved, loss_scale=first_scale, streak=0)
     if not optimizer:
-        source = config.torch_optimizer
-        saved = dataclasses.replace(saved, group_state=source.first_group_state() if source else ())
+        saved = dataclasses.replace(saved, group_state=config.torch_optimizers.first_group_state())
     return saved
 
 
@@ -261,13 +260,10 @@ class _Saved:
 
     def __init__(self, reader: Reader, key: str) -> None:
         self._reader, self._key = reader, key
-        self._dtype, self.shape, _ = reader.part.tensors[key]
+        self.shape = reader.part.tensors[key].shape
 
     def __getitem__(self, rows: slice | EllipsisType, /) -> Tensor:
-        if isinstance(rows, EllipsisType):
-            return self._reader.full(self._key, torch.device("cpu"))
-        out = torch.empty(rows.stop - rows.start, *self.shape[1:], dtype=self._dtype, device="cpu")
-        return self._reader.read(self._key, rows.start, out)
+        return self._reader.rows(self._key, rows)
 
 
 def _fill(storage: Storage, reader: Reader, buffers: Tree, optimizer: bool = True) -> None:

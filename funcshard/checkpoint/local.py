@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import Entry, average_tree, moment_key
 from funcshard.distributed.layout import Layout
+from funcshard.formats.manifest import Entry, average_tree, moment_key
+from funcshard.formats.writing import chunks
 from funcshard.state.storage import Storage
-from funcshard.weights.writing import chunks
 
 _POLYNOMIAL = 0xEDB88320  # CRC-32's, in its own bit order: the highest bit stands for x^0.
 

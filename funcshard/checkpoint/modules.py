@@ -14,17 +14,18 @@ from typing import Any
 import torch
 
 from funcshard.checkpoint import custom
-from funcshard.checkpoint.manifest import ENCODED, Omitted, SavedState, renamed
-from funcshard.checkpoint.shards import Reader
+from funcshard.formats.bounded import parsing
+from funcshard.formats.manifest import ENCODED, Omitted, SavedState, renamed
+from funcshard.formats.shards import Reader
+from funcshard.formats.values import decode, encode
+from funcshard.formats.writing import as_bytes
 from funcshard.module.slots import Slots, Tree
 from funcshard.runtime.messages import listing
 from funcshard.state.storage import Storage
 from funcshard.step.weights import bound
 from funcshard.weights import extra_state
-from funcshard.weights.bounded import parsing
+from funcshard.weights.matching import loadable
 from funcshard.weights.names import join, own_names, stored_names, unfilled_buffers
-from funcshard.weights.values import decode, encode
-from funcshard.weights.writing import as_bytes
 
 logger = logging.getLogger("funcshard")
 
@@ -47,6 +48,13 @@ def encoded_extra_state(storage: Storage) -> Tree:
         f"buffers/{key}{ENCODED}": torch.frombuffer(data, dtype=torch.uint8)
         for key, data in values.items()
     }
+
+
+def other_keys(slots: Slots) -> dict[str, list[str]]:
+    """Of tied and wrapped tensors, and of buffers that are not persistent, which have none."""
+    own_name, kept = own_names(slots.model), loadable(slots)
+    keys = {n: [*map(own_name, names)] * (n in kept) for n, names in slots.aliases.items()}
+    return {name: each for name, each in keys.items() if each != [name]}
 
 
 def with_own_scales(slots: Slots, saved: SavedState) -> SavedState:

@@ -16,12 +16,12 @@ from torch import nn
 
 from funcshard.checkpoint import loaders
 from funcshard.checkpoint.folder import Shard
-from funcshard.checkpoint.manifest import STATE_DICT, Manifest, SavedObject
 from funcshard.checkpoint.parts import Parts
-from funcshard.checkpoint.shards import PartReader
 from funcshard.distributed.world import World
-from funcshard.weights.bounded import parsing
-from funcshard.weights.values import decode, encode_all
+from funcshard.formats.bounded import parsing
+from funcshard.formats.manifest import STATE_DICT, Manifest, SavedObject
+from funcshard.formats.shards import PartReader
+from funcshard.formats.values import decode, encode_all
 
 logger = logging.getLogger("funcshard")
 

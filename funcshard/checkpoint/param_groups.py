@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import SavedState
 from funcshard.distributed.world import rank
+from funcshard.formats.manifest import SavedState
 from funcshard.optim.classes import IMPLEMENTATION, Group
 from funcshard.optim.torch_optimizer import options
 from funcshard.runtime.messages import listing
@@ -21,7 +21,6 @@ logger = logging.getLogger("funcshard")
 
 def saved_groups(storage: Storage) -> list[dict[str, Any]]:
     """Their numbers and flags. Anything else, such as a function, comes from the user's code."""
-    source = storage.config.torch_optimizer
     return [
         {"params": _size(group)}
         | {
@@ -29,7 +28,7 @@ def saved_groups(storage: Storage) -> list[dict[str, Any]]:
             for key, value in options(group).items()
             if key not in IMPLEMENTATION and (plain := _plain(value)) is not None
         }
-        for group in (source.groups if source else ())
+        for group in storage.config.torch_optimizers.groups
     ]
 
 
@@ -50,11 +49,11 @@ def load_groups(
     folder: Path, state: SavedState, storage: Storage, on_failure: ExitStack, resumes: bool
 ) -> None:
     """If the run `resumes`, the saved settings win, as with `Optimizer.load_state_dict`."""
-    source, saved = storage.config.torch_optimizer, state.param_groups
-    if source is None or not saved:
+    sources, saved = storage.config.torch_optimizers, state.param_groups
+    if not sources or not saved:
         return
     own = saved_groups(storage)
-    for key in ("params", *source.fixed_options()):
+    for key in ("params", *(key for source in sources for key in source.fixed_options())):
         then, now = ([group.get(key) for group in groups] for groups in (saved, own))
         if then != now and (key == "params" or None not in then + now):
             what = "[parameters, elements]" if key == "params" else key
@@ -63,9 +62,9 @@ def load_groups(
                 f"these have {listing(now, 4)}. Build the optimizer as that run did."
             )
     if resumes:
-        on_failure.callback(_put, source.groups, own)
-        _put(source.groups, saved)
-        source.show(state.progress.group_state)
+        on_failure.callback(_put, sources.groups, own)
+        _put(sources.groups, saved)
+        sources[0].show(state.progress.group_state)
     elif [g.get("lr") for g in saved] != [g.get("lr") for g in own] and rank() == 0:
         message = (
             "The optimizer keeps its current rates, and not those in %s. To go back to them, load "

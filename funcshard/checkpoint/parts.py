@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from funcshard.checkpoint.manifest import MAX_SHARDS, Manifest
 from funcshard.data.sampler import BatchSampler
 from funcshard.distributed.world import World, connect
+from funcshard.formats.manifest import MAX_SHARDS, Manifest
 from funcshard.runtime.messages import listing
 from funcshard.state.state import State, opened
 from funcshard.state.storage import Storage

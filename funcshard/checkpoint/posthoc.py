@@ -17,10 +17,10 @@ from torch import Tensor
 
 from funcshard.checkpoint.background import wait_for_save
 from funcshard.checkpoint.folder import is_checkpoint
-from funcshard.checkpoint.manifest import average_tree, read
 from funcshard.checkpoint.run import RunFolder
-from funcshard.checkpoint.shards import Reader
 from funcshard.distributed.world import rank
+from funcshard.formats.manifest import average_tree, read
+from funcshard.formats.shards import Reader
 from funcshard.optim.ema import exponent_of
 from funcshard.runtime.messages import listing
 from funcshard.runtime.tracebacks import filtered

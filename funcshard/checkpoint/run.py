@@ -13,17 +13,17 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import damage, delete, is_checkpoint, revalidate
 from funcshard.checkpoint.lineage import has_same_model, leader, lineage_of
 from funcshard.checkpoint.load import load
-from funcshard.checkpoint.manifest import Manifest, read
 from funcshard.checkpoint.parts import Parts, opened_parts
 from funcshard.checkpoint.save import checked_frozen, save_to
 from funcshard.distributed.world import rank
+from funcshard.formats.manifest import Manifest, read
+from funcshard.formats.writing import check_links
 from funcshard.module.select import Selector
 from funcshard.runtime.messages import check_count, check_flag, listing
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
 from funcshard.weights.files import PathLike, as_path
-from funcshard.weights.writing import check_links
 
 logger = logging.getLogger("funcshard")
 

@@ -14,12 +14,12 @@ from funcshard.checkpoint.background import Saving, wait_for_save
 from funcshard.checkpoint.folder import Draft, Shard
 from funcshard.checkpoint.lineage import lineage_of
 from funcshard.checkpoint.local import fingerprints, replicated, trained_shards, weight_shard
-from funcshard.checkpoint.manifest import Manifest, Omitted, SavedObject, SavedState, Trained
-from funcshard.checkpoint.modules import encoded_extra_state
+from funcshard.checkpoint.modules import encoded_extra_state, other_keys
 from funcshard.checkpoint.objects import plan_object
 from funcshard.checkpoint.param_groups import saved_groups
 from funcshard.checkpoint.parts import Parts, blaming, opened_parts
 from funcshard.distributed.world import check_not_rehearsing
+from funcshard.formats.manifest import Manifest, Omitted, SavedObject, SavedState, Trained
 from funcshard.module.precision import templates
 from funcshard.module.select import Selector, as_predicate, select, unmatched
 from funcshard.optim.ema import exponents_of
@@ -183,6 +183,7 @@ def _plan(
         tensors=entries,
         param_groups=saved_groups(storage),
         exponents=exponents_of(storage.config.averages),
+        keys=other_keys(storage.model.slots),
         late=tuple(sorted(storage.buffers.keys() - storage.model.slots.buffer_names)),
     )
     mine = (key for key, entry in entries.items() if entry.piece(shard_group.index)[1].numel())

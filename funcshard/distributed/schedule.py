@@ -48,6 +48,10 @@ class Schedule:
 
     def __init__(self, text: str, sizes: Mapping[str, int]) -> None:
         self._sizes = tuple(sizes.items())
+        self.start(text)
+
+    def start(self, text: str) -> None:
+        """Begin a pass over another list."""
         self._set(text)
         self.rewind()
 

@@ -4,7 +4,7 @@ A rank asks all ranks to gather the leaf's unit, which also prefetches the next 
 simply read, a leaf at a time, with no help from its owner. Shards on the host are uploaded first.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple, NoReturn
@@ -47,13 +47,17 @@ class Unsharder:
     which units they have, and which takes no transfer when it is asked for again.
 
     Args:
+        keep_after: How often a unit is gathered and dropped, before all are kept from then on.
         is_tight: A unit is copied out before the next is prefetched, which saves a third of the
             memory. The link is idle during that copy.
     """
 
-    def __init__(self, shard_group: ShardGroup, units: Units, keep: bool, is_tight: bool) -> None:
-        self._is_tight = is_tight
-        self._shard_group, self._units, self._keep = shard_group, units, keep
+    def __init__(
+        self, shard_group: ShardGroup, units: Units, keep_after: float, is_tight: bool
+    ) -> None:
+        self._is_tight, self._keep_after, self._keep = is_tight, keep_after, False
+        self._shard_group, self._units = shard_group, units
+        self._times = Counter[int | str]()
         self.size = units.size
         self._kind: str | None = None
         self._kept: dict[str, Tensor] = {}
@@ -102,12 +106,17 @@ class Unsharder:
             self._copy_out(self._current)
             return self._current.leaves[name]
         if (full := self._kept.get(name)) is None:
+            self._count(name)
             out = self._scratch.empty(leaf.shape, mine.dtype)
             full = torch.cat(flat_shard.peer_shards(name), out=out)
             self._shard_group.count_to_each(leaf.width * mine.itemsize)  # The peers read as much.
         if self._keep:
             self._kept[name] = full
         return full
+
+    def _count(self, gathered: int | str) -> None:
+        self._times[gathered] += 1
+        self._keep |= self._times[gathered] > self._keep_after
 
     def _need(self, unit: int, kind: str) -> None:
         if unit == self._recent[1] and self._current is not None:
@@ -160,6 +169,7 @@ class Unsharder:
     def _hold(self, unit: int) -> _Gathered:
         cache = self._cache
         if unit not in cache:
+            self._count(unit)
             self._evict(keep=_CACHED_UNITS - (unit not in self._units.small))
             try:
                 cache[unit] = gathered = self._allocate(unit)

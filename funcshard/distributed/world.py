@@ -92,7 +92,7 @@ class World:
         if self._coordinator is None or self._thread == get_ident():
             return self._coordinator is not None
         is_read = self.channel and self.channel.call and self.channel.call.name == READ
-        return not is_read and _in_backward()
+        return not is_read and is_in_backward()
 
     def read(self, request: int, timeout: float) -> dict[str, torch.Tensor]:
         """A chunk of sharded leaves, in full. The other ranks may be in any call, or come later."""
@@ -402,7 +402,7 @@ def _serve_at_exit(world: World, pid: int) -> None:
     world.reads.shared.clear()
 
 
-def _in_backward() -> bool:
+def is_in_backward() -> bool:
     """On a GPU, backward runs its hooks on a thread of torch's."""
     return ModuleTracker().is_bw
 

@@ -1,50 +1,40 @@
 """What all trainers share: forward, backward and the optimizer's step, each where theirs has it.
 
-The gradient is DDP's: the sum over microbatches, and the mean over ranks.
+A microbatch is a collective call, in which the module has the weights that a step computes with.
+It begins where the trainer says so, or else at the first forward, and ends after backward.
 """
 
-import dataclasses
-import logging
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import atexit
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import product
-from pathlib import Path
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
 
-import numpy as np
+import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from funcshard.checkpoint.export import full_leaf
-from funcshard.checkpoint.load import load
-from funcshard.checkpoint.local import trained_shards
-from funcshard.checkpoint.manifest import average_tree
 from funcshard.checkpoint.to_module import to_module
 from funcshard.data.batch import Split
+from funcshard.distributed.world import is_in_backward
+from funcshard.integrations.entries import Entries
+from funcshard.integrations.gradient import Gradient, Shards
+from funcshard.integrations.resuming import RandomState
 from funcshard.module.compiler import Compiler, RegionalCompiler
+from funcshard.module.live import grad_listeners, link_of
 from funcshard.module.precision import autocast
-from funcshard.module.tracked import unwatched
-from funcshard.ops import foreach
 from funcshard.runtime.interrupts import deliver
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state import live
-from funcshard.state.edits import local_memory
-from funcshard.state.state import (
-    State,
-    opened,
-    set_trainable,
-    storage_behind,
-    storage_of,
-    thawed_leaves,
-)
+from funcshard.state.state import State, opened, storage_behind, storage_of, thawed_leaves
 from funcshard.state.take_up import absorb, take_weights_of_module
 from funcshard.step.accumulate import Accumulator
 from funcshard.step.call import Call
 from funcshard.step.evaluate import bound_for_the_user
-from funcshard.step.grad import pull_back_with_autograd
-from funcshard.step.halves import apply_gradients, gradient_tree
+from funcshard.step.grad import take_gradients
 from funcshard.step.inputs import Opener, check_can_step
 from funcshard.step.loss import LossOutput
 from funcshard.step.metrics import Metrics
@@ -62,39 +52,199 @@ def _as_one_part(batch: Any) -> Split:
 
 
 class Adapter:
-    """A trainer's module and optimizer, on a state.
+    """A trainer's module and optimizers, on a state.
 
     Args:
         others: The states of frozen models that forward also runs, such as a reference model.
     """
 
     def __init__(self, state: State, others: Sequence[State] = (), compile: bool = False) -> None:
-        self._state, self.others = state, tuple(others)
+        config = storage_behind(state).config
+        if config.averages and len(config.torch_optimizers) > 1:
+            raise ValueError(
+                "ema= would advance at the step of each of several optimizers. Keep the average in "
+                "the training loop, as diffusers' EMAModel does."
+            )
+        self.gradient, self.others = Gradient(state), tuple(others)
         opener = Opener(training_step, lambda storages: check_can_step(storages[0]))
         self._fitter = Fitter(opener, None, compile)
         self._evaluator = Fitter(Opener(training_step, lambda _: None, trains=False), None)
         self._window: list[tuple[Callable[[], Any], dict[str, Any]]] = []
         """With a budget, the microbatches in the accumulator, each with its random state."""
         self._compiler = RegionalCompiler(Compiler()) if compile else None
-        self._accumulator: Accumulator | None = None
-        self._call: Call | None = None
+        self._open = ExitStack()
+        """Closing it ends the microbatch."""
+        self._running: tuple[Accumulator, Call] | None = None
+        self._entries: Entries | None = None
+        self._is_busy = self._repeats = self._expects_forward = self._has_backward = False
+        self._is_last_known = True
+        """Until a backward has followed the one that the trainer said was the last."""
+        self.is_last: Callable[[], bool] = lambda: True
+        """Whether the next microbatch is the last before a step."""
+        self.tell: Callable[[], Any] = lambda: None
+        self.told: Sequence[Any] = ()
+        """What each rank had to `tell` as the latest microbatch began."""
         self.is_released = False
-        self._norms: list[Tensor] = []
-        """Of the gradients that have been put into `param.grad` since the last step."""
+        storage_behind(state).model.sink[:] = [_refuse_gradient]
+        grad_listeners.add(self)
 
     @property
     def state(self) -> State:
-        """The newest, also if Ctrl-C came between a step and the assignment of its result."""
-        self._state = self._state.latest()
-        return self._state
+        return self.gradient.state
 
     @state.setter
     def state(self, state: State) -> None:
-        self._state, self._accumulator = state, None
+        self.gradient = Gradient(state)
+        self.gradient.clear()
 
     @property
     def is_bound(self) -> bool:
-        return self._call is not None or self.state.bound_weights is not None
+        return self._running is not None or self.state.bound_weights is not None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        storage = storage_behind(self.state)
+        return autocast(storage.config.precision, storage.shard_group.device)
+
+    # Microbatches.
+
+    def follow_forwards(self) -> None:
+        """For a loop of the user's own, which does not say where a microbatch begins."""
+        if self._entries is None:
+            models = [storage_behind(s).model.slots.model for s in (self.state, *self.others)]
+            self._entries = Entries(models, self._before_forward)
+
+    def stop_following(self) -> None:
+        if self._entries is not None:
+            self._entries.remove()
+            self._entries = None
+
+    def _before_forward(self, module: nn.Module, arguments: Any) -> None:
+        if self._running or self._is_busy or self.is_bound or is_in_backward():
+            return
+        trains = module.training and torch.is_grad_enabled()
+        if self._expects_forward or (trains and any(p.requires_grad for p in module.parameters())):
+            leaves = optree.tree_leaves(arguments)
+            self.begin({f"{n}": x for n, x in enumerate(leaves) if isinstance(x, Tensor)})
+
+    @filtered_context
+    @contextmanager
+    def training(self, any_forward: bool = True) -> Iterator[None]:
+        """A microbatch ends with this block. Up to backward, `any_forward` in it begins one."""
+        self._expects_forward = any_forward
+        try:
+            with self._open:
+                yield
+        finally:
+            self._expects_forward = False
+
+    @filtered_context
+    @contextmanager
+    def microbatch(self, batch: Any) -> Iterator[None]:
+        """Run forward and then `backward` in this block. Only the size of `batch` matters."""
+        self.end()
+        with self._open:
+            self.begin(batch)
+            yield
+
+    @filtered
+    def begin(self, batch: Any) -> None:
+        gradient = self.gradient
+        is_single = gradient.accumulator and gradient.accumulator.reducer.single
+        self._is_last_known &= not (gradient.is_unused or is_single)
+        if is_single or (gradient.is_hidden and thawed_leaves(storage_behind(self.state))):
+            gradient.show()  # The shards have no room for a sum, or are about to be laid out anew.
+        self._open.enter_context(self._microbatch(batch))
+
+    @filtered
+    def end(self) -> None:
+        self._open.close()
+
+    @contextmanager
+    def _microbatch(self, batch: Any) -> Iterator[None]:
+        gradient, is_last = self.gradient, self._is_last_known and self.is_last()
+        accumulator, gradient.accumulator, shards = gradient.accumulator, None, None
+        state, window = self.state, (accumulator is None, is_last)
+        call = self._fitter.opened(
+            *(state, "a microbatch", partial(_as_one_part, batch), self.others, {}),
+            tell=self.tell(),
+            window=window,
+            repeats=self._repeats,
+        )
+        once = nullcontext() if self._repeats else self._fitter.once(state)
+        with self._busy(True), once, call as inputs:
+            storage, self.told = inputs.storage, inputs.offers
+            accumulator = accumulator or Accumulator(storage, 1 if is_last else None)
+            accumulator.buffers = storage.buffers, storage.attributes
+            if is_last:
+                accumulator.reducer.expect_last()
+            compiler = None if inputs.is_trial else self._compiler
+            with accumulator.bound(inputs, compiler, "accumulates") as bound:
+                for _ in accumulator.split(inputs.split.parts, closes=is_last):
+                    with accumulator.microbatch(seeded=False), self._users_turn(accumulator, bound):
+                        deliver()
+                        yield
+            live.set_buffers(storage, *accumulator.buffers)
+            if is_last:
+                shards = Shards.of(accumulator, times=len(accumulator.outputs))
+        if shards is None:
+            gradient.accumulator = accumulator
+        else:
+            gradient.hold(shards)
+
+    @contextmanager
+    def _users_turn(self, accumulator: Accumulator, call: Call) -> Iterator[None]:
+        model, output = call.storage.model, LossOutput.of(1.0)
+        model.sink[:] = [accumulator.begin(output, 1.0)]
+        self._running, self._has_backward = (accumulator, call), False
+        atexit.register(self._at_exit)
+        try:
+            with self._busy(False):
+                yield
+        finally:
+            atexit.unregister(self._at_exit)
+            model.sink[:], self._running = [_refuse_gradient], None
+        if output.used and not self._has_backward and call.storage.loss_scale is not None:
+            _refuse_gradient()
+        output.used.update(self.gradient.zeros)
+
+    @contextmanager
+    def _busy(self, is_busy: bool) -> Iterator[None]:
+        """Gradient hooks and the like are the user's code, but run inside funcshard's."""
+        before, self._is_busy = self._is_busy, is_busy
+        try:
+            yield
+        finally:
+            self._is_busy = before
+
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self._open.__exit__(error and type(error), error, error and error.__traceback__)
+
+    @filtered_context
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        """Run the backward of what this yields. The microbatch ends with it."""
+        if self._running is None:  # Forward ran on the module's own parameters, or earlier.
+            self.begin({})
+        assert self._running is not None
+        storage = self._running[1].storage
+        self._expects_forward, self._has_backward = False, True
+        with torch.autocast(storage.shard_group.device.type, enabled=False), self._open:
+            self._open.enter_context(self._taking_own_gradients(self._running[1]))
+            loss = loss.float() if loss.itemsize < 4 else loss  # The scale does not fit in fp16.
+            yield loss if storage.loss_scale is None else loss * storage.loss_scale.to(loss)
+
+    @contextmanager
+    def _taking_own_gradients(self, call: Call) -> Iterator[None]:
+        model, names = call.storage.model, call.storage.names
+        own = list(map(model.slots.own.__getitem__, names))
+        shown = take_gradients(own)
+        try:
+            yield
+        finally:
+            grads = take_gradients(own, shown)
+        for at, grad in grads.items():
+            model.sink[0](names[at], grad.to(model.leaves[names[at]].compute))
 
     def repeating(self, run: Callable[[], T]) -> T:
         """Call `run`, which opens a `microbatch`.
@@ -104,9 +254,9 @@ class Adapter:
         """
         if not has_budget(self.state):
             return run()
-        storage = storage_behind(self.state)
+        storage, is_last = storage_behind(self.state), self.is_last
         draws = RandomState(storage.shard_group.device)
-        if is_first := self._accumulator is None:
+        if is_first := self.gradient.accumulator is None:
             absorb(storage)
             self._window, self._first_buffers = [], (storage.buffers, storage.attributes)
         self._window.append((run, draws.state_dict()))
@@ -114,21 +264,95 @@ class Adapter:
         def attempt(is_repeat: bool) -> T:
             if not is_repeat:
                 return run()
-            self._accumulator = None
+            self.gradient.accumulator = None
             live.set_buffers(storage_behind(self.state), *self._first_buffers)
             for earlier, before in self._window:
                 draws.load_state_dict(before)
+                self.is_last = is_last if earlier is run else lambda: False
                 result = earlier()
             return result
 
-        return self._fitter.repeating(self.state, attempt, is_first)
+        self._repeats = True
+        try:
+            return self._fitter.repeating(self.state, attempt, is_first)
+        finally:
+            self._repeats, self.is_last = False, is_last
+
+    def meet(self) -> None:
+        """Call this before a collective. Ranks that took other paths may need this one first."""
+        storages = [storage_behind(each) for each in (self.state, *self.others)]
+        world = storages[0].shard_group.world
+        if world.size > 1 and world.is_in_call and any(each.flat_shards for each in storages):
+            if self._running:
+                self._running[0].meet()
+            else:
+                world.coordinator.exchange()
+
+    @contextmanager
+    def unbound(self) -> Iterator[None]:
+        """Between forward and backward, the module has its own parameters in this block."""
+        if self._running is None:
+            yield
+            return
+        call = self._running[1]
+        call.storage.full_weights.wait()
+        kind = call.storage.shard_group.device.type
+        with call.weights[0].binding.suspended(), torch.autocast(kind, enabled=False):
+            yield
+
+    # The gradient.
+
+    def before_grad_access(self, param: Tensor, frame: FrameType) -> None:
+        is_step = frame.f_code.co_name in ("step", "_init_group")
+        if self._is_busy or not (is_step or self._running or self.gradient.is_hidden):
+            return
+        storage, link = storage_behind(self.state), link_of(param)
+        if link is None or link.leaves is not storage.leaves:
+            return
+        if is_step and isinstance(frame.f_locals.get("self"), Optimizer):
+            raise RuntimeError(
+                f"An optimizer that the trainer does not know is about to update {link.name}. Step "
+                "the one that `accelerator.prepare` or `self.optimizers()` returns."
+            )
+        if link.name not in storage.group_of:
+            return
+        # Moving a module, compiling it and copying it look at the gradient, and need none.
+        reader = frame.f_globals.get("__name__", "")
+        if reader.startswith(("funcshard.", "torch._")) or frame.f_code.co_name == "_apply":
+            return
+        if is_in_backward():
+            return
+        if self._running and (len(outputs := self._running[0].outputs) > 1 or outputs[0].used):
+            self.end()
+        with self._busy(True), torch.inference_mode(False):
+            self.gradient.before_access(link.name, frame)
+
+    def clip(self, params: Iterable[Tensor] | Tensor, limit: float, order: float = 2) -> Tensor:
+        self.end()
+        with self._busy(True):
+            return self.gradient.clip(
+                [params] if isinstance(params, Tensor) else params, limit, order
+            )
+
+    def show_gradient(self) -> None:
+        self.end()
+        with self._busy(True):
+            self.gradient.show()
+
+    def step(self, optimizer: Optimizer) -> Metrics:
+        self.end()
+        self._window = []
+        with self._busy(True):
+            return self.gradient.step(optimizer)
+
+    # Evaluation.
 
     @filtered
     def predict(self, run: Callable[[], T], batch: Any) -> T:
         """Call `run` while `evaluating`, and again if it runs out of memory."""
 
         def attempt(is_repeat: bool) -> T:
-            split, window = partial(_as_one_part, batch), (self._accumulator is None, True)
+            split, window = partial(_as_one_part, batch), (self.gradient.accumulator is None, True)
             call = self._evaluator.opened(self.state, "a prediction", split, (), {}, window=window)
             with call as inputs, self.evaluating(), inputs.guard():
                 return run()
@@ -140,124 +364,21 @@ class Adapter:
 
     @filtered_context
     @contextmanager
-    def microbatch(self, batch: Any, *, is_last: bool, tell: Any = None) -> Iterator[Sequence[Any]]:
-        """Run forward and then `backward` in this block, inside `repeating`.
-
-        It yields what each rank has to `tell`. Only the size of `batch` matters.
-        """
-        if self._accumulator is not None and thawed_leaves(self._accumulator.storage):
-            self.expose_gradients()  # The shards are about to be laid out anew.
-        accumulator, self._accumulator = self._accumulator, None
-        arguments = (
-            self.state,
-            "a microbatch",
-            partial(_as_one_part, batch),
-            self.others,
-            dict[str, Any](),
-        )
-        window = accumulator is None, is_last
-        with self._fitter.opened(*arguments, tell=tell, window=window) as inputs:
-            storage = inputs.storage
-            accumulator = accumulator or Accumulator(storage, 1 if is_last else None)
-            accumulator.buffers = storage.buffers, storage.attributes
-            count = len(accumulator.outputs)
-            if is_last:
-                accumulator.reducer.expect_last()
-            with accumulator.bound(inputs, None if inputs.is_trial else self._compiler) as call:
-                for _ in accumulator.split(inputs.split.parts, closes=False):
-                    with accumulator.microbatch(seeded=False), self._running(accumulator, call):
-                        with autocast(storage.config.precision, storage.shard_group.device):
-                            deliver()
-                            yield inputs.offers
-                        if len(accumulator.outputs) == count:  # The trainer has skipped this batch.
-                            self.backward(torch.zeros(()))
-            live.set_buffers(storage, *accumulator.buffers)
-        self._accumulator = accumulator
-
-    @contextmanager
-    def _running(self, accumulator: Accumulator, call: Call) -> Iterator[None]:
-        self._accumulator, self._call = accumulator, call
-        try:
-            yield
-        finally:
-            self._accumulator = self._call = None
-
-    def backward(self, loss: Tensor) -> None:
-        if self._accumulator is None or self._call is None:
-            raise RuntimeError("A sharded trainer runs backward only in its training step.")
-        loss = loss.float() if loss.itemsize < 4 else loss  # The loss scale does not fit in fp16.
-        pull_back = partial(pull_back_with_autograd, self._call, loss)
-        with torch.autocast(self._call.storage.shard_group.device.type, enabled=False):
-            self._accumulator.backward(loss, LossOutput.of(1.0), pull_back)
-
-    @contextmanager
-    def unbound(self) -> Iterator[None]:
-        """Between forward and backward, the module has its own parameters in this block."""
-        assert self._call is not None
-        device = self._call.storage.shard_group.device
-        self._call.storage.full_weights.wait()
-        with self._call.weights[0].binding.suspended(), torch.autocast(device.type, enabled=False):
-            yield
-
-    @filtered
-    def expose_gradients(self) -> None:
-        """Add the sum so far to `param.grad`, for hooks. `step` then takes it from there."""
-        if (accumulator := self._accumulator) is None:
-            return
-        self._accumulator = None
-        with opened(self.state, "showing the gradients") as storage:
-            accumulator.buffers = storage.buffers, storage.attributes
-            reduced = accumulator.reduce(times=len(accumulator.outputs))
-            grads = gradient_tree(storage, reduced, on_device=True)
-            live.set_buffers(storage, *reduced.buffers)
-        self._norms.append(reduced.totals.grad_norm)
-        own, sums = storage.model.slots.own, []
-        with unwatched():
-            for name, grad in grads.items():
-                if (old := own[name].grad) is None:
-                    dtype = own[name].dtype
-                    own[name].grad = grad if grad.dtype == dtype else grad.to(dtype)
-                elif type(old) is type(grad):
-                    sums.append((local_memory(old), local_memory(grad)))
-                else:
-                    own[name].grad = (grad + old).to(old.dtype)
-        foreach.add_(sums)
-
-    @filtered
-    def step(self, clip_norm: float | None) -> Metrics:
-        self._window = []
-        if self._accumulator is not None and not self._norms:
-            accumulator, self._accumulator = self._accumulator, None
-            with opened(self.state, "an optimizer's step") as storage:
-                accumulator.buffers = storage.buffers, storage.attributes
-                return accumulator.step(clip_norm, times=len(accumulator.outputs))
-        self.expose_gradients()
-        storage, norms, self._norms = storage_of(self.state), self._norms, []
-        with unwatched():
-            own = ((name, storage.model.slots.own[name].grad) for name in storage.names)
-            grads = {name: grad for name, grad in own if grad is not None}
-        if grads and norms and storage.loss_scale is not None:
-            # A clamp may have hidden an overflow, so a norm that is not finite spoils them again.
-            local_memory(next(iter(grads.values()))).add_(torch.stack(norms).sum() * 0)
-        return apply_gradients(self.state, grads, clip_norm=clip_norm)[1]
-
-    @filtered_context
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, keep_after: int = 1) -> Iterator[None]:
         """The weights as a step has them. Unlike `fs.bind`, it keeps modes and buffer writes."""
         is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         states = [each for each in (self.state, *self.others) if not each.bound_weights]
         # Writes are noticed by version counters, which inference tensors lack.
         with torch.inference_mode(False), ExitStack() as stack:
             bound = []
-            for state in () if self._call else states:
+            for state in () if self._running else states:
                 weights = stack.enter_context(
-                    bound_for_the_user(state, "params", "looks trainable")
+                    bound_for_the_user(state, "params", "looks trainable", keep_after)
                 )
                 stack.enter_context(weights.microbatch())
                 bound.append(weights)
-            storage = storage_of(self.state)
-            cast = autocast(storage.config.precision, storage.shard_group.device)
+            storage_of(self.state)  # It waits for weights that are on their way.
+            cast = self.autocast()
             with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), cast:
                 yield
             stack.close()
@@ -273,11 +394,13 @@ class Adapter:
             torch.inference_mode(False),
             bound_for_the_user(self.state, weights, "looks trainable") as bound,
             bound.evaluating(),
-            autocast(bound.storage.config.precision, bound.storage.shard_group.device),
+            self.autocast(),
             torch.inference_mode(is_inference),
             torch.no_grad(),
         ):
             yield bound.storage.model.slots.model
+
+    # Giving the module back.
 
     def follow_module(self) -> None:
         """Give the state what the user has done to the module since its `release`."""
@@ -294,97 +417,15 @@ class Adapter:
 
     def release(self) -> None:
         """Make the module a plain one with the trained weights. All ranks must call this."""
-        self._accumulator = None
-        with unwatched():
-            for own in storage_of(self.state).model.slots.own.values() if self._norms else ():
-                own.grad = None
+        self.end()
+        self.stop_following()
+        self.gradient.clear()
         to_module(self.state, share_frozen=True)
         self.is_released = True
 
-    def scaler(self) -> dict[str, Any]:
-        """The loss scale, under the keys of `GradScaler.state_dict`."""
-        progress = storage_of(self.state).resolve().progress
-        scale = {"scale": progress.loss_scale, "_growth_tracker": progress.streak}
-        return {} if progress.loss_scale is None else scale
 
-    def averages(self) -> dict[str, Any]:
-        """For a stock trainer's file. All ranks must call this, and rank 0 gets the tensors."""
-        with opened(self.state, "gathering the averages") as storage:
-            tensors = {}
-            for average in storage.config.averages:
-                for name, leaf in storage.average(average).items():
-                    full = full_leaf(storage, leaf)
-                    if storage.shard_group.world.rank == 0:
-                        tensors[f"{average_tree(average)}/{name}"] = full.to("cpu", copy=True)
-            return {"updates": storage.resolve().progress.updates, "tensors": tensors}
-
-    def take_over(
-        self, step: int, scaler: Mapping[str, Any], averages: Mapping[str, Any] | None = None
-    ) -> None:
-        """Call this on all ranks once stock code has loaded the module and the optimizer.
-
-        The other arguments are what the methods of those names gave. An average that is not among
-        them starts from the loaded weights.
-        """
-        saved = averages or {"updates": step, "tensors": {}}
-        with opened(self.state, "taking over a run") as storage:
-            shards, trees = trained_shards(storage), map(average_tree, storage.config.averages)
-            for tree, name in product(trees, storage.names):
-                entry, first, rows = shards[f"{tree}/{name}"]
-                if (full := saved["tensors"].get(f"{tree}/{name}")) is None:
-                    rows.copy_(shards[f"trainable/{name}"].tensor)
-                else:
-                    full = full.view(entry.shape)
-                    rows.copy_(full[first : first + len(rows)] if full.ndim else full)
-            progress = storage.resolve().progress
-            progress = dataclasses.replace(progress, step=step, updates=saved["updates"])
-            if "scale" in scaler and progress.loss_scale is not None:
-                scale, streak = scaler["scale"], scaler["_growth_tracker"]
-                progress = dataclasses.replace(progress, loss_scale=scale, streak=streak)
-            with storage.coordinator.lockstep():
-                storage.advance(progress, storage.buffers)
-                live.show(storage)
-
-
-def may_shard_weights(options: Mapping[str, Any]) -> bool:
-    """Given those of `fs.init`. Such a model may fit on no device, and forward needs all ranks."""
-    is_open = options.get("memory") is not None and options.get("shard") is None
-    return is_open or options.get("shard") == "params" or options.get("offload") == "weights"
-
-
-def load_parts(path: str | Path, like: Mapping[str, Any], optimizer: bool = True) -> State:
-    """The state among `like`, which comes first. As in stock trainers, the module's flags say what
-    trains, and not the checkpoint."""
-
-    def applies(record: logging.LogRecord) -> bool:
-        return "decides what trains" not in record.getMessage()
-
-    name, state = next(iter(like.items()))
-    trainable = set(state.trainable)
-    (logger := logging.getLogger("funcshard")).addFilter(applies)
-    try:
-        state = load(path, like=like, donate=True, optimizer=optimizer)[name]
-    finally:
-        logger.removeFilter(applies)
-    if optimizer and state.trainable.keys() != trainable:
-        state = set_trainable(state, lambda leaf, _: leaf in trainable)
-    return state
-
-
-class RandomState:
-    """The global generators, as a part of a checkpoint. Each rank has its own."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._gpus = [device] if device.type == "cuda" else []
-
-    def state_dict(self) -> dict[str, Any]:
-        gpus = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        on_host = {"python": random.getstate(), "numpy": np.random.get_state()}
-        return on_host | {"torch": torch.get_rng_state(), "gpus": gpus}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        random.setstate(saved["python"])
-        np.random.set_state(saved["numpy"])
-        torch.set_rng_state(saved["torch"])
-        for gpu, generator in zip(self._gpus, saved["gpus"], strict=False):
-            torch.cuda.set_rng_state(generator, gpu)
+def _refuse_gradient(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "This backward would bypass the trainer, which scales and reduces the gradient. Call "
+        "`accelerator.backward(loss)` or `self.manual_backward(loss)`, and not `loss.backward()`."
+    )

@@ -21,9 +21,10 @@ from torch import Tensor, nn
 from funcshard.module import tracked
 from funcshard.module.gathered import LazyWeight, outside_the_graph
 from funcshard.module.lazy import Lazy, Source
-from funcshard.module.live import LiveParameters
+from funcshard.module.live import LiveParameters, WithOwnGrad
 from funcshard.module.slots import Slots, Tree, gradient_hooks
 from funcshard.module.tracked import (
+    GRAD,
     Tracked,
     class_for,
     is_same_view,
@@ -53,6 +54,7 @@ class Binding:
     Args:
         flagged: The leaves that require a gradient, unless the user has paused them.
         streams: Whether gradients go to the `sink` during backward.
+        sink: A trainer's, whose code finds the `.grad` of the module's own parameter on an alias.
     """
 
     def __init__(
@@ -64,10 +66,11 @@ class Binding:
         *,
         flagged: list[str],
         streams: bool,
+        sink: list[Callable[[str, Tensor], None]] | None = None,
     ) -> None:
         self.leaves, self.trainable, self._streams = leaves, trainable, streams
         self._flagged = dict.fromkeys(flagged)
-        self.sink: list[Callable[[str, Tensor], None]] = []
+        self._shows_grad, self.sink = sink is not None, [] if sink is None else sink
         """During backward, what takes each gradient as it is produced, if the binding `streams`."""
         self._slots, self._live, self._trains = slots, live, set(trainable)
         self.tensors = {name: self._alias(name) for name in leaves}
@@ -110,7 +113,10 @@ class Binding:
                 hook = partial(_divert, self.sink, name)
                 tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
             tensor.requires_grad = name not in self._slots.paused
-        kind = LazyWeight if isinstance(leaf, Lazy) else Tracked
+        kind: type = LazyWeight if isinstance(leaf, Lazy) else Tracked
+        if self._shows_grad and name in self._trains:
+            kind = _LazyWithOwnGrad if isinstance(leaf, Lazy) else _TrackedWithOwnGrad
+            vars(tensor)["_own"] = self._slots.own[name]
         tensor.__class__ = class_for(kind, self._slots.classes[name])
         return tensor
 
@@ -342,6 +348,14 @@ class Binding:
             self._spent.add(name)
 
 
+class _TrackedWithOwnGrad(WithOwnGrad, Tracked):
+    pass
+
+
+class _LazyWithOwnGrad(WithOwnGrad, LazyWeight):
+    pass
+
+
 def is_bound(slots: Slots) -> bool:
     return bool(active) and (
         any(each._slots is slots for each in active) or any(map(is_redirected, slots.own.values()))
@@ -365,7 +379,8 @@ def _divert(sink: list[Callable[[str, Tensor], None]], name: str, leaf: Tensor) 
     """Without a sink, backward is one that the loss function runs itself."""
     if sink:
         with unwatched():
-            grad, leaf.grad = leaf.grad, None
+            grad = GRAD.__get__(leaf)
+            GRAD.__set__(leaf, None)
         if grad is not None:
             sink[0](name, grad)
 
@@ -420,7 +435,8 @@ def _call_bound(func: Any, args: tuple, kwargs: dict) -> Any:
     name = getattr(getattr(func, "__self__", func), "__name__", "")  # A property's, or a method's.
     arguments: Any = args, kwargs
     leaves, structure = optree.tree_flatten(arguments)
-    if name in _OWN_BUSINESS or not any(map(is_redirected, leaves)):
+    is_own = name in _OWN_BUSINESS and func is not torch.autograd.grad
+    if is_own or not any(map(is_redirected, leaves)):
         with unwatched():
             return func(*args, **kwargs)
     arguments = structure.unflatten(map(_bound, leaves))

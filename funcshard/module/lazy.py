@@ -202,7 +202,9 @@ class Lazy(Wrapper):
         return self.fetch().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.fetch().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        """`torch.save` holds all tensors until it writes, and they may fit on no device."""
+        values = self.fetch().detach().cpu()
+        return values.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """In a step it prints no values, so that a debugger never communicates."""

@@ -9,9 +9,11 @@ weights, with no wait for the garbage collector.
 """
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -50,7 +52,7 @@ class Leaves(Protocol):
 
     def read(self, name: str) -> Tensor: ...
     def edit(self, name: str, overwrites: bool) -> None: ...
-    def pin(self, name: str, holder: Tensor) -> Tensor:
+    def pin(self, name: str, holder: Tensor, anywhere: bool = False) -> Tensor:
         """`read`, at an address that stays valid while `holder` lives and the leaf is unchanged."""
 
 
@@ -71,7 +73,8 @@ class Window(Source):
     def pin(self, holder: Tensor) -> Tensor:
         return self.leaves.pin(self.name, holder)
 
-    storage = pin
+    def storage(self, holder: Tensor) -> Tensor:
+        return self.leaves.pin(self.name, holder, anywhere=True)
 
     def tensor(self) -> Tensor:
         """A new tensor that shows the leaf."""
@@ -141,24 +144,44 @@ def views_of(slots: Slots, tensors: Tree) -> dict[str, list[View]]:
     return found
 
 
-on_grad_read: list[Callable[[], None]] = []
-"""Each is told when the user's code reads a parameter's `.grad`, which a step does not set."""
+class GradListener(Protocol):
+    def before_grad_access(self, param: Tensor, frame: FrameType) -> None: ...
 
 
-class _Shown(Tensor):
-    _moves: int
+grad_listeners: weakref.WeakSet[GradListener] = weakref.WeakSet()
+"""A step sets no `.grad`. A trainer does, once it is told that some code wants one."""
+
+
+class WithOwnGrad(Tensor):
+    """One of the module's own parameters, or an alias that has it as `_own`."""
 
     @property
     def grad(self) -> Tensor | None:
-        for listener in on_grad_read:
-            listener()
+        own = _announced(self)
         with unwatched():
-            return GRAD.__get__(self)
+            return GRAD.__get__(own)
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
+        own = _announced(self)
         with unwatched():
-            GRAD.__set__(self, grad)
+            GRAD.__set__(own, grad)
+
+
+def own_of(param: Tensor) -> Tensor:
+    return vars(param).get("_own", param)
+
+
+def _announced(param: Tensor) -> Tensor:
+    own = own_of(param)
+    if not torch.compiler.is_compiling():
+        for listener in list(grad_listeners):
+            listener.before_grad_access(own, sys._getframe(2))
+    return own
+
+
+class _Shown(WithOwnGrad):
+    _moves: int
 
     @property
     def data(self) -> Tensor:

@@ -28,7 +28,7 @@ is_in_transform = torch._C._are_functorch_transforms_active
 unsafe_view = torch.ops.aten._unsafe_view.default
 """The same memory, in a tensor that autograd takes for a copy."""
 
-PRIVATE = frozenset({"_is_param", "_link", "_moves", "_shadow", "_source", "_views"})
+PRIVATE = frozenset({"_is_param", "_link", "_moves", "_own", "_shadow", "_source", "_views"})
 """The attributes that funcshard keeps on a weight. The others are the user's tags."""
 
 before_write: list[Callable[[Tensor], None]] = []

@@ -110,7 +110,7 @@ def _shapes(param: object, state: LeafState) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Partition:
-    groups: tuple[tuple[Predicate, "Optimizer"], ...]
+    groups: Sequence[tuple[Predicate, "Optimizer"]]
     selectors: tuple[Selector, ...] = ()
     """As the user wrote them."""
 
@@ -139,7 +139,8 @@ def checked(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             "An optimizer is a rule such as fs.optim.adamw(1e-4), or an fs.optim.partition of "
-            "rules. fs.init also takes one torch.optim.Optimizer that is already built. "
+            "rules. fs.init also takes a torch.optim.Optimizer that is already built, or a list "
+            "of them. "
             f"This is a {type(optimizer).__name__}."
         )
     return optimizer

@@ -1,7 +1,8 @@
 """A `torch.optim.Optimizer` as a partition of rules, which read its groups at every step."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from funcshard.module.select import Predicate
 from funcshard.optim import prodigy, rules
 from funcshard.optim.classes import ClassRule, Group, flatten, for_training, refusal, stand_in
 from funcshard.optim.rule import LeafState, Partition, Rule
@@ -41,18 +43,35 @@ class TorchOptimizer:
         self.is_prodigy, self.has_modes = path == "prodigyopt.Prodigy", path in _SCHEDULE_FREE
         self.is_built_in = kind in (*_FUSED, torch.optim.SGD)
         self._check_class()
-        self.params = _named(self.groups, leaves)
+        self.params: list[dict[str, nn.Parameter]] = []
         """Those of each group, by name."""
-        self.named = {name: param for group in self.params for name, param in group.items()}
+        self.named: dict[str, nn.Parameter] = {}
         self.index_of: dict[Rule, int] = {}
         self._class_rules: dict[Rule, ClassRule] = {}
-        if hasattr(optimizer, "check_overrides"):  # As bitsandbytes does at its first step.
-            optimizer.check_overrides()
-        parts = [part for index in range(len(self.groups)) for part in self._parts(index)]
-        self.partition = Partition(tuple((partial(_is_in, names), rule) for names, rule in parts))
-        self._fixed = self._fixed_now()
-        of_sgd = enumerate(self.groups) if kind is torch.optim.SGD else ()
-        self._without_momentum = [index for index, group in of_sgd if not group["momentum"]]
+        self._rules: list[tuple[Predicate, Rule]] = []
+        self.partition = Partition(self._rules)
+        self._fixed: list[list[Any]] = []
+        self._without_momentum: list[int] = []
+        self.take_new_groups(leaves)
+
+    def take_new_groups(self, leaves: Mapping[str, Tensor]) -> list[str]:
+        """Add rules for what `add_param_group` has added, and return the names of those leaves."""
+        if (known := len(self.params)) >= len(self.groups):
+            return []
+        if known and (self.is_prodigy or self.has_modes):
+            raise refusal(
+                self.optimizer, "it got a group after fs.init, and its groups share state"
+            )
+        self.params += (new := _named(self.groups[known:], leaves))
+        self.named |= (named := {name: param for group in new for name, param in group.items()})
+        if hasattr(self.optimizer, "check_overrides"):  # As bitsandbytes does at its first step.
+            self.optimizer.check_overrides()
+        for index in range(known, len(self.groups)):
+            self._rules += [(partial(_is_in, names), rule) for names, rule in self._parts(index)]
+            if type(self.optimizer) is torch.optim.SGD and not self.groups[index]["momentum"]:
+                self._without_momentum.append(index)
+        self._fixed += self._fixed_now()[known:]
+        return list(named)
 
     @property
     def groups(self) -> list[Group]:
@@ -167,10 +186,10 @@ class TorchOptimizer:
 
     def check_unchanged(self) -> None:
         self._check_no_hooks()
-        if self._fixed_now() != self._fixed:
+        if self._fixed_now()[: len(self._fixed)] != self._fixed:
             raise ValueError(
-                f"The optimizer's groups, or one of {listing(_FIXED)}, changed after fs.init. Give "
-                "it all parameters at the start, and unfreeze them with fs.set_trainable."
+                f"The parameters of one of the optimizer's groups, or one of {listing(_FIXED)}, "
+                "changed after fs.init. To train more parameters, use `add_param_group`."
             )
         if any(self.groups[index]["momentum"] for index in self._without_momentum):
             raise ValueError(
@@ -220,6 +239,53 @@ class TorchOptimizer:
         return self.has_modes and state[0]["train_mode"] != self.groups[0]["train_mode"]
 
 
+class TorchOptimizers(tuple[TorchOptimizer, ...]):
+    """Those of one state: none if it has rules, and several if each has its own leaves."""
+
+    @classmethod
+    def of(cls, optimizer: object, leaves: Mapping[str, Tensor]) -> "TorchOptimizers":
+        sources = cls(TorchOptimizer(each, leaves) for each in torch_optimizers_in(optimizer))
+        names = Counter(name for source in sources for name in source.named)
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise ValueError(
+                f"Several optimizers have {listing(shared, 3)}, but a leaf has one set of moments. "
+                "Give each parameter to one of them."
+            )
+        for source in sources if len(sources) > 1 else ():
+            if source.is_prodigy or source.has_modes:
+                raise refusal(source.optimizer, "it is one of several, and counts all steps")
+        return sources
+
+    @property
+    def partition(self) -> Partition:
+        if len(self) == 1:
+            return self[0].partition
+        return Partition([(partial(_is_in, each.named), each.partition) for each in self])
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for source in self for group in source.groups]
+
+    def hold(self, name: str) -> bool:
+        return any(name in source.named for source in self)
+
+    def first_group_state(self) -> GroupState:
+        return self[0].first_group_state() if self else ()
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            f"{subject} of optimizer {number}" if number else subject: value
+            for number, source in enumerate(self)
+            for subject, value in source.settings().items()
+        }
+
+
+def torch_optimizers_in(optimizer: object) -> list[torch.optim.Optimizer]:
+    """Given what `fs.init` takes."""
+    given: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    return given if all(isinstance(each, torch.optim.Optimizer) for each in given) else []
+
+
 def options(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
@@ -228,7 +294,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else value
 
 
-def _is_in(names: set[str], name: str, leaf: Tensor) -> bool:
+def _is_in(names: Container[str], name: str, leaf: Tensor) -> bool:
     return name in names
 
 

@@ -1,13 +1,13 @@
 """What `fs.init` fixes for good. Every state that descends from that call shares it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
 from funcshard.distributed.world import TIMEOUT, rank
 from funcshard.memory.budget import Budget
@@ -26,7 +26,7 @@ from funcshard.module.remat import blocks_to_recompute, dequantising_layers
 from funcshard.module.slots import Slots
 from funcshard.optim.ema import EMA, Averages, checked_averages
 from funcshard.optim.rule import Optimizer, checked
-from funcshard.optim.torch_optimizer import TorchOptimizer
+from funcshard.optim.torch_optimizer import TorchOptimizers
 from funcshard.runtime.messages import check_choice, check_count, check_flag
 from funcshard.weighing.spared import Spared
 
@@ -40,8 +40,8 @@ class Config:
     """The options of `fs.init`, with no tensor and no process group among them."""
 
     optimizer: Optimizer
-    torch_optimizer: TorchOptimizer | None
-    """What `optimizer` was made from, if the user gave one."""
+    torch_optimizers: TorchOptimizers
+    """What `optimizer` was made from, if the user gave any."""
     ema: Averages | None
     shard: str | None
     """This, `offload` and `remat` are `None` where the budget decides."""
@@ -134,6 +134,8 @@ class ModelSpec:
         """The latest that a budget has made for training."""
         self.spare = 0
         """Bytes on the device that do not count against the budget for now."""
+        self.sink: list[Callable[[str, Tensor], None]] = []
+        """Takes a trainer's gradients, whichever binding their forward ran on."""
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str, *args: object) -> None:

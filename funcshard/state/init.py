@@ -15,6 +15,7 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
 from funcshard.distributed.world import TIMEOUT, bound_gpu, connect, local_gpu, rank, world_size
+from funcshard.formats.progress import Progress
 from funcshard.memory import budget
 from funcshard.memory.placement import Home
 from funcshard.module import bind
@@ -41,11 +42,10 @@ from funcshard.runtime.messages import check_choice, check_count, digest, listin
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state import live
 from funcshard.state.config import Config, ModelSpec
-from funcshard.state.progress import Progress
 from funcshard.state.sources import fill
 from funcshard.state.state import State
 from funcshard.state.storage import Storage
-from funcshard.state.torch_state import UNEQUAL, as_rules, held_by, import_state
+from funcshard.state.torch_state import UNEQUAL, AnyOptimizer, as_rules, held_by, import_state
 from funcshard.state.warmup import compile_kernels, warm_collectives
 from funcshard.weights.loading import Weights, look_up
 
@@ -55,7 +55,7 @@ logger = logging.getLogger("funcshard")
 @filtered
 def init(
     model: nn.Module,
-    optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    optimizer: AnyOptimizer = adamw(),  # noqa: B008 (a rule is immutable)
     *,
     trainable: Selector | None = None,
     ema: Averages | None = None,
@@ -84,6 +84,7 @@ def init(
     Args:
         optimizer: A rule from `fs.optim`, a partition of rules, or a `torch.optim.Optimizer` over
             the model's parameters. Each step reads that one's groups, so its scheduler works.
+            Of a list of those, each updates the parameters that it has.
         trainable: A glob, a list of globs or `predicate(name, tensor)`. By default, the
             parameters that require a gradient, and that a torch optimizer has.
         ema: Keeps a moving average of the trainable leaves, or several by name.
@@ -99,7 +100,7 @@ def init(
         device: By default this rank's GPU, or the CPU if there is none.
         transport: `"peer"` has the kernels address other ranks' memory, and `"collective"` goes
             through `torch.distributed`. `"auto"` is peer on one CPU host, and else collective.
-        weights: A safetensors file or Hugging Face folder, of which each rank reads its slices.
+        weights: A safetensors file, Hugging Face folder or checkpoint. Each rank reads its slices.
             Of a list, such as a base and its adapter, the last wins. `model` may be on `meta`.
         mesh: A `DeviceMesh` of shape (shard,) or (replicate, shard).
         offload: `True` keeps master weights, moments, EMA and gradients in host memory, and updates
@@ -129,8 +130,8 @@ def init(
             raise RuntimeError("fs.init cannot take a model that is bound. Give it a deepcopy.")
         slots, loaded = look_up(slots, optimizer, weights, grow, fresh)
         leaves = slots.leaves()
-        rules, source = as_rules(optimizer, slots)
-        names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
+        rules, sources = as_rules(optimizer, slots)
+        names = held_by(sources, trainable_names(slots, leaves, trainable), trainable)
         _check_tensors(leaves | slots.buffers())
         wanted = getattr(mesh, "device_type", None) if device is None else device
         device = _choose_device(wanted, leaves)
@@ -149,7 +150,7 @@ def init(
             bucket_size = gpu_bucket_size(sum(leaves[name].numel() for name in names))
         config = Config(
             optimizer=rules,
-            torch_optimizer=source,
+            torch_optimizers=sources,
             ema=ema,
             shard=shard,
             precision=as_precision(precision),
@@ -171,9 +172,9 @@ def init(
         _warn_of_unscaled_fp16(config, spec, names)
         _warn_of_unmatched_globs(rules, slots)
         progress = Progress(seed=int(seed), loss_scale=first_loss_scale(config.precision))
-        if source:
+        for source in sources:
             check_class(source, set(names), torch.device("cpu") if offload else device)
-            progress = replace(progress, group_state=source.first_group_state())
+        progress = replace(progress, group_state=sources.first_group_state())
         altered = live.altered_before(slots)
         storage = Storage(config, spec, shard_group, names, progress, altered=altered)
         storage.is_continued = bool(altered) and weights is None
@@ -181,7 +182,7 @@ def init(
         fill(storage, loaded)
         _try_rules(storage)
         warm_collectives(storage)
-        if source:
+        for source in sources:
             import_state(storage, source)
             coordinator.agree(storage.resolve().counts.tolist(), UNEQUAL)
         with coordinator.lockstep():

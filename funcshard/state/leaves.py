@@ -80,11 +80,18 @@ class Leaves:
             # An alias, since cuDNN moves the tensors that it is given to other memory.
             return value.detach().to(self.device, template.dtype)
 
-    def pin(self, name: str, holder: Tensor) -> Tensor:
-        """Libraries find tied weights by their addresses, so all holders get the same."""
+    def pin(self, name: str, holder: Tensor, anywhere: bool = False) -> Tensor:
+        """Libraries find tied weights by their addresses, so all holders get the same.
+
+        They ask for the storages of a whole `state_dict` at once, which may be `anywhere`.
+        """
         reads = self._world.reads
         if name in self.edits or (values := reads.addresses.get((id(self), name))) is None:
-            values = reads.addresses[id(self), name] = self.read(name)
+            values = self.read(name)
+            if anywhere and not values.is_cpu and self._places[name].local is None:
+                size = sum(each.nbytes for each in reads.addresses.values() if not each.is_cpu)
+                values = values.cpu() if size + values.nbytes > self._cache_bytes else values
+            reads.addresses[id(self), name] = values
         reads.pinned[holder] = values
         return values
 

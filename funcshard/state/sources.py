@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from funcshard.formats.writing import DTYPES, same_bits
 from funcshard.module.initialise import check_nothing_left, initialise
 from funcshard.module.live import link_of
 from funcshard.module.quantised import FourBit
@@ -15,7 +16,6 @@ from funcshard.weights import extra_state
 from funcshard.weights.files import Rows
 from funcshard.weights.loading import Loaded, check_absent
 from funcshard.weights.pretrained import load_generation_config
-from funcshard.weights.writing import DTYPES, same_bits
 
 
 def fill(storage: Storage, stored: Loaded | None) -> None:

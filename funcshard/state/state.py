@@ -15,6 +15,7 @@ from torch import Tensor
 from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_ranks, memory_table, module_table
 from funcshard.distributed.world import connect, rank
+from funcshard.formats.progress import Progress
 from funcshard.memory.budget import as_option
 from funcshard.memory.choice import Choice
 from funcshard.module import bind
@@ -31,7 +32,6 @@ from funcshard.state import live
 from funcshard.state.config import Config
 from funcshard.state.cost import cost_of
 from funcshard.state.edits import local_memory
-from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
 from funcshard.state.take_up import absorb, edits_of, take_up
 from funcshard.state.trees import Trees, from_trees
@@ -266,7 +266,7 @@ def _hand_out_buffers(storage: Storage) -> Tree:
 def _warn_of_schedules(origin: _Origin, step: int) -> None:
     config, updates = origin.storage.config, origin.progress.updates
     settings = [ema.decay for ema in config.averages.values()]
-    for rule in () if config.torch_optimizer else all_rules(config.optimizer):
+    for rule in () if config.torch_optimizers else all_rules(config.optimizer):
         settings += [rule.lr, *rule._schedules.values()]
     if step > origin.progress.step and any(map(callable, settings)) and rank() == 0:
         message = (
@@ -354,13 +354,17 @@ def set_trainable(state: State, selector: Selector) -> State:
 
 
 def thawed_leaves(storage: Storage) -> list[str]:
-    """The frozen leaves whose `requires_grad` the user has turned on, and that would now train."""
-    slots, source = storage.model.slots, storage.config.torch_optimizer
+    """The frozen leaves that would now train, after `requires_grad_` or `add_param_group`."""
+    slots, sources = storage.model.slots, storage.config.torch_optimizers
     if bind.is_bound(slots):
         return []
     slots.note_flags()
+    for source in sources:
+        slots.thawed.update(
+            n for n in source.take_new_groups(slots.own) if slots.own[n].requires_grad
+        )
     frozen = slots.thawed & storage.frozen.tree.keys() - slots.parts.keys()
-    return sorted(name for name in frozen if source is None or name in source.named)
+    return sorted(name for name in frozen if not sources or sources.hold(name))
 
 
 def thaw(state: State, thawed: Sequence[list[str]]) -> Storage:

@@ -16,6 +16,7 @@ from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.transport import TRANSPORTS
 from funcshard.distributed.units import FlatShard, Units
+from funcshard.formats.progress import Progress
 from funcshard.memory.placement import Footprint, Home, Placement
 from funcshard.module.slots import Attributes, Tree, alias
 from funcshard.optim.ema import EMA
@@ -27,7 +28,7 @@ from funcshard.state.frozen import FrozenLeaves, frozen_parts
 from funcshard.state.full_weights import FullWeights
 from funcshard.state.leaves import Leaves
 from funcshard.state.param_group import ParamGroup, group_leaves, row_bytes
-from funcshard.state.progress import Ledger, Outcome, Pending, Progress
+from funcshard.state.progress import Ledger, Outcome, Pending
 
 logger = logging.getLogger("funcshard")
 

@@ -10,6 +10,7 @@ from operator import attrgetter, getitem
 import torch
 from torch import Tensor
 
+from funcshard.formats.writing import same_bits
 from funcshard.module.lazy import fetched
 from funcshard.module.slots import Tree
 from funcshard.module.tracked import is_same_view
@@ -18,7 +19,6 @@ from funcshard.runtime.messages import digest, listing
 from funcshard.state import live, torch_state
 from funcshard.state.edits import Key, describe, local_memory, spread
 from funcshard.state.storage import Storage
-from funcshard.weights.writing import same_bits
 
 
 def edits_of(storage: Storage) -> str:
@@ -134,7 +134,7 @@ def _set_buffers(storage: Storage, new: Tree, attributes: dict) -> None:
 
 
 def _take_up_optimizer(storage: Storage) -> None:
-    if storage.config.torch_optimizer is None:
+    if not storage.config.torch_optimizers:
         return
     moments = storage.moments
     for name, value in from_lowest_rank(storage, dict(moments.edits) if moments else {}):

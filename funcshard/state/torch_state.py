@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,38 +16,37 @@ from funcshard.module.live import Window
 from funcshard.module.select import Selector
 from funcshard.module.slots import Slots, Tree
 from funcshard.optim.classes import as_tensors, flatten, unflatten
-from funcshard.optim.rule import Optimizer
-from funcshard.optim.torch_optimizer import TorchOptimizer
+from funcshard.optim.rule import Optimizer, checked
+from funcshard.optim.torch_optimizer import TorchOptimizer, TorchOptimizers
 from funcshard.runtime.messages import listing
 from funcshard.state.leaves import Leaves, Place
 from funcshard.state.progress import Ledger
 from funcshard.state.storage import Storage
 
 UNEQUAL = "The ranks' optimizers hold different states. Load or reset the same on all."
+MASTER, AVERAGE = "the master", "the average "
+"""The entries of `Storage.moments` that are no optimizer's."""
 
 _Entries = dict[Tensor, dict[str, Any]]
 
 
-def as_rules(
-    optimizer: Optimizer | torch.optim.Optimizer, slots: Slots
-) -> tuple[Optimizer, TorchOptimizer | None]:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return optimizer, None
-    source = TorchOptimizer(optimizer, slots.parameters())
-    return source.partition, source
+AnyOptimizer = Optimizer | torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 
-def held_by(
-    source: TorchOptimizer | None, names: list[str], selector: Selector | None
-) -> list[str]:
-    """As in plain PyTorch, a parameter that the optimizer does not have stays as it is."""
-    if source is None:
+def as_rules(optimizer: AnyOptimizer, slots: Slots) -> tuple[Optimizer, TorchOptimizers]:
+    sources = TorchOptimizers.of(optimizer, slots.parameters())
+    return sources.partition if sources else checked(optimizer), sources
+
+
+def held_by(sources: TorchOptimizers, names: list[str], selector: Selector | None) -> list[str]:
+    """As in plain PyTorch, a parameter that no optimizer has stays as it is."""
+    if not sources:
         return names
-    if selector is not None and (absent := [name for name in names if name not in source.named]):
+    if selector is not None and (absent := [name for name in names if not sources.hold(name)]):
         raise ValueError(
             f"These leaves cannot train, since the optimizer does not have them: {listing(absent)}."
         )
-    return [name for name in names if name in source.named]
+    return list(filter(sources.hold, names))
 
 
 class ShownState(MutableMapping):
@@ -142,8 +141,11 @@ class _Entry(NamedTuple):
 
 def show_optimizer_state(storage: Storage) -> None:
     """All ranks call this in lockstep."""
-    if (source := storage.config.torch_optimizer) is None:
-        return
+    for source in storage.config.torch_optimizers:
+        _show(storage, source)
+
+
+def _show(storage: Storage, source: TorchOptimizer) -> None:
     if storage.moments is None:
         storage.moments = _moments_of(storage, source)
     shown = source.optimizer.state
@@ -159,6 +161,7 @@ def show_optimizer_state(storage: Storage) -> None:
             source.template(group.rules[name], group.states[name], group.template(name)),
         )
         for name, group in storage.group_of.items()
+        if name in source.named
     }
     fill = partial(_entries, entries, storage.moments, storage.ledger, source.strides())
     source.take_over(ShownState(storage.moments, fill))
@@ -167,13 +170,17 @@ def show_optimizer_state(storage: Storage) -> None:
 
 
 def _moments_of(storage: Storage, source: TorchOptimizer) -> Leaves:
+    """With the masters and averages, which one rank may have to save beside the moments."""
     places = {}
     for group in storage.groups:
-        for entry, flat in group.moments.items():
-            shards = Readable(storage.shard_group, group.layout, flat, False)
+        averages = {f"{AVERAGE}{name}": flat for name, flat in group.averages.items()}
+        for entry, flat in (group.moments | {MASTER: group.master} | averages).items():
+            in_full = entry == MASTER and group.own_master and group.is_full
+            shards = Readable(storage.shard_group, group.layout, flat, in_full)
+            # Schedule-free's `eval` mixes the weights with a moment of the same dtype.
+            is_mixed = source.has_modes and entry in group.moments
             for name, leaf in group.layout.leaves.items():
-                # Schedule-free's `eval` mixes the weights with a moment of the same dtype.
-                dtype = storage.model.parameters.dtypes[name] if source.has_modes else flat.dtype
+                dtype = storage.model.parameters.dtypes[name] if is_mixed else flat.dtype
                 template = torch.empty(leaf.shape, dtype=dtype, device="meta")
                 local = None if group.is_split else group.shard(name, flat)
                 places[f"{name}/{entry}"] = Place(
@@ -197,15 +204,18 @@ def _entries(
 
 def note_edits(storage: Storage) -> None:
     """Import a state that the user has loaded or changed. Each rank keeps its own rows of it."""
-    if (source := storage.config.torch_optimizer) is None or storage.moments is None:
-        return
+    for source in () if storage.moments is None else storage.config.torch_optimizers:
+        _note_edits(storage, source)
+
+
+def _note_edits(storage: Storage, source: TorchOptimizer) -> None:
     shown = source.optimizer.state
     is_ours = isinstance(shown, ShownState) and shown.moments is storage.moments
     if not isinstance(shown, ShownState) or (is_ours and shown.is_changed()):
         try:
             import_state(storage, source)
         finally:  # If it does not fit, the optimizer shows the state that it had before.
-            show_optimizer_state(storage)
+            _show(storage, source)
         storage.has_imported = storage.has_new_optimizer_state = True
     elif is_ours and source.mode_differs(storage.ledger.queued.group_state):
         progress = storage.resolve().progress
@@ -219,7 +229,8 @@ def import_state(storage: Storage, source: TorchOptimizer) -> None:
     """Go on from what the optimizer holds. Nothing is changed unless all of it fits."""
     progress, counts, *_ = storage.resolve()
     copies, new_counts, strides = [], counts.copy(), source.strides()
-    for name, group in storage.group_of.items():
+    for name in filter(source.named.__contains__, storage.group_of):
+        group = storage.group_of[name]
         state, number = source.optimizer.state.get(source.named[name], {}), storage.number_of[name]
         given = as_tensors(flatten(state))
         has_stepped = any(value is not None for value in state.values())

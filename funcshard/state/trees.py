@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from funcshard.formats.progress import Progress
 from funcshard.module.slots import Tree
 from funcshard.ops import foreach
 from funcshard.optim.ema import EMA
@@ -11,7 +12,6 @@ from funcshard.optim.rule import LeafState
 from funcshard.runtime.messages import listing
 from funcshard.state.config import Config, ModelSpec
 from funcshard.state.param_group import ParamGroup
-from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
 from funcshard.state.take_up import edits_of, take_up
 

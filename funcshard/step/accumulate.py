@@ -42,7 +42,7 @@ from funcshard.step.reduce import Reducer
 from funcshard.step.refusal import Refusal
 from funcshard.step.totals import announce_columns, sum_over_ranks
 from funcshard.step.update import Rates, Reduced, clip, update_and_average, wait_for_rates
-from funcshard.step.weights import Buffers
+from funcshard.step.weights import Buffers, Role
 from funcshard.step.writes import has_written, keep_writes
 
 T = TypeVar("T")
@@ -102,19 +102,21 @@ class Accumulator:
         return wait_for_rates(self.storage)
 
     @contextmanager
-    def bound(self, inputs: Inputs, compiler: RegionalCompiler | None = None) -> Iterator[Call]:
+    def bound(
+        self, inputs: Inputs, compiler: RegionalCompiler | None = None, role: Role = "trains"
+    ) -> Iterator[Call]:
         """The module has the weights to differentiate, and the ranks serve each other."""
         storage, self._inputs = self.storage, inputs
         is_alone = storage.shard_group.size == 1
         meets = bool(storage.flat_shards) if is_alone else storage.config.shard != "optimizer"
         self._add = on_this_stream(storage.shard_group.device, self.reducer.add)
-        with calling(inputs, role="trains", compiler=compiler) as self._call:
+        with calling(inputs, role=role, compiler=compiler) as self._call:
             with self.reducer.serving():
                 self._loop = loop = Loop(inputs, self._schedules, meet_after_each=meets)
                 with loop.following():
                     yield self._call
                 stages.begin("reduce")
-            self._schedules[loop.key] = self._schedule = loop.schedule.text
+            self._schedule = loop.schedule.text
             self._hear(*zip(*loop.told, strict=True))
         del self._call
 
@@ -158,10 +160,18 @@ class Accumulator:
                 # Divided by the usual weight, it stays within the range of fp16.
                 weight, counts = float(self._inputs.most_examples), True
                 scale = output.loss_weight / weight * (1.0 if scale is None else scale)
+        sink = self.begin(output, weight)
+        if counts:
+            pull_back(_cotangent(loss, scale), sink)
+
+    def begin(self, output: LossOutput, weight: Scalar) -> Sink:
+        """In place of `backward`, for a trainer that runs that itself."""
         self.outputs.append(output)
         self.reducer.begin(weight)
-        if counts:
-            pull_back(_cotangent(loss, scale), self._sink)
+        return self._sink
+
+    def meet(self) -> None:
+        self._loop.meet()
 
     def _sink(self, name: str, grad: Tensor) -> None:
         self.outputs[-1].used.add(name)

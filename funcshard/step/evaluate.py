@@ -59,8 +59,9 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
 
     `weights` is `"params"`, `"ema"`, or the name of one of several averages.
     One rank alone may bind the live weights, below `shard="params"`. Sharded weights need all
-    ranks to enter the block, though each may then run whatever it likes, or nothing. Buffer writes
-    are dropped, and on exit the module has the weights and modes that it had before.
+    ranks to enter the block, though each may then run whatever it likes, or nothing. They are
+    gathered once if they fit in half of the free memory. Buffer writes are dropped, and on exit
+    the module has the weights and modes that it had before.
     """
     with bound_for_the_user(state, weights) as leaves:
         storage = leaves.storage
@@ -69,7 +70,9 @@ def bind(state: State, *, weights: str = "params") -> Iterator[Any]:
 
 
 @contextmanager
-def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iterator[Weights]:
+def bound_for_the_user(
+    state: State, weights: str, role: Role = "reads", keep_after: int = 0
+) -> Iterator[Weights]:
     """The block is the user's code, in which a rank needs the others only for sharded weights."""
     storage = storage_of(state)
     check_weights(storage, weights)
@@ -78,7 +81,7 @@ def bound_for_the_user(state: State, weights: str, role: Role = "reads") -> Iter
         if weights != "params" or storage.flat_shards or needs_take_up(storage):
             call.enter_context(opened(state, f"bind of {weights}"))
         check_unchanged(storage)
-        leaves = stack.enter_context(bound(storage, weights, role=role))
+        leaves = stack.enter_context(bound(storage, weights, role=role, keep_after=keep_after))
         if not leaves.are_lazy:
             call.close()
         with storage.binding(weights), _within_budget(storage):

@@ -81,11 +81,21 @@ class Fit:
 
     @contextmanager
     def running(
-        self, storages: Sequence[Storage], load: Load, sizes: Sequence[Size], is_first: bool
+        self,
+        storages: Sequence[Storage],
+        load: Load,
+        sizes: Sequence[Size],
+        is_first: bool,
+        repeats: bool,
     ) -> Iterator[Pass]:
-        """All ranks enter with one `load`. The state moves only before an update's first pass."""
+        """All ranks enter with one `load`. The state moves only before an update's first pass.
+
+        Unless the pass `repeats` after a shortage, it is measured with the most room that can be.
+        """
         storage = storages[0]
         self._load, self._was_measuring, self.wanted = load, load.is_new, 0
+        if load.is_new and is_first and not repeats:
+            self._next = storage.footprint.within(0, storage.offload)
         with budgets.capped(storage.shard_group.device, self._budget.bytes + storage.model.spare):
             if is_first:
                 self._place(storages)
@@ -125,6 +135,8 @@ class Fit:
 
         def guard() -> AbstractContextManager[None]:
             """The second microbatch has the gradient beside it. Then only a larger one is news."""
+            if len(seen) == len(sizes):  # Gradient hooks run after the last.
+                return nullcontext()
             size = sizes[len(seen)]
             is_news = len(seen) < 2 or not covers(seen, size)
             seen.append(size)

@@ -5,7 +5,7 @@ That hands each gradient to a sink as soon as it is produced, and keeps none. A 
 does not reach never gets there, and with reentrant checkpointing a leaf may get there twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -100,26 +100,24 @@ def pull_back_with_autograd(call: Call, loss: Tensor, cotangent: Tensor, sink: S
     bound, kept = (
         list(map(each.__getitem__, binding.trainable)) for each in (binding.tensors, own)
     )
-    with unwatched():
-        earlier = _take_gradients(kept)
+    earlier = take_gradients(kept)
     try:
         binding.sink[:] = [sink]
         torch.autograd.backward(loss, cotangent)
     finally:
         binding.sink.clear()
-        with unwatched():
-            # An `autograd.Function` takes a kept parameter as it is, and not what it stands for.
-            grads = [*_take_gradients(bound).items(), *_take_gradients(kept).items()]
-            for at, grad in earlier.items():
-                kept[at].grad = grad
+        # An `autograd.Function` takes a kept parameter as it is, and not what it stands for.
+        grads = [*take_gradients(bound).items(), *take_gradients(kept, earlier).items()]
     while grads:
         at, grad = grads.pop()
         name = binding.trainable[at]
         sink(name, grad.to(binding.leaves[name].dtype))
 
 
-def _take_gradients(leaves: list[Tensor]) -> dict[int, Tensor]:
-    grads = {at: grad for at, grad in enumerate(map(GRAD.__get__, leaves)) if grad is not None}
-    for at in grads:
-        leaves[at].grad = None
+def take_gradients(leaves: list[Tensor], instead: Mapping[int, Tensor] = {}) -> dict[int, Tensor]:
+    """By their places among `leaves`, which get those `instead`, or none."""
+    with unwatched():
+        grads = {at: grad for at, grad in enumerate(map(GRAD.__get__, leaves)) if grad is not None}
+        for at in {*grads, *instead}:
+            GRAD.__set__(leaves[at], instead.get(at))
     return grads

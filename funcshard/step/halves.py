@@ -48,7 +48,9 @@ def value_and_grad(
         accumulator, reduced = gradient(engine, inputs)
         metrics = deferred_metrics(reduced.totals, accumulator.rates, reduced.engine)
         buffers = hand_out(inputs.storage, *reduced.buffers)
-        return (metrics, buffers), gradient_tree(inputs.storage, reduced)
+        return (metrics, buffers), gradient_tree(
+            inputs.storage, reduced, inputs.storage.coordinator.serial
+        )
 
     def function(
         state: State, batch: Any, *args: Any, **kwargs: Any
@@ -83,8 +85,11 @@ def apply_gradients(
         return State(storage), metrics
 
 
-def gradient_tree(storage: Storage, reduced: Reduced, on_device: bool = False) -> Tree:
-    """The used leaves' gradients, unscaled. They are with the masters, unless `on_device`."""
+def gradient_tree(storage: Storage, reduced: Reduced, origin: int, on_device: bool = False) -> Tree:
+    """The used leaves' gradients, unscaled. They are with the masters, unless `on_device`.
+
+    `origin` is the number of the call that reduced them.
+    """
     totals, shards = reduced.totals, {}
     for group in storage.groups:
         shard = reduced.gradients.shards.pop(group).to(group.key.master)
@@ -94,18 +99,18 @@ def gradient_tree(storage: Storage, reduced: Reduced, on_device: bool = False) -
     used = totals.usage.sum(axis=0) if totals.usage_is_final else totals.download.result().used
     groups = {name: storage.group_of[name] for name in storage.names}
     return {
-        name: _gradient(storage, group, name, shards[group])
+        name: _gradient(storage, group, name, shards[group], origin)
         for name, group in groups.items()
         if used[storage.number_of[name]]
     }
 
 
-def _gradient(storage: Storage, group: ParamGroup, name: str, flat: Tensor) -> Tensor:
+def _gradient(storage: Storage, group: ParamGroup, name: str, flat: Tensor, origin: int) -> Tensor:
     shard, shape = alias(group.shard(name, flat)), group.layout.leaves[name].shape
     ranks = group.master_group if flat.device == group.master.device else storage.shard_group
     if ranks.mesh is None:
         return shard
-    label, origin = f"gradient of {name}", storage.coordinator.serial
+    label = f"gradient of {name}"
     return sharded(Base(ranks, shard, shape, bool(shape), label, origin, storage.config.timeout))
 
 

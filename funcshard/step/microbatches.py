@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from funcshard.data import fingerprints
-from funcshard.distributed.schedule import Schedule, Schedules
+from funcshard.distributed.schedule import Schedule
 from funcshard.runtime import stages
 from funcshard.step.inputs import Inputs
 
@@ -15,17 +15,20 @@ T = TypeVar("T")
 class Loop:
     """All ranks enter this together, once they serve all that the microbatches may need.
 
-    Without `meet_after_each`, all of a rank's microbatches are one pass.
+    Without `meet_after_each`, all of a rank's microbatches are one pass. What it learns is added
+    to the `known` schedules.
     """
 
-    def __init__(self, inputs: Inputs, known: Schedules, meet_after_each: bool) -> None:
+    def __init__(self, inputs: Inputs, known: dict[str, str], meet_after_each: bool) -> None:
         self._storage, self._meet_after_each = inputs.storage, meet_after_each
         self._coordinator = inputs.storage.coordinator
         self._is_drawn = not isinstance(inputs.split.parts, list)  # It may call `shard_batch`.
         sizes = self._coordinator.sizes
         layout = (f"{kind}<{size}" for kind, size in sizes.items())
-        self.key = " ".join([inputs.name or "", f"on {inputs.storage.shard_group.size}", *layout])
-        self.schedule = Schedule(known.get(self.key, "") if inputs.name else "", sizes)
+        self._name = " ".join([inputs.name or "", f"on {inputs.storage.shard_group.size}", *layout])
+        self._key, self._meetings = self._name, 0
+        self._known = known if inputs.name else {}
+        self.schedule = Schedule(self._known.get(self._key, ""), sizes)
         self.told: list[Any] = []
         """What each rank had to tell when it was done."""
 
@@ -33,7 +36,21 @@ class Loop:
     def following(self) -> Iterator[None]:
         with self._coordinator.following(self.schedule):
             yield
-        self._storage.learned[self.key] = self.schedule.text
+        self._remember()
+
+    def _remember(self) -> None:
+        self._known[self._key] = self._storage.learned[self._key] = self.schedule.text
+
+    def meet(self) -> None:
+        """Before a collective of the user's, in which a rank would serve no other.
+
+        What follows it has a schedule of its own.
+        """
+        self._coordinator.end_pass(None)
+        self._remember()
+        self._meetings += 1
+        self._key = f"{self._name} after {self._meetings}"
+        self.schedule.start(self._known.get(self._key, ""))
 
     def over(self, parts: Iterable[T], when_done: Callable[[], Any]) -> Iterator[T]:
         """Ranks may have different numbers of `parts`. One that is done goes on serving."""

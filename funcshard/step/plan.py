@@ -13,6 +13,7 @@ from funcshard.display.report import Displayed, Report
 from funcshard.display.tables import format_count, format_ranks, memory_table
 from funcshard.distributed.shard_group import ShardGroup
 from funcshard.distributed.transport import gpu_bucket_size
+from funcshard.formats.progress import Progress
 from funcshard.memory import budget as budgets
 from funcshard.memory.choice import Choice
 from funcshard.memory.choose import Cut, Decision, Problem, cuts
@@ -27,14 +28,12 @@ from funcshard.module.select import Selector
 from funcshard.module.slots import Slots
 from funcshard.optim import adamw
 from funcshard.optim.ema import Averages
-from funcshard.optim.rule import Optimizer
 from funcshard.runtime.messages import check_count
 from funcshard.runtime.tracebacks import filtered
 from funcshard.state.config import SHARD_LEVELS, Config, ModelSpec
 from funcshard.state.cost import Cost, cost_of
-from funcshard.state.progress import Progress
 from funcshard.state.storage import Storage
-from funcshard.state.torch_state import as_rules, held_by
+from funcshard.state.torch_state import AnyOptimizer, as_rules, held_by
 from funcshard.step.inputs import LossFn
 from funcshard.step.train import recipe_of
 
@@ -75,7 +74,7 @@ class Plan(Displayed):
 @filtered
 def plan(
     model: nn.Module,
-    optimizer: Optimizer | torch.optim.Optimizer = adamw(),  # noqa: B008 (a rule is immutable)
+    optimizer: AnyOptimizer = adamw(),  # noqa: B008 (a rule is immutable)
     *,
     world_size: int = 1,
     step: Callable[..., Any] | None = None,
@@ -121,13 +120,13 @@ def plan(
     if (step is None) != (batch is None):
         raise ValueError("To count activations, fs.plan needs both `step` and `batch`.")
     slots = Slots(model)
-    rules, source = as_rules(optimizer, slots)
+    rules, sources = as_rules(optimizer, slots)
     leaves = slots.leaves()
-    names = held_by(source, trainable_names(slots, leaves, trainable), trainable)
+    names = held_by(sources, trainable_names(slots, leaves, trainable), trainable)
     trained = sum(leaves[name].numel() for name in names)
     config = Config(
         optimizer=rules,
-        torch_optimizer=source,
+        torch_optimizers=sources,
         ema=ema,
         shard=shard,
         precision=as_precision(precision),

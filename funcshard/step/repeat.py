@@ -126,8 +126,12 @@ class Fitter:
         tell: Any = None,
         may_split: bool = False,
         window: tuple[bool, bool] = (True, True),
+        repeats: bool = True,
     ) -> Iterator[Inputs]:
-        """One attempt, inside `repeating`. `window` says if it is its update's first, and last."""
+        """One attempt, inside `repeating` if it `repeats`, and otherwise inside `once`.
+
+        `window` says whether it is its update's first, and its last.
+        """
         if not has_budget(state):
             with self._open(state, call, split_batch, args, kwargs, lambda *_: tell) as inputs:
                 yield inputs
@@ -155,7 +159,7 @@ class Fitter:
                 storage, storages = inputs.storage, inputs.arguments.storages
                 began, fit = (storage, storage.version), self._fit(storage)
                 told, loads = zip(*inputs.offers, strict=True)
-                running = fit.running(storages, Load.of_all(loads), sizes, is_first=window[0])
+                running = fit.running(storages, Load.of_all(loads), sizes, window[0], repeats)
                 with self._as_shortage(fit), running as how:
                     yield inputs._replace(
                         name=inputs.name and f"{inputs.name} {how.tag}",
@@ -213,6 +217,26 @@ class Fitter:
             message = "%s %d ran out of memory, and was repeated with %s."
             logger.warning(message, what, step, self._fit(storage).described(storage))
         return result
+
+    @contextmanager
+    def once(self, state: State) -> Iterator[None]:
+        """For a pass of the user's own loop, which cannot run again. A trial counts as it is."""
+        try:
+            yield
+        except _Again as again:
+            if (error := again.error) is None:
+                return
+            with opened(state, "giving way") as storage:
+                kinds = storage.coordinator.exchange(list(self._refused))
+                self._refused.clear()
+                if any(kinds):
+                    self._fit(storage).leave_out({kind for each in kinds for kind in each})
+                else:
+                    self._fit(storage).give_way(storage, was_foreseen=False)
+            error.add_note(_NOT_REPEATED)
+            raise error from None
+        finally:
+            self._batch, self._largest = [], None
 
     def _note_writes(self) -> None:
         batch, self._batch = self._batch, []
@@ -276,6 +300,10 @@ class Fitter:
         return 0
 
 
+_NOT_REPEATED = (
+    "This loop is your own, so funcshard cannot repeat it. The gradient so far is dropped, and the "
+    "next forward is more frugal. Take fewer rows at a time, or pass offload=True."
+)
 _WROTE = (
     "memory= has to run this step again, but it has written in place to its batch or to a weight, "
     "and would do so twice. Write to a copy, or to a buffer."

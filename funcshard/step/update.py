@@ -15,6 +15,7 @@ from torch import Tensor
 from funcshard import ops
 from funcshard.distributed.schedule import with_latest
 from funcshard.distributed.world import rank
+from funcshard.formats.progress import Progress
 from funcshard.optim.ema import decay_at
 from funcshard.optim.rule import Rule, Step
 from funcshard.optim.schedules import value_at
@@ -25,7 +26,7 @@ from funcshard.runtime.messages import listing
 from funcshard.runtime.randomness import seeded
 from funcshard.state import live
 from funcshard.state.param_group import ParamGroup
-from funcshard.state.progress import Outcome, Pending, Progress
+from funcshard.state.progress import Outcome, Pending
 from funcshard.state.storage import Storage
 from funcshard.step import group_state
 from funcshard.step.optimizers import GroupOptimizer, Update
@@ -63,7 +64,7 @@ class Rates(NamedTuple):
     options: dict[str, Any]
     """Those in the groups of a `torch.optim` class."""
 
-    def settings(self, clip_norm: float | None) -> dict[str, Any]:
+    def settings(self, clip_norm: object) -> dict[str, Any]:
         """What must be the same on all ranks. `fs.init` has compared the fixed numbers."""
         lrs = {f"the lr of rule {n} ({r.name})": lr for n, (r, lr) in enumerate(self.lrs.items())}
         for n, rule in enumerate(self.lrs if self.numbers else ()):
@@ -78,8 +79,8 @@ def wait_for_rates(storage: Storage) -> Rates:
     """This needs the outcome of the step before. By now the device has this step's forward and
     backward in its queue, so it stays busy even if the host has to wait."""
     config, progress = storage.config, storage.resolve().progress
-    source, updates = config.torch_optimizer, progress.updates
-    if source:
+    sources, updates = config.torch_optimizers, progress.updates
+    for source in sources:
         source.check_unchanged()
     lrs = {rule: value_at("lr", rule.lr, updates) for rule in storage.rules}
     decays = {name: decay_at(ema.decay, updates) for name, ema in config.averages.items()}
@@ -88,8 +89,7 @@ def wait_for_rates(storage: Storage) -> Rates:
         for rule in storage.rules
         if rule._schedules
     }
-    options = source.settings() if source else {}
-    return Rates(lrs, progress.loss_scale or 1.0, decays, updates, numbers, options)
+    return Rates(lrs, progress.loss_scale or 1.0, decays, updates, numbers, sources.settings())
 
 
 def check_clip_norm(clip_norm: float | None) -> None:
@@ -143,7 +143,7 @@ def commit(
     progress = replace(storage.resolve().progress, step=storage.step + 1, attributes=attributes)
     progress = replace(progress, schedules=with_latest(storage.schedules, storage.learned))
     applied = progress.after_update(storage.config.precision.growth_interval)
-    if progress.group_state and (source := storage.config.torch_optimizer):
+    for source in storage.config.torch_optimizers if progress.group_state else ():
         numbers, kept = group_state.advance(storage, source, gradients, totals)
         rates, applied = rates._replace(numbers=numbers), replace(applied, group_state=kept)
     pending = _pending(storage, progress, applied, totals)
@@ -158,8 +158,8 @@ def commit(
         with torch.no_grad():
             errors = apply(table)
         live.show(storage)
-        if storage.config.torch_optimizer and storage.model.follows:
-            storage.config.torch_optimizer.show(applied.group_state)
+        for source in storage.config.torch_optimizers if storage.model.follows else ():
+            source.show(applied.group_state)
     if totals.download.ready():  # So that a skipped step is reported as early as it can be.
         storage.resolve()
     if errors and totals.download.result().applied:

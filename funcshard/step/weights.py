@@ -1,10 +1,12 @@
 """A storage's leaves in its module for one call: full ones as they are, and others lazily."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcshard import ops
@@ -12,6 +14,7 @@ from funcshard.distributed.all_gather import AllGather
 from funcshard.distributed.transport import Buffer
 from funcshard.distributed.units import FlatShard, Units
 from funcshard.distributed.unshard import Unsharder, after_its_call
+from funcshard.memory.budget import available
 from funcshard.memory.placement import Home
 from funcshard.module import bind
 from funcshard.module.attributes import Snapshot
@@ -23,6 +26,7 @@ from funcshard.module.slots import Attributes, Tree
 from funcshard.ops import foreach
 from funcshard.runtime.device import on_this_stream
 from funcshard.runtime.messages import listing
+from funcshard.state.cost import bytes_between_steps
 from funcshard.state.param_group import ParamGroup
 from funcshard.state.storage import Storage
 
@@ -30,8 +34,9 @@ Buffers = tuple[Tree, Attributes]
 
 _Fetch = Callable[[str], Tensor]
 
-Role = Literal["trains", "reads", "looks trainable"]
-"""In a trainer's evaluation the weights keep `requires_grad`, which an EMA's `copy_to` goes by."""
+Role = Literal["trains", "reads", "accumulates", "looks trainable"]
+"""The last two are a trainer's. Its own code runs backward. In its evaluation the weights keep
+`requires_grad`, which an EMA's `copy_to` goes by."""
 
 
 class Weights:
@@ -65,14 +70,14 @@ class Weights:
         self._check_flags_and_hooks()
 
     def _check_flags_and_hooks(self) -> None:
-        binding, optimizer = self.binding, self.storage.config.torch_optimizer
+        binding, optimizer = self.binding, self.storage.config.torch_optimizers
         if binding.hooked:
             raise ValueError(
                 f"The model registers gradient hooks on {listing(sorted(binding.hooked), 3)} in a "
                 "step, where they would see one microbatch and then be gone. Register them between "
                 "steps."
             )
-        if thawed := sorted(n for n in binding.thawed if not optimizer or n in optimizer.named):
+        if thawed := sorted(n for n in binding.thawed if not optimizer or optimizer.hold(n)):
             message = (
                 f"The model sets requires_grad on {listing(thawed, 3)} inside the step, which does "
                 "not make frozen weights train. Set it between steps, or use fs.set_trainable."
@@ -128,11 +133,17 @@ class _Kept(NamedTuple):
 
 @contextmanager
 def bound(
-    storage: Storage, weights: str = "params", *, role: Role = "reads", meet: bool = True
+    storage: Storage,
+    weights: str = "params",
+    *,
+    role: Role = "reads",
+    meet: bool = True,
+    keep_after: float = math.inf,
 ) -> Iterator[Weights]:
     """All ranks must do this together, unless the live weights are full on every rank.
 
     They serve each other until all have left the block, or without `meet`, until its last round.
+    Once a unit has been gathered `keep_after` times and is needed again, all are kept if they fit.
     """
     shard_group, model = storage.shard_group, storage.model
     shard_group.world.reads.forget()
@@ -145,7 +156,8 @@ def bound(
         binding, fetch, _ = _new_binding(storage, full, flat_shards, role)
     binding.wait = storage.full_weights.wait
     try:
-        with _unsharding(storage, units, fetch) if flat_shards else nullcontext(), binding.bound():
+        unsharding = _unsharding(storage, units, fetch, keep_after)
+        with unsharding if flat_shards else nullcontext(), binding.bound():
             result = Weights(storage, binding, bool(flat_shards))
             with model.buffers.borrowed(), model.attributes.borrowed(result.attributes):
                 try:
@@ -163,15 +175,39 @@ def bound(
 
 
 @contextmanager
-def _unsharding(storage: Storage, units: Units, fetch: list[_Fetch]) -> Iterator[None]:
+def _unsharding(
+    storage: Storage, units: Units, fetch: list[_Fetch], keep_after: float
+) -> Iterator[None]:
     config = storage.config
-    unsharder = Unsharder(storage.shard_group, units, config.keep_gathered, config.is_tight)
+    if config.keep_gathered:
+        keep_after = 0
+    elif keep_after < math.inf and not all(storage.coordinator.exchange(_all_fit(storage, units))):
+        keep_after = math.inf
+    unsharder = Unsharder(storage.shard_group, units, keep_after, config.is_tight)
     try:
         fetch[:] = [on_this_stream(storage.shard_group.device, unsharder.leaf)]
         with unsharder.open():
             yield
     finally:
         fetch[:] = [after_its_call]
+
+
+def _all_fit(storage: Storage, units: Units) -> bool:
+    """Whether the full weights would leave half of the free memory to the user's code."""
+    device, budget = storage.shard_group.device, storage.config.budget
+    if storage.config.offload == "weights":
+        return False
+    limit = min(available(device), budget.usable if budget else math.inf)
+    held = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    held = max(held, bytes_between_steps(storage)) if budget else held
+    size = sum(flat.templates[name].nbytes for name, flat in units.flat_shards.items())
+    return 2 * size <= limit - held
+
+
+def outdate(storage: Storage, names: Iterable[str]) -> None:
+    """After an update. As in torch, a trainer's graph that has saved these weights now raises."""
+    if kept := storage.bindings.get("accumulates"):
+        torch.autograd.graph.increment_version(list(map(kept.binding.tensors.__getitem__, names)))
 
 
 def _after_an_error(weights: Weights) -> None:
@@ -205,9 +241,10 @@ def _new_binding(
         model.slots,
         model.parameters,
         storage.frozen.tree | full | lazy,
-        storage.names if role == "trains" else [],
+        storage.names if role in ("trains", "accumulates") else [],
         flagged=[] if role == "reads" else storage.names,
-        streams=storage.overlaps,
+        streams=storage.overlaps or role == "accumulates",
+        sink=model.sink if role == "accumulates" else None,
     )
     return _Kept(binding, fetch, storage.frozen.addresses())
 

@@ -9,12 +9,12 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from funcshard.formats.bounded import parsing, read_json
+from funcshard.formats.writing import same_bits
 from funcshard.module.slots import Slots
 from funcshard.runtime.messages import listing
-from funcshard.weights.bounded import parsing, read_json
 from funcshard.weights.files import ADAPTER, Stored
 from funcshard.weights.names import join, unwrap, without_wrappers
-from funcshard.weights.writing import same_bits
 
 CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."

@@ -3,7 +3,7 @@
 import base64
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
@@ -13,11 +13,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from funcshard.formats import manifest, offline
+from funcshard.formats.bounded import parsing, read_json
+from funcshard.formats.shards import Reader
+from funcshard.formats.values import decode
+from funcshard.formats.writing import CODES
 from funcshard.runtime.messages import listing
 from funcshard.runtime.scratch import Scratch
-from funcshard.weights.bounded import parsing, read_json
 from funcshard.weights.extra_state import is_key
-from funcshard.weights.values import decode
 
 PathLike = str | os.PathLike[str]
 
@@ -154,7 +157,9 @@ def is_incomplete(files: Sequence[Path]) -> bool:
 
 
 def open_weights(*paths: Path) -> dict[str, Stored]:
-    """The tensors of some safetensors files, or of one index of such files."""
+    """The tensors of some safetensors files, of one index of such files, or of a manifest."""
+    if paths[0].name == manifest.NAME:
+        return _checkpoint_contents(paths[0])
     files = _indexed_files(paths[0]) if _ANY_INDEX.fullmatch(paths[0].name) else paths
     reader = OpenFiles()
     tensors: dict[str, Stored] = {}
@@ -170,11 +175,10 @@ def open_weights(*paths: Path) -> dict[str, Stored]:
 
 
 def _main_file(folder: Path) -> Path:
-    if (folder / "funcshard.json").is_file():
-        raise ValueError(
-            f"{folder} is a checkpoint. Read it with fs.load, and use fs.export on that state to "
-            "get plain weights."
-        )
+    if (folder / manifest.NAME).is_file():
+        return folder / manifest.NAME
+    if newest := max(folder.glob(f"step-*/{manifest.NAME}"), key=_by_step, default=None):
+        raise ValueError(f"{folder} is a run folder. Name a checkpoint, such as {newest.parent}.")
     for name in (*_USUAL, ADAPTER):
         for file in (folder / name, folder / (name + _INDEX)):
             if file.is_file():
@@ -197,6 +201,34 @@ def _main_file(folder: Path) -> Path:
         f"{folder} holds no safetensors file. Pickled weights (.bin, .pt, .ckpt) are never read. "
         "For a diffusers pipeline, name the folder of one model in it, such as `unet`."
     )
+
+
+def _by_step(file: Path) -> tuple[int, str]:
+    return len(file.parent.name), file.parent.name
+
+
+class _Checkpoint(OpenFiles):
+    def __init__(self, reader: Reader, keys: Mapping[str, str]) -> None:
+        super().__init__()
+        self._reader, self._keys = reader, keys
+
+    def read(self, path: Path, key: str, rows: slice | EllipsisType) -> Tensor:
+        return self._reader.rows(self._keys[key], rows)
+
+
+def _checkpoint_contents(path: Path) -> dict[str, Stored]:
+    """Without quantised weights, which do not train, and so are those of the base."""
+    reader = offline.open_state(path.parent, None, "Write one with `funcshard export --part`.")
+    saved, packed = reader.part, offline.quantised(reader.part)
+    keys = {key: at for key, at in offline.state_dict_keys(saved).items() if at not in packed}
+    files, contents = _Checkpoint(reader, keys), {}
+    for key, at in keys.items():
+        dtype, shape, _ = saved.tensors[at]
+        contents[key] = Stored(path, key, shape, CODES.get(dtype) in _FLOATS, files)
+    for key, at in offline.extra_state_keys(saved).items():
+        text = base64.b64encode(reader.rows(at, ...).numpy().data).decode()
+        contents[key] = Stored(path, key, torch.Size([0]), False, files, encoded=text)
+    return contents
 
 
 def _indexed_files(index: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from funcshard.formats.writing import same_bits
 from funcshard.module.initialise import blank_like, is_blank
 from funcshard.module.slots import Slots, Tree, is_persistent
 from funcshard.runtime.messages import listing
@@ -19,7 +20,6 @@ from funcshard.weights.custom_io import LOADING, custom_code, has_load_hooks, us
 from funcshard.weights.files import Stored, computed
 from funcshard.weights.matching import Match
 from funcshard.weights.names import bare_name, join, own_names, unwrap, without_wrappers
-from funcshard.weights.writing import same_bits
 
 
 def run_own_code(slots: Slots, match: Match) -> None:

@@ -8,11 +8,11 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
+from funcshard.formats.bounded import parsing
+from funcshard.formats.writing import DTYPES
 from funcshard.module.quantised import FourBit, Quantised
 from funcshard.runtime.messages import listing
-from funcshard.weights.bounded import parsing
 from funcshard.weights.files import Stored
-from funcshard.weights.writing import DTYPES
 
 _MAX_SETTINGS = 1 << 12
 """In bytes. bitsandbytes writes about 200."""

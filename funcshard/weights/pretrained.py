@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcshard.formats.bounded import parsing, read_json
 from funcshard.module.slots import Slots, Tree
-from funcshard.weights.bounded import parsing, read_json
 from funcshard.weights.files import Stored, computed
 from funcshard.weights.names import bare_name, join, own_names, without_wrappers
 from funcshard.weights.traced import Recipe, Trace

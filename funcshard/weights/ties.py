@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from funcshard.formats.writing import CHUNK, same_bits
 from funcshard.module.slots import Slots
+from funcshard.optim.torch_optimizer import torch_optimizers_in
 from funcshard.weights.files import Stored
 from funcshard.weights.names import bare_name, own_names
 from funcshard.weights.pretrained import declared_ties
-from funcshard.weights.writing import CHUNK, same_bits
 
 
 def untie(slots: Slots, found: Mapping[str, Mapping[str, Stored]], optimizer: object) -> bool:
@@ -39,8 +40,8 @@ def untie(slots: Slots, found: Mapping[str, Mapping[str, Stored]], optimizer: ob
         )
         setattr(slots.model.get_submodule(path), attribute, new)
         del table[key]
-        if isinstance(optimizer, torch.optim.Optimizer):
-            _add(optimizer, slots.model, own, new, alias)
+        for each in torch_optimizers_in(optimizer):
+            _add(each, slots.model, own, new, alias)
     return bool(apart)
 
 

@@ -17,9 +17,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcshard as fs
-from funcshard.checkpoint.shards import BLOCK, write_shard
+from funcshard.formats.shards import BLOCK, write_shard
+from funcshard.formats.writing import CHUNK
 from funcshard.state.state import storage_of
-from funcshard.weights.writing import CHUNK
 from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, snapshot

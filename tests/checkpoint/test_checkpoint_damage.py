@@ -16,9 +16,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import funcshard as fs
-from funcshard.checkpoint import manifest
 from funcshard.checkpoint.folder import Draft
-from funcshard.weights import bounded
+from funcshard.formats import bounded, manifest
 from tests.support.models import mlp
 from tests.support.pool import run_on
 from tests.support.saving import (

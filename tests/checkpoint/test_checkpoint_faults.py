@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import funcshard as fs
-from funcshard.checkpoint.shards import write_shard
+from funcshard.formats.shards import write_shard
 from tests.support.pool import run_on
 from tests.support.saving import (
     after_each_file_operation,

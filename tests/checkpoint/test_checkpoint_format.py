@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import nn
 
 import funcshard as fs
-from funcshard.checkpoint.shards import BLOCK
+from funcshard.formats.shards import BLOCK
 from tests.support.plain import assert_identical
 from tests.support.saving import Holder, assert_same, shards
 

@@ -17,8 +17,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.parallel import DistributedDataParallel
 
 import funcshard as fs
-from funcshard.checkpoint.manifest import read
-from funcshard.checkpoint.shards import write_shard
+from funcshard.formats.manifest import read
+from funcshard.formats.shards import write_shard
 from funcshard.state import live
 from funcshard.state.state import storage_of
 from tests.support.capture import logged

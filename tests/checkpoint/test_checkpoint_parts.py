@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler as StatefulSampler
 
 import funcshard as fs
-from funcshard.checkpoint.shards import write_shard
+from funcshard.formats.shards import write_shard
 from tests.support.capture import logged
 from tests.support.device import DEVICE
 from tests.support.models import mlp, mse, regression

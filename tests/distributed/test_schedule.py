@@ -16,10 +16,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import funcshard as fs
-from funcshard.checkpoint import manifest
 from funcshard.distributed import schedule
 from funcshard.distributed.schedule import Schedule
 from funcshard.distributed.world import connect
+from funcshard.formats import manifest
 from funcshard.state.state import storage_of
 from funcshard.step import weights as bound_weights
 from tests.support.device import DEVICE, assert_close

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import funcshard as fs
-from funcshard.checkpoint.shards import Reader
+from funcshard.formats.shards import Reader
 from tests.support.capture import logged
 from tests.support.device import assert_close, on_device
 from tests.support.models import mlp, mse, regression

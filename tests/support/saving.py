@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import funcshard as fs
-from funcshard.checkpoint import manifest
 from funcshard.distributed.world import connect
+from funcshard.formats import manifest
 from funcshard.state.state import storage_of
 from tests.support.models import mse, regression
 from tests.support.plain import assert_identical, snapshot

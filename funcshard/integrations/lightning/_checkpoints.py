@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 
 import optree
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 
 import funcshard as fs
 from funcshard.checkpoint.folder import Access, delete, is_checkpoint
-from funcshard.checkpoint.manifest import NAME
-from funcshard.integrations.adapter import RandomState
+from funcshard.formats.manifest import NAME
+from funcshard.formats.values import encode
+from funcshard.integrations.lightning._packages import in_use
 from funcshard.integrations.lightning._settings import Refused
-from funcshard.weights.values import encode
+from funcshard.integrations.resuming import RandomState
 
 AVERAGES = "funcshard_averages"
 """The key of the strategy's EMA in a file."""
@@ -71,7 +71,8 @@ def without_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """What is saved of Lightning's dict, with its tensors on the CPU."""
     checkpoint = {key: value for key, value in checkpoint.items() if key != "state_dict"}
     # No restore reads the hyperparameters, so an object among them is kept as text.
-    for kind in (LightningModule, LightningDataModule):
+    package = in_use()[0]
+    for kind in (package.LightningModule, package.LightningDataModule):
         checkpoint.pop(kind.CHECKPOINT_HYPER_PARAMS_TYPE, None)
         if (key := kind.CHECKPOINT_HYPER_PARAMS_KEY) in checkpoint:
             text = json.dumps(dict(checkpoint[key]), skipkeys=True, default=str)

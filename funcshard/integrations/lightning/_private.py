@@ -1,14 +1,22 @@
 """Every use of a private name of Lightning. Check these when it has a release."""
 
+from __future__ import annotations
+
+import types
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer import call
 from torch import Tensor, nn
+
+from funcshard.integrations.lightning._packages import in_use, package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = object
 
 
 def wrap_closures(
@@ -37,17 +45,13 @@ def convert_tensors(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> No
 
 
 def call_module_hook(trainer: Trainer, name: str, *args: Any, **kwargs: Any) -> None:
-    call._call_lightning_module_hook(trainer, name, *args, **kwargs)
+    package_of(trainer).trainer.call._call_lightning_module_hook(trainer, name, *args, **kwargs)
 
 
 def call_hooks(trainer: Trainer, name: str, *args: Any) -> None:
     """Those of the callbacks, and then the module's."""
-    call._call_callback_hooks(trainer, name, *args)
+    package_of(trainer).trainer.call._call_callback_hooks(trainer, name, *args)
     call_module_hook(trainer, name, *args)
-
-
-def running_hook(module: LightningModule) -> str:
-    return module._current_fx_name or ""
 
 
 def has_checkpoint_plugin(trainer: Trainer) -> bool:
@@ -78,7 +82,29 @@ def requeue(trainer: Trainer) -> None:
 
 
 class Base(DDPStrategy):
-    """DDP's launcher, process group and samplers."""
+    """DDP's launcher, process group and samplers.
+
+    Which package's they are shows only when a trainer takes the strategy. Until then it passes for
+    a strategy of either, and has the few attributes that a trainer looks at first.
+    """
+
+    _accelerator = _precision_plugin = _checkpoint_io = None
+
+    def __init__(self) -> None:
+        for package in in_use():
+            package.strategies.ParallelStrategy.register(Base)
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        stock = package_of(accelerator).strategies.DDPStrategy
+        if stock not in type(self).__mro__:
+            self.__class__ = _joined(type(self), stock)
+            stock.__init__(self)
+        self._accelerator = accelerator
 
     def _configure_launcher(self) -> None:
         # One process needs none, and can then be a notebook's.
@@ -88,3 +114,9 @@ class Base(DDPStrategy):
     def sync_batch_norms(self, model: nn.Module) -> None:
         if self._layer_sync:
             self._layer_sync.apply(model)
+
+
+@cache
+def _joined(own: type, stock: type) -> Any:
+    members = {"__module__": own.__module__}
+    return types.new_class(own.__name__, (own, stock), {}, lambda body: body.update(members))

@@ -3,14 +3,18 @@
 Its own handlers communicate wherever a signal finds each rank, which may be in different calls.
 """
 
+from __future__ import annotations
+
 import signal
-from collections.abc import Iterable
 from types import FrameType
+from typing import TYPE_CHECKING
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
+from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.lightning import _private
+from funcshard.integrations.lightning._packages import package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class Signals:
@@ -19,10 +23,10 @@ class Signals:
     That replaces Lightning's broadcast before each batch, for which the host waits on the device.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, adapter: Adapter) -> None:
+        self._trainer, self._adapter = trainer, adapter
         self._mine: set[str] = set()
-        self._agreed: set[str] = set()
+        adapter.tell = lambda: sorted(self._mine)
         _private.divert_signals(trainer, self._on_sigterm, self._on_requeue, self._act)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
@@ -37,17 +41,11 @@ class Signals:
     def _on_requeue(self, number: int, frame: FrameType | None) -> None:
         self._mine.add("requeue")
 
-    def mine(self) -> list[str]:
-        return sorted(self._mine)
-
-    def hear(self, told: Iterable[list[str]]) -> None:
-        self._agreed = {name for names in told for name in names}
-
     def _act(self) -> None:
-        agreed, self._agreed = self._agreed, set()
+        agreed, self._adapter.told = {name for names in self._adapter.told for name in names}, ()
         if "requeue" in agreed:
             self._mine.discard("requeue")
             _private.requeue(self._trainer)
         if "sigterm" in agreed:
             _private.set_received_sigterm(self._trainer)
-            raise SIGTERMException
+            raise package_of(self._trainer).utilities.exceptions.SIGTERMException

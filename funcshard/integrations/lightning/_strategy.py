@@ -1,14 +1,16 @@
 """The strategy: where Lightning's stock loops call into funcshard."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,25 +18,31 @@ import funcshard as fs
 from funcshard.checkpoint.folder import delete, is_checkpoint
 from funcshard.distributed.job.environment import is_loopback
 from funcshard.distributed.job.network import keep_store_private, prepare_gloo
-from funcshard.integrations.adapter import Adapter, RandomState, load_parts, may_shard_weights
+from funcshard.integrations import resuming
+from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.lightning import _checkpoints, _private, _settings
+from funcshard.integrations.lightning._packages import package_of
 from funcshard.integrations.lightning._settings import Refused
 from funcshard.integrations.lightning._signals import Signals
 from funcshard.integrations.lightning._training import Training
-from funcshard.module.live import on_grad_read
+from funcshard.integrations.options import check_options, may_shard_weights
+from funcshard.integrations.resuming import RandomState, load_parts
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class Strategy(_private.Base):
     """Shards a `LightningModule`'s training. It takes the keyword options of `fs.init`.
 
-    The optimizer comes from `configure_optimizers`, and the device and precision from the trainer.
+    The optimizers come from `configure_optimizers`, and the device and precision from the trainer.
     Ranks are launched, and data is divided among them, as with `strategy="ddp"`.
     """
 
     strategy_name = "funcshard"
 
     def __init__(self, **init_options: Any) -> None:
-        _settings.check_options(init_options)
+        check_options("Strategy", init_options, _settings.OWNED)
         super().__init__()
         self._options = init_options
         self._adapter: Adapter | None = None
@@ -70,7 +78,7 @@ class Strategy(_private.Base):
         assert self.lightning_module is not None
         self._failure = self._resume_from = self._file = None
         self._is_running = False
-        _settings.check_trainer(self.lightning_module.trainer)
+        _settings.check_callbacks(self.lightning_module.trainer)
         _settings.precision(self.precision_plugin, self._options.get("precision"))
         super().setup_environment()
         if fs.world_size() != self.world_size:
@@ -102,8 +110,12 @@ class Strategy(_private.Base):
         self.model_to_device()
         if fitting:
             self.setup_optimizers(trainer)
-            if type(self.optimizers[0]).__module__.startswith("lightning."):
+            package = package_of(trainer)
+            if type(self.optimizers[0]).__module__.startswith(package.__name__):
                 raise Refused("a configure_optimizers that returns None", "Return an optimizer.")
+            for callback in trainer.callbacks if self._resume_from else ():  # type: ignore[attr-defined]
+                if isinstance(callback, package.callbacks.BaseFinetuning):
+                    callback.on_fit_start(trainer, module)  # It restores the groups that it added.
         if not (fitting or self._resume_from) and self._module is module:
             # The last run's state keeps its optimizer and EMA, which a later save must have.
             self._current.resume()
@@ -111,9 +123,9 @@ class Strategy(_private.Base):
             self._set_up_state(trainer, fitting)
         self._is_running = True
         if fitting:
-            signals = Signals(trainer) if self.world_size > 1 else None
-            self._training = Training(trainer, self._current, signals)
-            on_grad_read[:] = [self._training.note_grad_read]
+            self._training = Training(trainer, self._current)
+            if self.world_size > 1:
+                Signals(trainer, self._current)
 
     def _set_up_state(self, trainer: Trainer, fitting: bool) -> None:
         module, options = trainer.lightning_module, dict(self._options)
@@ -128,7 +140,7 @@ class Strategy(_private.Base):
                 ema, trained = last.state.ema, set(last.state.trainable)
         del last  # Or two whole states would have to fit.
         # Evaluation needs no optimizer, and SGD without momentum keeps no state.
-        optimizer = self.optimizers[0] if fitting else fs.optim.sgd(0.0)
+        optimizer = self.optimizers if fitting else fs.optim.sgd(0.0)
         state = fs.init(module, optimizer, device=self.root_device, **options)
         trainable = set(state.trainable)
         if self._resume_from is not None and self._file is None:
@@ -145,7 +157,7 @@ class Strategy(_private.Base):
                 super().load_model_state_dict(checkpoint, strict)
             scaler = checkpoint.get(type(self.precision_plugin).__qualname__, {})
             averages = checkpoint.get(_checkpoints.AVERAGES)
-            self._adapter.take_over(checkpoint.get("global_step", 0), scaler, averages)
+            resuming.take_over(self.state, checkpoint.get("global_step", 0), scaler, averages)
         if self._resume_from is not None:  # What modules load themselves, as metrics do.
             self.model_to_device()
 
@@ -172,7 +184,8 @@ class Strategy(_private.Base):
         if self._prediction is not None:
             self._prediction.end(self._failure)
             self._prediction = None
-        on_grad_read.clear()
+        if self._training is not None:
+            self._training.end()
         was_running, self._is_running = self._is_running, False
         if was_running:
             if self._failure is not None and self.world_size > 1:
@@ -191,9 +204,15 @@ class Strategy(_private.Base):
         assert self._training is not None
         self._training.batch = batch
 
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
-        self._training.backward(closure_loss)
+        return self._training.training_step(partial(super().training_step, *args, **kwargs))
+
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        assert self._training is not None
+        self._training.backward(closure_loss, *args, **kwargs)
         return closure_loss.detach()
 
     def optimizer_step(
@@ -243,9 +262,8 @@ class Strategy(_private.Base):
     def on_predict_start(self) -> None:
         if may_shard_weights(self._options) and self.world_size > 1:
             assert self.lightning_module is not None
-            self._prediction = _Prediction(
-                self.lightning_module.trainer, self._current.evaluating()
-            )
+            trainer = self.lightning_module.trainer
+            self._prediction = _Prediction(trainer, self._current.evaluating())
 
     # Checkpoints.
 
@@ -288,15 +306,15 @@ class Strategy(_private.Base):
 
     def _save_file(self, checkpoint: dict[str, Any], path: str | Path, options: Any) -> None:
         """Rank 0 gathers it all, one tensor at a time, into host memory."""
-        averages = self._current.averages()
         if self.is_global_zero:
+            averages = resuming.averages_of(self.state)
             weights = checkpoint.get("state_dict", {})
             weights.update(_checkpoints.on_host(dict(weights)))  # In place, to keep its versions.
             if "optimizer_states" in checkpoint:
                 states = map(super().optimizer_state, self.optimizers)
                 checkpoint["optimizer_states"] = _checkpoints.on_host(list(states))
             if scaler := checkpoint.get(type(self.precision_plugin).__qualname__):
-                scaler.update(self._current.scaler())
+                scaler.update(resuming.scaler_of(self.state))
             if averages["tensors"]:
                 checkpoint[_checkpoints.AVERAGES] = averages
             with _checkpoints.replacing(Path(path)):
@@ -343,7 +361,7 @@ class Strategy(_private.Base):
             self._current.resume()
 
 
-class _Prediction(Callback):
+class _Prediction:
     """Keeps sharded weights bound for a whole pass, since ranks predict unequal numbers of batches.
 
     It comes first among the callbacks, as the others may end the pass with a collective.
@@ -352,13 +370,12 @@ class _Prediction(Callback):
     def __init__(self, trainer: Any, binding: Any) -> None:
         self._callbacks, self._stack = trainer.callbacks, ExitStack()
         self._stack.enter_context(binding)
-        self._callbacks.insert(0, self)
-
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stack.close()
+        self._callback = package_of(trainer).Callback()
+        self._callback.on_predict_epoch_end = lambda *_: self._stack.close()
+        self._callbacks.insert(0, self._callback)
 
     def end(self, failure: BaseException | None) -> None:
-        self._callbacks.remove(self)
+        self._callbacks.remove(self._callback)
         if failure is not None:  # The ranks that wait in the binding learn of it.
             self._stack.__exit__(type(failure), failure, failure.__traceback__)
         self._stack.close()

@@ -1,107 +1,99 @@
 """Lightning's forward, backward and optimizer step, on the adapter."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from funcshard.integrations.adapter import Adapter
+from funcshard.integrations.gradient import parameters_of
 from funcshard.integrations.lightning import _private
 from funcshard.integrations.lightning._settings import Refused, overrides
-from funcshard.integrations.lightning._signals import Signals
 
-_SEE_GRADIENTS = (
-    "on_before_zero_grad",
-    "optimizer_zero_grad",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "configure_gradient_clipping",
-    "optimizer_step",
-)
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class Training:
-    """`param.grad` is set only if a hook between backward and the update may want it."""
+    """One `fit`. With manual optimisation, a microbatch begins at the module's first forward."""
 
-    def __init__(self, trainer: Trainer, adapter: Adapter, signals: Signals | None) -> None:
+    def __init__(self, trainer: Trainer, adapter: Adapter) -> None:
         self._trainer, self._adapter, module = trainer, adapter, trainer.lightning_module
-        self._optimizer, self._signals = trainer.optimizers[0], signals
-        owners: list[Callback | LightningModule] = [module, *trainer.callbacks]  # type: ignore[attr-defined]
-        self._has_hooks = any(overrides(o, hook) for o in owners for hook in _SEE_GRADIENTS)
-        self._own_clipping = overrides(module, "configure_gradient_clipping")
-        self._microbatch, self._is_used_up = ExitStack(), False
+        self._optimizers, self._is_automatic = [*trainer.optimizers], module.automatic_optimization
+        owners = [module, *trainer.callbacks]  # type: ignore[attr-defined]
+        hooks = "on_before_zero_grad", "optimizer_zero_grad"
+        self._has_zeroing_hooks = any(overrides(owner, hook) for owner in owners for hook in hooks)
         self.batch: Any = None
-        _private.wrap_closures(trainer, self._closure, self._zero_grad)
+        vars(trainer.precision_plugin)["clip_gradients"] = self._clip
+        if self._is_automatic:
+            _private.wrap_closures(trainer, self._closure, self._zero_grad)
+            adapter.is_last = lambda: not _private.is_accumulating(trainer)
+        else:
+            adapter.follow_forwards()
 
-    def _closure(self, forward_and_backward: Callable[[], Any]) -> Any:
-        trainer, signals = self._trainer, self._signals
-        if trainer.optimizers[0] is not self._optimizer:
+    def end(self) -> None:
+        vars(self._trainer.precision_plugin).pop("clip_gradients", None)
+
+    def training_step(self, run: Callable[[], Any]) -> Any:
+        if self._trainer.optimizers != self._optimizers:
             fix = "The state has the first one. Change its param_groups, or call fit again."
             raise Refused("an optimizer that is replaced during fit", fix)
-        is_last = self._shows_gradients() or not _private.is_accumulating(trainer)
+        if self._is_automatic:
+            return run()
+        self.batch = None
+        with _explained(), self._adapter.training():
+            return run()
+
+    def _closure(self, forward_and_backward: Callable[[], Any]) -> Any:
         batch, self.batch = self.batch, None
 
         def run() -> Any:
-            with _explained(), self._microbatch:
-                tell = signals and signals.mine()
-                microbatch = self._adapter.microbatch(batch, is_last=is_last, tell=tell)
-                told = self._microbatch.enter_context(microbatch)
-                if signals:
-                    signals.hear(told)
+            with _explained(), self._adapter.microbatch(batch):
                 return forward_and_backward()
 
-        result = self._adapter.repeating(run)
-        if self._shows_gradients():
-            self._adapter.expose_gradients()
-        return result
+        return self._adapter.repeating(run)
 
     def _zero_grad(self, zero_grad: Callable[[], None]) -> None:
         """Lightning does this between forward and backward. Some EMAs advance in its hook."""
-        if self._shows_gradients():
+        if self._has_zeroing_hooks:
             with self._adapter.unbound():
                 zero_grad()
+        else:
+            self._adapter.gradient.clear()
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         _private.call_hooks(self._trainer, "on_before_backward", loss)
-        self._adapter.backward(loss)
-        self._is_used_up = not self._shows_gradients()
-        self._microbatch.close()
-        if self._shows_gradients():
-            self._adapter.expose_gradients()
-            _private.call_hooks(self._trainer, "on_after_backward")
+        with self._adapter.backward(loss) as scaled:
+            self._trainer.lightning_module.backward(scaled, *args, **kwargs)
+        _private.call_hooks(self._trainer, "on_after_backward")
 
     def update(self, optimizer: Optimizer) -> None:
-        trainer, limit = self._trainer, self._trainer.gradient_clip_val
+        trainer = self._trainer
+        self._adapter.end()
         _private.call_hooks(trainer, "on_before_optimizer_step", optimizer)
-        if self._clips_by_hook():
-            hook = partial(_private.call_module_hook, trainer, "configure_gradient_clipping")
-            algorithm = trainer.gradient_clip_algorithm
-            hook(optimizer, gradient_clip_val=limit, gradient_clip_algorithm=algorithm)
-        clip_norm = limit if limit and limit > 0 and not self._clips_by_hook() else None
-        self._adapter.step(clip_norm)
-        self._is_used_up = clip_norm is not None or not self._shows_gradients()
+        if self._is_automatic:
+            _private.call_module_hook(
+                trainer,
+                "configure_gradient_clipping",
+                optimizer,
+                gradient_clip_val=trainer.gradient_clip_val,
+                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+            )
+        self._adapter.step(optimizer)
 
-    def note_grad_read(self) -> None:
-        """Under DDP, a hook after the update still finds the clipped gradient."""
-        hook = _private.running_hook(self._trainer.lightning_module)
-        if not (self._is_used_up and hook.startswith("on_train_")) or self._adapter.is_bound:
-            return
-        reader = sys._getframe(2).f_globals.get("__name__", "")
-        # Moving, copying and zeroing look at the gradient too, and do no harm.
-        if not reader.startswith(("torch.", "funcshard.")) or reader.startswith("torch.nn.utils"):
-            fix = "The update has used it up. Read it in on_before_optimizer_step."
-            raise Refused(f"a read of param.grad in {hook}", fix)
-
-    def _clips_by_hook(self) -> bool:
-        return self._own_clipping or self._trainer.gradient_clip_algorithm == "value"
-
-    def _shows_gradients(self) -> bool:
-        return self._has_hooks or self._clips_by_hook()
+    def _clip(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+    ) -> None:
+        if clip_val > 0 and gradient_clip_algorithm == "norm":
+            self._adapter.clip(parameters_of(optimizer), clip_val)
+        elif clip_val > 0:
+            self._adapter.show_gradient()
+            torch.nn.utils.clip_grad_value_(parameters_of(optimizer), clip_val)
 
 
 @contextmanager

@@ -1,33 +1,15 @@
 """Taking DDP, backward, clipping and the update away from a trainer's accelerator."""
 
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from accelerate import Accelerator  # type: ignore[import-untyped, unused-ignore]
-from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped, unused-ignore]
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-
-class SteppingOptimizer(AcceleratedOptimizer):
-    """What the stock loop and callbacks see of the optimizer. Its `step` is funcshard's.
-
-    `update` returns whether the scheduler should wait, as it does after an overflow in fp16.
-    """
-
-    def __init__(self, optimizer: Optimizer, update: Callable[[], bool]) -> None:
-        while isinstance(optimizer, AcceleratedOptimizer):
-            optimizer = optimizer.optimizer
-        super().__init__(optimizer, device_placement=False)
-        self._update, self._skipped = update, False
-
-    def step(self, closure: None = None) -> None:
-        self._skipped = self._update()
-
-    @property
-    def step_was_skipped(self) -> bool:
-        return self._skipped
+from funcshard.integrations.accelerate._routing import Routed, SteppingOptimizer
 
 
 class FilteredLoss:
@@ -46,10 +28,7 @@ class FilteredLoss:
 
 
 def take_over(
-    accelerator: Any,
-    backward: Callable[[Tensor], None],
-    update: Callable[[], bool],
-    place: Callable[[nn.Module], object],
+    accelerator: Any, update: Callable[[Optimizer], bool], place: Callable[[nn.Module], object]
 ) -> None:
     """`update` runs a step, and `place` moves a model to its device if it belongs there."""
 
@@ -63,9 +42,7 @@ def take_over(
         accelerator._optimizers[:] = [stepping := SteppingOptimizer(optimizer, update)]
         return stepping
 
-    vars(accelerator).update(
-        prepare_model=prepare_model,
-        prepare_optimizer=prepare_optimizer,
-        backward=lambda loss, **_: backward(loss / accelerator.gradient_accumulation_steps),
-        clip_grad_norm_=lambda *_, **__: None,  # The update clips as it reads the gradient.
-    )
+    vars(accelerator).update(prepare_model=prepare_model, prepare_optimizer=prepare_optimizer)
+    for name, method in vars(Routed).items():
+        if isinstance(method, FunctionType):
+            setattr(accelerator, name, MethodType(method, accelerator))

@@ -3,10 +3,12 @@
 Each runs where the stock loop has it. The model shows the state, so nothing else has to change.
 """
 
+import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,25 +20,19 @@ from transformers.trainer import SCALER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import funcshard as fs
-from funcshard.integrations.adapter import Adapter, RandomState, load_parts, may_shard_weights
+from funcshard.integrations import resuming
+from funcshard.integrations.accelerate._settings import COMPUTE, check_precision
+from funcshard.integrations.adapter import Adapter
+from funcshard.integrations.options import frozen_state, may_shard_weights
+from funcshard.integrations.resuming import RandomState, load_parts
 from funcshard.integrations.transformers import _checkpoints, _refusals
 from funcshard.integrations.transformers._accelerator import FilteredLoss, take_over
 from funcshard.integrations.transformers._checkpoints import has_parts, parts_of
 from funcshard.weights.custom_io import LOADING, custom_code
 from funcshard.weights.names import unwrap
 
-_COMPUTE = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PLACEMENT: tuple[str, ...] = (
-    "shard",
-    "precision",
-    "device",
-    "transport",
-    "mesh",
-    "keep_gathered",
-    "timeout",
-    "seed",
-)
-_PLACEMENT += "memory", "offload"
+_KNOWN = ("transformers", "trl", "funcshard")
+_LOG_PROBS = "_get_per_token_logps_and_entropies"
 
 
 class ShardedTrainer(Trainer):
@@ -50,13 +46,12 @@ class ShardedTrainer(Trainer):
     optimizer: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _refusals.check_class(type(self))
         super().__init__(*args, **kwargs)
         _refusals.check_launch(self)
-        _refusals.check_callbacks(self.callback_handler.callbacks)
         self._precision()
-        # On the object, since a subclass's `prediction_step` need not call the inherited one.
+        # On the object, since a subclass's methods need not call the inherited ones.
         vars(self)["prediction_step"] = self._with_bound_weights(self.prediction_step)
+        vars(self)["training_step"] = partial(self._around_training_step, self.training_step)
         vars(self.callback_handler)["on_train_end"] = self._end_training
 
     @property
@@ -77,7 +72,9 @@ class ShardedTrainer(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         _refusals.check_arguments(self.args, self._init_options)
         super().create_accelerator_and_postprocess()
-        take_over(self.accelerator, self._backward, self._update, self._place)
+        take_over(self.accelerator, self._update, self._place)
+        self.accelerator._adapter_now = lambda: self._sharded
+        self.accelerator._training_adapter = lambda: self._training
 
     def _is_placed_by_funcshard(self, model: nn.Module) -> bool:
         """Such a model may not fit on a device. TRL needs it there to precompute, though."""
@@ -86,21 +83,20 @@ class ShardedTrainer(Trainer):
         return _is_on_meta(model) or (at_params and not precomputes)
 
     def _place(self, model: nn.Module) -> None:
-        if not getattr(model, "is_quantized", False):
-            self._move_model_to_device(model, self.args.device)
+        if getattr(model, "is_quantized", False):
+            return
+        has_state = model is self.model or model is getattr(self, "ref_model", None)
+        move = self._move_model_to_device if has_state else super()._move_model_to_device
+        move(model, self.args.device)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not self._is_placed_by_funcshard(model):
             super()._move_model_to_device(model, device)
 
     def _precision(self) -> fs.Precision:
-        compute = _COMPUTE[self.accelerator.mixed_precision]
+        compute = COMPUTE[self.accelerator.mixed_precision]
         given = self._init_options.get("precision", fs.Precision(compute))
-        if not isinstance(given, fs.Precision) or given.compute != compute:
-            raise ValueError(
-                f"The training arguments ask for {compute}, but sharded got precision={given!r}. "
-                "Set bf16 or fp16 there. `precision` takes only an fs.Precision of that dtype."
-            )
+        check_precision(given, compute, "bf16 or fp16")
         return given
 
     def _shard(self, optimizer: torch.optim.Optimizer | None, *checkpoint: str) -> Adapter:
@@ -117,7 +113,7 @@ class ShardedTrainer(Trainer):
             given = given if isinstance(given, list | tuple) else [given]
             options["weights"] = [*given, *checkpoint]
         if optimizer is None:
-            state = _frozen(self.model, options, "weights", "grow", "fresh")
+            state = frozen_state(self.model, options, "weights", "grow", "fresh")
         else:
             state = fs.init(self.model, optimizer, **options)
         self._sharded_model = self.model
@@ -126,16 +122,19 @@ class ShardedTrainer(Trainer):
         if reference is not None and getattr(args, "sync_ref_model", False):
             super()._move_model_to_device(reference, args.device)  # A callback writes to it.
         elif reference is not None and self._is_placed_by_funcshard(reference):
-            others = [_frozen(reference, options)]
+            others = [frozen_state(reference, options)]
         adapter = Adapter(state, others, compile=args.torch_compile)
+        adapter.is_last = lambda: self.accelerator.sync_gradients
         adapter.resume()
+        owners = (kind for kind in type(self).__mro__ if "training_step" in vars(kind))
+        if optimizer and any(kind.__module__.partition(".")[0] not in _KNOWN for kind in owners):
+            adapter.follow_forwards()
         return adapter
 
     # Training.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _refusals.check_arguments(self.args, self._init_options)
-        _refusals.check_callbacks(self.callback_handler.callbacks)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _checkpoints.newest(str(self.args.output_dir))
         try:
@@ -160,24 +159,51 @@ class ShardedTrainer(Trainer):
                 like = {"state": adapter.state, "scheduler": self.lr_scheduler}
                 adapter.state = load_parts(parts_of(checkpoint), like)
         self._own_checkpoint = Path(checkpoint).resolve() if checkpoint else None
-        self._step_metrics: fs.Metrics | None = None
         return prepared
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         # Both may write to the weights, which is for the state to take up before they are bound.
         model.train()
         self.optimizer.train()
-        stock, is_last = super().training_step, self.accelerator.sync_gradients
+        # GRPO generates here, which must not run again after a shortage or be part of a schedule.
+        adapter, stock, inputs = self._training, super().training_step, self._prepare_inputs(inputs)
 
         def run() -> Any:
-            with self._training.microbatch(inputs, is_last=is_last):
-                return stock(model, inputs, num_items_in_batch)
+            prepared = _having(self, "_prepare_inputs", lambda inputs: inputs)
+            with adapter.microbatch(inputs), adapter.autocast(), prepared:
+                return stock(model, copy.copy(inputs), num_items_in_batch)
 
-        loss = self._training.repeating(run)
+        return adapter.repeating(run)
+
+    def _around_training_step(
+        self, function: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        """A subclass's own `training_step` may run forward and backward itself."""
+        with self._training.training(any_forward=False), self._generating():
+            loss = function(*args, **kwargs)
         if not self.args.logging_nan_inf_filter:
             return loss
         steps = 1 + self.state.global_step - self._globalstep_last_logged
         return FilteredLoss(loss.where(loss.isfinite(), self._tr_loss / steps))
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Ranks generate to different lengths, so those that are done must go on serving."""
+        adapter = self._training
+
+        def bound(keep_after: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            was_bound = adapter.is_bound
+            with adapter.evaluating(keep_after):
+                result = function(*args, **kwargs)
+            if was_bound and not keep_after:
+                adapter.meet()
+            return result
+
+        with ExitStack() as stack:
+            for owner, name, keep_after in ((self.model, "generate", 0), (self, _LOG_PROBS, 1)):
+                if (function := getattr(owner, name, None)) is not None:
+                    stack.enter_context(_having(owner, name, partial(bound, keep_after, function)))
+            yield
 
     @property
     def _training(self) -> Adapter:
@@ -185,21 +211,14 @@ class ShardedTrainer(Trainer):
             raise RuntimeError("A sharded trainer runs backward and steps only in train().")
         return adapter
 
-    def _backward(self, loss: Tensor) -> None:
-        self._training.backward(loss)
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """To find out, the stock method would read every `.grad`."""
+        return False
 
-    def _update(self) -> bool:
+    def _update(self, optimizer: torch.optim.Optimizer) -> bool:
         """Returns whether fp16 overflowed. To know that, the stock trainer waits as well."""
-        limit = self.args.max_grad_norm
-        self._step_metrics = self._training.step(limit if limit > 0 else None)
-        return self.accelerator.mixed_precision == "fp16" and self._step_metrics.skipped
-
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if self.control.should_log and self._step_metrics is not None:
-            grad_norm = self._step_metrics.grad_norm  # Reading it waits for the device.
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        metrics = self._training.step(optimizer)
+        return self.accelerator.mixed_precision == "fp16" and metrics.skipped
 
     def _end_training(self, *args: Any, **kwargs: Any) -> Any:
         self._release()
@@ -230,7 +249,10 @@ class ShardedTrainer(Trainer):
 
         def call(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             run = partial(function, model, inputs, *args, **kwargs)
-            return adapter.predict(run, inputs) if (adapter := self._sharded) else run()
+            if (adapter := self._sharded) is None:
+                return run()
+            with self._generating():
+                return adapter.predict(run, inputs)
 
         return call
 
@@ -258,11 +280,8 @@ class ShardedTrainer(Trainer):
         fs.export(state, path, weights=state.bound_weights or "params", dtype=dtype)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
         with tempfile.TemporaryDirectory() as rest:
-            vars(model)["save_pretrained"] = lambda *_, **__: None
-            try:
+            with _having(model, "save_pretrained", lambda *_, **__: None):
                 super()._save(rest, state_dict={})
-            finally:
-                del vars(model)["save_pretrained"]
             for file in Path(rest).rglob("*"):
                 if file.is_file() and file.name != SAFE_WEIGHTS_NAME:
                     (target := folder / file.relative_to(rest)).parent.mkdir(
@@ -310,7 +329,7 @@ class ShardedTrainer(Trainer):
             if self.accelerator.scaler is not None and Path(checkpoint, SCALER_NAME).is_file():
                 self._load_scaler(checkpoint)
                 scaler = self.accelerator.scaler.state_dict()
-        self._training.take_over(self.state.global_step, scaler)
+        resuming.take_over(self._training.state, self.state.global_step, scaler)
 
     def _load_weights(self, checkpoint: str, stock_load: Callable[[], None]) -> None:
         """A rank reads only its slices of a whole model. The stock code reads anything else."""
@@ -335,13 +354,21 @@ class ShardedTrainer(Trainer):
             adapter.state = load_parts(parts_of(best), {"state": adapter.state})
         else:  # With `save_only_model`, or from the stock run that this one resumed.
             self._load_weights(best, super()._load_best_model)
-            self._training.take_over(self.state.global_step, adapter.scaler())
+            scaler = resuming.scaler_of(adapter.state)
+            resuming.take_over(self._training.state, self.state.global_step, scaler)
 
 
 def _is_on_meta(module: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in module.parameters())
 
 
-def _frozen(module: nn.Module, options: Mapping[str, Any], *more: str) -> fs.State:
-    chosen = {name: options[name] for name in (*_PLACEMENT, *more) if name in options}
-    return fs.init(module, trainable=[], **chosen)
+@contextmanager
+def _having(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

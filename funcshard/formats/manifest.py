@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from funcshard.distributed import schedule
-from funcshard.state.progress import Progress
-from funcshard.weights.bounded import check_size, parse, parsing
-from funcshard.weights.writing import CODES, DTYPES
+from funcshard.formats.bounded import check_size, parse, parsing
+from funcshard.formats.progress import Progress
+from funcshard.formats.writing import CODES, DTYPES
 
 NAME = "funcshard.json"
 FORMAT = "funcshard checkpoint"
@@ -123,6 +123,8 @@ class SavedState(Part):
     """The settings in a torch optimizer's groups, which its scheduler has changed."""
     exponents: dict[str, float] = dataclasses.field(default_factory=dict)
     """Those of the power-function averages, by name."""
+    keys: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The keys in the model's `state_dict` of each tensor that has others than its name."""
 
     def averages(self) -> list[str]:
         trees = dict.fromkeys(key.partition("/")[0] for key in self.tensors)
@@ -210,6 +212,7 @@ def _state_fields(saved: SavedState) -> dict[str, Any]:
         "param_groups": saved.param_groups,
         "group_state": progress.group_state,
         "exponents": saved.exponents,
+        "keys": saved.keys,
     }
     return fields | {name: value for name, value in optional.items() if value}
 
@@ -308,6 +311,7 @@ def _decode_state(fields: dict[str, Any], identity: str, first: int) -> SavedSta
         progress=_decode_progress(fields),
         param_groups=list(map(dict, fields.get("param_groups", ()))),
         exponents=exponents,
+        keys={name: list(map(str, keys)) for name, keys in fields.get("keys", {}).items()},
         trained={
             name: Trained(row["rule"], list(row["state"]), _integer(row, "step"))
             for name, row in fields["trained"].items()

@@ -8,17 +8,18 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import EllipsisType
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from funcshard.checkpoint.manifest import ADVICE, Part, SavedState
+from funcshard.formats import writing
+from funcshard.formats.bounded import MAX_BYTES, parse, parsing
+from funcshard.formats.manifest import ADVICE, Part, SavedState
+from funcshard.formats.writing import CHUNK, CODES, as_bytes, chunks, header, size_of
 from funcshard.runtime.messages import listing
-from funcshard.weights import writing
-from funcshard.weights.bounded import MAX_BYTES, parse, parsing
-from funcshard.weights.writing import CHUNK, CODES, as_bytes, chunks, header, size_of
 
 BLOCK = 256 << 10
 _HEADER_SCALE = 2  # A header says more about each tensor than the manifest does.
@@ -91,6 +92,20 @@ class PartReader:
     def full(self, key: str, device: torch.device) -> Tensor:
         dtype, shape, _ = self.part.tensors[key]
         return self.read(key, 0, torch.empty(shape, dtype=dtype, device=device))
+
+    def rows(self, key: str, rows: slice | EllipsisType) -> Tensor:
+        """On the CPU."""
+        dtype, shape, _ = self.part.tensors[key]
+        if isinstance(rows, EllipsisType):
+            return self.full(key, torch.device("cpu"))
+        first, stop, _ = rows.indices(shape[0])
+        out = torch.empty(max(stop - first, 0), *shape[1:], dtype=dtype, device="cpu")
+        return self.read(key, first, out)
+
+    def stream(self, key: str) -> Iterator[Tensor]:
+        """The elements in flat chunks, each of which overwrites the one before."""
+        entry = self.part.tensors[key]
+        return (data.view(entry.dtype) for _, data in self._scan(key, 0, size_of(entry[:2])))
 
     def verify(self, key: str, first_row: int, count: int) -> None:
         """Check `count` elements from `first_row` on, and keep nothing."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from funcshard.distributed.shard_group import is_distributed
+from funcshard.formats.writing import DTYPES, as_bytes
 from funcshard.runtime.messages import shortened
-from funcshard.weights.writing import DTYPES, as_bytes
 
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {k.__name__: k for k in (list, tuple, set, frozenset, torch.Size)}

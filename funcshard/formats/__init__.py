@@ -1,0 +1,1 @@
+"""What is on disk: manifests, shard files, safetensors and encoded values."""
