@@ -9,6 +9,7 @@ from torch import Tensor
 from funcshard.distributed.all_gather import Arrivals
 from funcshard.distributed.reads import CACHE_BYTES, Readable
 from funcshard.distributed.shard_group import ShardGroup
+from funcshard.module.aliases import on_own_storage
 from funcshard.module.slots import Tree
 from funcshard.runtime.capturing import is_recording, refuse
 
@@ -91,7 +92,8 @@ class Leaves:
             if anywhere and not values.is_cpu and self._places[name].local is None:
                 size = sum(each.nbytes for each in reads.addresses.values() if not each.is_cpu)
                 values = values.cpu() if size + values.nbytes > self._cache_bytes else values
-            reads.addresses[id(self), name] = values
+            # safetensors refuses a tensor that does not fill its storage.
+            values = reads.addresses[id(self), name] = on_own_storage(values)
         reads.pinned[holder] = values
         return values
 

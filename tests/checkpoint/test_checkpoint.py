@@ -414,5 +414,5 @@ def test_mistakes_around_a_run_folder_show_early(tmp_path, caplog):
     run.save(fs.init(mlp(), trainable="0.*"))
     run.resume(fs.init(mlp()))
     assert "decides what trains" in caplog.text
-    with pytest.raises(ValueError, match=r"is a checkpoint\. Read it with fs\.load"):
-        fs.init(mlp(), weights=run.latest())
+    with pytest.raises(ValueError, match="is a run folder"):
+        fs.init(mlp(), weights=tmp_path)

@@ -198,17 +198,14 @@ def test_hooks_can_freeze_and_unfreeze_and_a_step_can_be_skipped():
     assert compare(Thawing, accumulate_grad_batches=2)[0].model.net[0].bias.requires_grad
 
 
+@pytest.mark.ranks(1, 2)
 @contained
-def test_a_read_of_a_gradient_that_is_gone_is_refused():
-    def late(self, *_):
-        self.seen.append(self.net[2].weight.grad)
+def test_a_hook_after_the_update_finds_the_clipped_gradient():
+    class Late(Regressor):
+        def on_train_batch_end(self, *_):
+            self.seen.append(self.net[2].weight.grad.norm().item())
 
-    def harmless(self, *_):
-        self.net.to(self.device).zero_grad()
-
-    fit(with_hook("on_train_batch_end", harmless), max_steps=2)
-    with pytest.raises(ValueError, match=r"read of param\.grad in on_train_batch_end"):
-        fit(with_hook("on_train_batch_end", late))
+    compare(Late, gradient_clip_val=0.1)
 
 
 @pytest.mark.ranks(1, 2)
@@ -482,20 +479,17 @@ def with_hook(name, hook):
 @contained
 def test_what_cannot_be_honoured_is_refused_by_name_before_training():
     cases = [
-        ("automatic_optimization", with_hook("automatic_optimization", False), {}),
-        ("Hooked.backward", with_hook("backward", lambda self, loss: None), {}),
         ("configure_optimizers", with_hook("configure_optimizers", lambda self: None), {}),
         ("bf16-true", Regressor(), {"precision": "bf16-true"}),
         ("same precision", Regressor(), {"init": {"precision": "bf16"}}),
         ("WeightAveraging", Regressor(), {"callbacks": [callbacks.WeightAveraging()]}),
-        ("BackboneFinetuning", Regressor(), {"callbacks": [callbacks.BackboneFinetuning()]}),
     ]
     for name, model, options in cases:
         with pytest.raises(ValueError, match=name):
             fit(model, **options)
         assert not model.seen
     for name in ("device", "optimizer", "stage"):
-        with pytest.raises(TypeError, match=f"no option `{name}`"):
+        with pytest.raises(TypeError, match=f"no option '{name}'"):
             Strategy(**{name: 0})
 
 

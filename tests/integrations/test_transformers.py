@@ -519,7 +519,7 @@ def test_the_stock_loop_tests_no_loss_on_the_host(tmp_path):
             assert "transformers.trainer" in callers
 
 
-def test_a_step_reads_its_metrics_only_to_log(tmp_path):
+def test_a_step_reads_no_metrics(tmp_path):
     with sandbox():
         trainer = build(sharded(Trainer), tmp_path, logging_steps=4)
         reads, read = [], fs.Metrics.__getattribute__
@@ -531,7 +531,7 @@ def test_a_step_reads_its_metrics_only_to_log(tmp_path):
 
         with mock.patch.object(fs.Metrics, "__getattribute__", spy):
             trainer.train()
-        assert set(reads) == {4}
+        assert reads == [] and "grad_norm" in trainer.state.log_history[0]
 
 
 @pytest.mark.parametrize("quantised", [False, True])
@@ -571,17 +571,7 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, 
             sharded(Trainer, shard="params")(llama(), args)
 
 
-def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
-    class Stepper(Trainer):
-        def training_step(self, *args):
-            pass
-
-    class Reader(TrainerCallback):
-        def on_pre_optimizer_step(self, *args, **kwargs):
-            pass
-
-    with pytest.raises(ValueError, match=r"Stepper\.training_step"):
-        sharded(Stepper)
+def test_classes_and_options_that_cannot_be_honoured(tmp_path):
     with pytest.raises(TypeError, match="no option 'level'"):
         sharded(Trainer, level="params")
     with pytest.raises(ValueError, match="not 'param'"):
@@ -593,8 +583,6 @@ def test_classes_options_and_callbacks_that_cannot_be_honoured(tmp_path):
     with sandbox():
         with pytest.raises(ValueError, match="Set bf16 or fp16"):
             build(sharded(Trainer, precision="bf16"), tmp_path)
-        with pytest.raises(ValueError, match=r"Reader\.on_pre_optimizer_step"):
-            build(sharded(Trainer), tmp_path, options={"callbacks": [Reader()]})
         with pytest.raises(ValueError, match="save_only_model"):
             best = {"load_best_model_at_end": True, "save_only_model": True}
             build(sharded(Trainer, ema=fs.EMA(0.9)), tmp_path, **best)

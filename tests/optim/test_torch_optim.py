@@ -19,7 +19,7 @@ from torch.optim import lr_scheduler
 import funcshard as fs
 from tests.support.device import DEVICE, assert_close, on_host
 from tests.support.hostile import late_device, no_host_reads
-from tests.support.models import regression
+from tests.support.models import mlp, mse, regression
 from tests.support.plain import assert_identical, snapshot
 from tests.support.pool import run_on
 
@@ -388,7 +388,7 @@ def test_a_class_that_is_made_for_a_short_run_is_not_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda o: o.add_param_group({"params": [torch.zeros(1)]}), "changed after fs.init"),
+        (lambda o: o.add_param_group({"params": [torch.zeros(1)]}), "not the model's"),
         (lambda o: o.param_groups[1].update(maximize=True), "changed after fs.init"),
         (one_cycle, "before fs.init"),
         (lambda o: o.load_state_dict(Run("SGD").steps([0]).optimizer.state_dict()), "a new one"),
@@ -472,3 +472,25 @@ def test_a_bad_scheduled_number_is_named_before_the_update():
     with pytest.raises(ValueError, match=r"betas.*not 1\.0 \(its schedule's value after 0"):
         fs.train_step(loss)(state, regression(inputs=64), True)
     assert state.step == 0
+
+
+@pytest.mark.ranks(1, 2)
+def test_several_optimizers_and_a_group_that_is_added_later():
+    def build():
+        model = mlp()
+        return model, [optim.Muon([model[2].weight]), optim.AdamW(model[4].parameters(), 0.1)]
+
+    (model, ours), (plain, theirs), step = build(), build(), fs.train_step(mse)
+    state = fs.init(model, ours, shard="params")
+    for number in range(4):
+        for each, optimizers in ((model, ours), (plain, theirs)) if number == 2 else ():
+            optimizers[1].add_param_group({"params": each[0].parameters(), "lr": 0.01})
+        state, _ = step(state, fs.shard_batch(regression(seed=number)))
+        plain.zero_grad()
+        mse(plain, regression(seed=number)).backward()
+        for optimizer in theirs:
+            optimizer.step()
+    assert_close(fs.gather(model.state_dict()), plain.state_dict(), rtol=0, atol=1e-3)
+    assert [len(each.state) for each in ours] == [1, 4]
+    with pytest.raises(ValueError, match="Several optimizers have"):
+        fs.init(plain, [theirs[1], optim.SGD(plain.parameters())])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import funcshard as fs
 from funcshard.checkpoint.background import Saving
+from funcshard.integrations import accelerate
 from funcshard.integrations.lightning import Strategy
 from funcshard.integrations.transformers import sharded
 from funcshard.memory.choice import Choice
@@ -43,6 +44,7 @@ def interface():
     public = {name: getattr(fs, name) for name in fs.__all__ if name != "optim"}
     public |= {f"optim.{name}": getattr(fs.optim, name) for name in fs.optim.__all__}
     public |= {"integrations.transformers.sharded": sharded}
+    public |= {"integrations.accelerate.sharded": accelerate.sharded}
     public |= {kind.__name__: kind for kind in RETURNED}
     # The strategy's other members are Lightning's to call.
     own = [f"integrations.lightning.Strategy{signature(Strategy)}"]

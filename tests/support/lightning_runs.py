@@ -112,9 +112,9 @@ class OrderedDDP(DDPStrategy):
         torch.cuda.synchronize()
 
 
-def trainer(shard="grads", init=None, **options):
+def trainer(shard="grads", init=None, stock=None, **options):
     """With `shard=None`, it is the stock one."""
-    stock = "auto" if fs.world_size() == 1 else OrderedDDP() if ON_GPU else "ddp"
+    stock = stock or ("auto" if fs.world_size() == 1 else OrderedDDP() if ON_GPU else "ddp")
     checkpoints = any("Checkpoint" in type(c).__name__ for c in options.get("callbacks", ()))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return lightning.Trainer(

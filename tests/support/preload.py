@@ -13,6 +13,7 @@ for name in (
     "project.test_jobs",
     "optim.test_torch_optim",
     "support.trainers",
+    "integrations.test_accelerate",
 ):
     importlib.import_module(f"tests.{name}")
 importlib.import_module("torch.distributed.tensor")

@@ -53,7 +53,11 @@ def check(accelerator: Any) -> None:
     cases = [
         *of_the_launch(accelerator, "cpu=True"),
         (device.type not in ("cpu", "cuda"), f"the device {device}", "Use CUDA, or cpu=True."),
-        (ddp and ddp.comm_hook != "no", "comm_hook", "Gradients travel in the compute dtype."),
+        (
+            ddp and ddp.comm_hook.value != "no",
+            "comm_hook",
+            "Gradients travel in the compute dtype.",
+        ),
         (several and ddp and not ddp.broadcast_buffers, "broadcast_buffers=False", SAME_BUFFERS),
         (
             dynamo.backend not in ("NO", "INDUCTOR") or dynamo.mode not in (None, "default"),
