@@ -36,6 +36,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.trainer --accumulate 2
 	$(BIN)/python -m benchmarks.strategy
 	$(BIN)/python -m benchmarks.strategy --accumulate 2
+	$(BIN)/python -m benchmarks.switches
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.clusters
