@@ -150,11 +150,14 @@ def generation(folder: str) -> Contenders:
 def many_leaves(folder: str) -> Contenders:
     state = fs.init(nn.Sequential(*(nn.Linear(16, 16) for _ in range(5000))), ema=fs.EMA(0.9))
 
+    folders: list[str] = []
+
     def save() -> None:
-        fs.save(state.latest(), folder)
+        folders.append(f"{folder}{len(folders)}")
+        fs.save(state.latest(), folders[-1])
 
     def load(donate: bool) -> None:
-        fs.load(folder, like=state.latest(), donate=donate)
+        fs.load(folders[-1], like=state.latest(), donate=donate)
 
     return {"save": save, "load": partial(load, False), "load, donate": partial(load, True)}
 

@@ -5,6 +5,7 @@ mapped, since a mapped file that is truncated or unreachable kills the process w
 """
 
 import os
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -66,7 +67,10 @@ class PartReader:
     def __init__(self, folder: Path, part: Part, stored: Part | None = None) -> None:
         self.folder, self.part, self._stored = folder, part, stored or part
         self._pieces: dict[int, dict[str, _Piece]] = {}
-        self._scratch = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
+        self._scratch = np.empty(CHUNK, np.uint8)
+        self._open: dict[int, BinaryIO] = {}
+        """The file that was read last. A model may have thousands of small tensors in it."""
+        weakref.finalize(self, _close, self._open)
 
     def check_files(self, shards: range) -> None:
         """Find what is missing, cut or foreign, from the headers alone."""
@@ -86,7 +90,10 @@ class PartReader:
             return out.copy_(self.read(key, first_row, stored))
         flat = as_bytes(out)
         for place, data in self._scan(key, first_row, out.nbytes):
-            flat[place].copy_(data)
+            if flat.is_cpu:
+                flat.numpy()[place] = data
+            else:
+                flat[place].copy_(torch.from_numpy(data))
         return out
 
     def full(self, key: str, device: torch.device) -> Tensor:
@@ -105,7 +112,8 @@ class PartReader:
     def stream(self, key: str) -> Iterator[Tensor]:
         """The elements in flat chunks, each of which overwrites the one before."""
         entry = self.part.tensors[key]
-        return (data.view(entry.dtype) for _, data in self._scan(key, 0, size_of(entry[:2])))
+        found = self._scan(key, 0, size_of(entry[:2]))
+        return (torch.from_numpy(data).view(entry.dtype) for _, data in found)
 
     def verify(self, key: str, first_row: int, count: int) -> None:
         """Check `count` elements from `first_row` on, and keep nothing."""
@@ -116,33 +124,36 @@ class PartReader:
         """Whether the rows from `first_row` on have the dtype and bits of `tensor`."""
         flat = as_bytes(tensor)
         return tensor.dtype == self.part.tensors[key].dtype and all(
-            np.array_equal(flat[place].cpu().numpy(), data.numpy())
+            np.array_equal(flat[place].cpu().numpy(), data)
             for place, data in self._scan(key, first_row, len(flat))
         )
 
-    def _scan(self, key: str, first_row: int, size: int) -> Iterator[tuple[slice, Tensor]]:
+    def _scan(self, key: str, first_row: int, size: int) -> Iterator[tuple[slice, np.ndarray]]:
         """`size` verified bytes from `first_row` on, in chunks, each with its place among them."""
         entry, done = self.part.tensors[key], 0
+        row_bytes = entry.row_bytes
         while done < size:
-            shard, low = divmod(first_row * entry.row_bytes + done, entry.rows * entry.row_bytes)
+            shard, low = divmod(first_row * row_bytes + done, entry.rows * row_bytes)
             for data in self._read_piece(shard, key, low, low + size - done):
                 yield slice(done, done + len(data)), data
                 done += len(data)
 
-    def _read_piece(self, shard: int, key: str, low: int, high: int) -> Iterator[Tensor]:
+    def _read_piece(self, shard: int, key: str, low: int, high: int) -> Iterator[np.ndarray]:
         """Bytes `low` to `high` of one shard's piece. Each chunk overwrites the one before."""
         piece = self._contents(shard)[key]
         end = min(high + -high % BLOCK, piece.size)  # Only whole blocks can be verified.
-        with open(self._file(shard), "rb", buffering=0) as file:
-            for begin in range(low - low % BLOCK, end, CHUNK):
-                blocks = self._scratch[: end - begin]
-                filled = os.preadv(file.fileno(), [blocks.numpy().data], piece.at + begin)
-                sums = "".join(_sums(blocks.numpy()))
-                if filled < len(blocks) or not piece.sums.startswith(sums, begin // BLOCK * 8):
-                    raise ValueError(
-                        f"{file.name} is damaged (the checksum of {key} does not match). {ADVICE}"
-                    )
-                yield blocks[max(low - begin, 0) : high - begin]
+        if shard not in self._open:
+            _close(self._open)
+            self._open[shard] = open(self._file(shard), "rb", buffering=0)  # noqa: SIM115
+        for begin in range(low - low % BLOCK, end, CHUNK):
+            file, blocks = self._open[shard], self._scratch[: end - begin]
+            filled = os.preadv(file.fileno(), [blocks.data], piece.at + begin)
+            sums = "".join(_sums(blocks))
+            if filled < len(blocks) or not piece.sums.startswith(sums, begin // BLOCK * 8):
+                raise ValueError(
+                    f"{file.name} is damaged (the checksum of {key} does not match). {ADVICE}"
+                )
+            yield blocks[max(low - begin, 0) : high - begin]
 
     def _file(self, shard: int) -> Path:
         return self.folder / shard_name(self.part.id, self.part.first + shard)
@@ -155,6 +166,11 @@ class PartReader:
             keys = zip(self.part.tensors, self._stored.tensors, strict=True)
             self._pieces[shard] = {key: pieces[old] for key, old in keys if old in pieces}
         return self._pieces[shard]
+
+
+def _close(files: dict[int, BinaryIO]) -> None:
+    while files:
+        files.popitem()[1].close()
 
 
 class Reader(PartReader):
