@@ -135,22 +135,24 @@ def _guess(rows: int, doubt: object) -> Guess:
 
 
 @filtered
-def shard_batch(batch: Any) -> Any:
+def shard_batch(batch: Any, *, like: Any = None) -> Any:
     """This rank's rows of a global batch. The last ranks may get one row fewer, or none.
 
-    All ranks must pass the same batch. The next step raises if they have not.
+    All ranks must pass the same batch. The next step raises if they have not. With `like`, a
+    state, the ranks of each of its `context_parallel` groups get the same rows.
     """
     if isinstance(batch, Microbatches):
         raise TypeError(
             "fs.Microbatches holds this rank's own microbatches, which are never split. Give each "
             "rank its own items, or write fs.Microbatches(map(fs.shard_batch, loader))."
         )
-    if batch is None or world_size() == 1:
+    index, count = place_among_groups(like)
+    if batch is None or count == 1:
         return batch
     parsed = _parse(batch)
     reading = _reading_to_split(parsed, _earlier_in_shard_batch, _shared_by_shard_batch)
     fingerprints.note_columns([part for part in parsed.walk() if part in reading.cut])
-    rows = share_of(reading.rows, rank(), world_size())
+    rows = share_of(reading.rows, index, count)
     share = parsed.take(reading.cut, rows)
     if any(part.firm and part.children for part in reading.cut) and not _is_clear(share, rows):
         return parsed.take(reading.cut, rows, mark=True)
@@ -164,6 +166,16 @@ def _is_clear(share: Any, rows: slice) -> bool:
     except Ambiguous:
         return False
     return reading.rows == rows.stop - rows.start and not (reading.doubt or reading.ties)
+
+
+def place_among_groups(like: Any) -> tuple[int, int]:
+    """The number of this rank's group, among those that divide a batch, and how many there are."""
+    if like is not None and not hasattr(like, "context_parallel"):
+        raise TypeError(
+            f"like must be the State that fs.init returns, not a {type(like).__name__}."
+        )
+    size = 1 if like is None else like.context_parallel
+    return rank() // size, world_size() // size
 
 
 def share_of(rows: int, index: int, parts: int) -> slice:

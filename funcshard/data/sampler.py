@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler, default_collate
 
 from funcshard.data import fingerprints
-from funcshard.data.batch import share_of
-from funcshard.distributed.world import rank, world_size
+from funcshard.data.batch import place_among_groups, share_of
+from funcshard.distributed.world import rank
 from funcshard.runtime.messages import check_count
 
 logger = logging.getLogger("funcshard")
@@ -30,6 +31,7 @@ class BatchSampler(Sampler[list[int]]):
         stop: The step to end before. By default, the end of the epoch that `start` is in.
         examples_seen: How many examples came before `start`, over all epochs and ranks. Pass it
             if the batch size has changed. By default, as many as this `batch_size` gives.
+        like: A state. The ranks of each of its `context_parallel` groups get the same indices.
 
     >>> list(BatchSampler(5, 2, shuffle=False, start=1, stop=4))
     [[2, 3], [4], [0, 1]]
@@ -48,7 +50,11 @@ class BatchSampler(Sampler[list[int]]):
         stop: int | None = None,
         shuffle: bool = True,
         examples_seen: int | None = None,
+        like: Any = None,
     ) -> None:
+        place_among_groups(like)
+        self._like = like and SimpleNamespace(context_parallel=like.context_parallel)
+        """A loader may be pickled, and a state may not."""
         self._examples = int(dataset) if isinstance(dataset, int | np.integer) else len(dataset)
         check_count("The length of the dataset", self._examples)
         check_count("batch_size", batch_size)
@@ -103,7 +109,7 @@ class BatchSampler(Sampler[list[int]]):
                 seed = [*divmod(self._seed, 2**32), epoch]
                 order = np.random.RandomState(seed).permutation(self._examples)
             batch = order[offset:][: self._batch_size]
-            yield batch[share_of(len(batch), rank(), world_size())].tolist()
+            yield batch[share_of(len(batch), *place_among_groups(self._like))].tolist()
 
     @staticmethod
     def collate(collate_fn: Callable[[list], Any] = default_collate) -> Callable[[list], Any]:

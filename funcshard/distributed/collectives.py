@@ -26,16 +26,27 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 
 
 class RankGroup:
-    """This rank's group of `partition`, in which it is number `index`. All make theirs together."""
+    """This rank's group of `partition`, in which it is number `index`. All make theirs together.
+
+    With a `purpose`, the groups of the partition go their own ways, on process groups of their own.
+    """
 
     def __init__(
-        self, world: World, device: torch.device, partition: Partition, backend: str
+        self,
+        world: World,
+        device: torch.device,
+        partition: Partition,
+        backend: str,
+        purpose: str = "",
     ) -> None:
+        self._is_counted = not purpose
         self.world, self.device, self.partition, self.backend = world, device, partition, backend
         self.ranks = next(ranks for ranks in partition if world.rank in ranks)
         self.index, self.size = self.ranks.index(world.rank), len(self.ranks)
-        self.process_group: Any = world.own_group(partition, backend) if self.size > 1 else None
+        self.process_group: Any = None
         """A group of one has none, and never calls torch, which would take the default group."""
+        if self.size > 1:
+            self.process_group = world.own_group(partition, backend, purpose)
 
     @cached_property
     def _on_this_host(self) -> int:
@@ -105,11 +116,13 @@ class RankGroup:
         received, sent = [*space[: self.index], rows[self.index], *space[self.index : -1]], [*rows]
         return lambda: self._start_pairwise(received, sent), received
 
-    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(
+        self, flat: Tensor, sent: list[int], received: list[int], out: Tensor | None = None
+    ) -> Tensor:
         """Send `sent[i]` elements of `flat` to rank `i`, and receive `received[i]` from it."""
         if self.size == 1:
             return flat.clone()
-        out = flat.new_empty(sum(received))
+        out = flat.new_empty(sum(received)) if out is None else out
         self.count_to_each((sum(sent) - sent[self.index]) * flat.itemsize // (self.size - 1))
         self.wait(self._start(dist.all_to_all_single, out, flat, received, sent))
         return out
@@ -131,7 +144,7 @@ class RankGroup:
     @transfer
     def _start(self, collective: Callable[..., Any], *args: Any) -> dist.Work:
         work = collective(*args, group=self.process_group, async_op=True)
-        self.world.count_transfer()
+        self.world.count_transfer(self._is_counted)
         return work
 
     @transfer
@@ -142,7 +155,7 @@ class RankGroup:
         group, start = self.process_group, self.world.transfer
         works = [start(group.recv, [out[other]], other, _TAG) for other in others]
         works += [start(group.send, [rows[other]], other, _TAG) for other in others]
-        self.world.count_transfer()
+        self.world.count_transfer(self._is_counted)
         return works
 
 

@@ -69,7 +69,7 @@ class World:
         self.reads = Reads()
         self.on_host: Any = None
         """All ranks as a group on the CPU, once there is a state."""
-        self._groups: dict[tuple[Partition, str], dist.ProcessGroup] = {}
+        self._groups: dict[tuple[Partition, str, str], dist.ProcessGroup] = {}
         self._gloo_group: dist.ProcessGroup | None = None
         self._calls = 0
         self._coordinator: Coordinator | None = None
@@ -311,23 +311,23 @@ class World:
         finally:
             channel.waits_for = None
 
-    def count_transfer(self) -> None:
+    def count_transfer(self, count: int = 1) -> None:
         if self.channel is not None:
-            self.channel.transfers += 1
+            self.channel.transfers += count
 
-    def own_group(self, partition: Partition, backend: str) -> dist.ProcessGroup:
+    def own_group(self, partition: Partition, backend: str, purpose: str = "") -> dist.ProcessGroup:
         """This rank's, which the user's code cannot reach. All ranks must ask for it together."""
         assert self.channel is not None
-        if len(partition) == 1 and backend == "gloo":
+        if len(partition) == 1 and backend == "gloo" and not purpose:
             return self.channel.group
-        if (partition, backend) not in self._groups:
+        if (key := (partition, backend, purpose)) not in self._groups:
             # Each state has its own timeout, which the watchdog applies to NCCL.
             longest = max(self.timeout, self.coordinator.timeout)
             wait = timedelta(seconds=_LONGEST_WAIT if is_nccl(backend) else longest)
             group, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), wait, backend)
-            self._groups[partition, backend] = group
+            self._groups[key] = group
             self.channel.groups.add(group)
-        return self._groups[partition, backend]
+        return self._groups[key]
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup:
         """A process group of all ranks that can move tensors on `device`."""

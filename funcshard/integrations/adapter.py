@@ -12,21 +12,21 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
-import optree
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from funcshard.checkpoint.to_module import to_module
+from funcshard.context.sites import Arguments, catch_up, tensors_in
 from funcshard.data.batch import Split
 from funcshard.distributed.world import is_in_backward
 from funcshard.integrations.entries import Entries
 from funcshard.integrations.gradient import Gradient, Shards
-from funcshard.integrations.resuming import RandomState
 from funcshard.module.compiler import Compiler, RegionalCompiler
 from funcshard.module.live import grad_listeners, link_of
 from funcshard.module.precision import autocast
 from funcshard.runtime.interrupts import deliver
+from funcshard.runtime.randomness import RandomState
 from funcshard.runtime.tracebacks import filtered, filtered_context
 from funcshard.state import live
 from funcshard.state.state import State, opened, storage_behind, storage_of, thawed_leaves
@@ -118,13 +118,13 @@ class Adapter:
             self._entries.remove()
             self._entries = None
 
-    def _before_forward(self, module: nn.Module, arguments: Any) -> None:
+    def _before_forward(self, module: nn.Module, arguments: Arguments) -> Arguments | None:
         if self._running or self._is_busy or self.is_bound or is_in_backward():
-            return
+            return None
         trains = module.training and torch.is_grad_enabled()
         if self._expects_forward or (trains and any(p.requires_grad for p in module.parameters())):
-            leaves = optree.tree_leaves(arguments)
-            self.begin({f"{n}": x for n, x in enumerate(leaves) if isinstance(x, Tensor)})
+            self.begin({str(at): each for at, each in enumerate(tensors_in(arguments))})
+        return self._running and catch_up(self._running[1].sites, module, arguments)
 
     @filtered_context
     @contextmanager

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-Listener = Callable[[nn.Module, Any], None]
-"""Takes the module that is called, and its arguments."""
+Listener = Callable[[nn.Module, Any], Any]
+"""Takes the module that is called and its arguments, and may return others."""
 
 _DEPTH = 2
 """A loop calls a model, or its parts, such as `self.generator` or `model.vae.encoder`."""
@@ -36,8 +36,8 @@ class Entries:
             self._handles.pop().remove()
 
 
-def _tell(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+def _tell(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
-        return
-    if (known := _listeners.get(module)) and (listener := known()):
-        listener(module, [args, kwargs])
+        return None
+    listener = (known := _listeners.get(module)) and known()
+    return listener(module, (args, kwargs)) if listener else None

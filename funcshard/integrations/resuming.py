@@ -2,13 +2,11 @@
 
 import dataclasses
 import logging
-import random
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +14,7 @@ from funcshard.checkpoint.load import load
 from funcshard.checkpoint.local import trained_shards
 from funcshard.formats.manifest import average_tree
 from funcshard.formats.values import decode, encode
+from funcshard.runtime.randomness import RandomState
 from funcshard.state import live
 from funcshard.state.state import State, opened, set_trainable, storage_of
 from funcshard.state.torch_state import AVERAGE, MASTER
@@ -97,25 +96,6 @@ def load_parts(path: str | Path, like: Mapping[str, Any], optimizer: bool = True
     if optimizer and state.trainable.keys() != trainable:
         state = set_trainable(state, lambda leaf, _: leaf in trainable)
     return state
-
-
-class RandomState:
-    """The global generators, as a part of a checkpoint. Each rank has its own."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._gpus = [device] if device.type == "cuda" else []
-
-    def state_dict(self) -> dict[str, Any]:
-        gpus = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        on_host = {"python": random.getstate(), "numpy": np.random.get_state()}
-        return on_host | {"torch": torch.get_rng_state(), "gpus": gpus}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        random.setstate(saved["python"])
-        np.random.set_state(saved["numpy"])
-        torch.set_rng_state(saved["torch"])
-        for gpu, generator in zip(self._gpus, saved["gpus"], strict=False):
-            torch.cuda.set_rng_state(generator, gpu)
 
 
 class EveryonesDraws:

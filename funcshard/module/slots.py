@@ -132,6 +132,19 @@ def patched_forward(
                 vars(module).update({} if patch is None else {"forward": patch})
 
 
+@contextmanager
+def having(owner: object, name: str, value: object) -> Iterator[None]:
+    """An attribute of the instance, for a while."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
 def _is_offloaded(tensor: Tensor, path: str, model: nn.Module) -> bool:
     """accelerate's hooks keep such a tensor on the host, and bring it in for each forward."""
     if not tensor.is_meta:

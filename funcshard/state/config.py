@@ -9,6 +9,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from funcshard.context.group import ContextGroup
+from funcshard.context.plans import with_plans
+from funcshard.context.sites import Plan
 from funcshard.distributed.world import TIMEOUT, rank
 from funcshard.memory.budget import Budget
 from funcshard.memory.choice import Choice
@@ -58,6 +61,7 @@ class Config:
     has_host: bool = False
     """Whether the host's memory counts apart from the device's."""
     timeout: float = TIMEOUT
+    context_parallel: int = 1
 
     def __post_init__(self) -> None:
         checked(self.optimizer)
@@ -123,6 +127,10 @@ class ModelSpec:
         self.follows = True
         """Whether the module shows each state that is updated or loaded."""
         self.changes = Changes(slots)
+        self.with_plans = with_plans(slots.model)
+        self.plans: list[Plan] = []
+        self.context: ContextGroup | None = None
+        """With `context_parallel`, the ranks that split a sequence by those `plans`."""
         self.footprints: dict[object, Footprint] = {}
         """States that train the same leaves share one, and so what has been measured on it."""
         self.fits: WeakKeyDictionary[Any, dict[Footprint, Any]] = WeakKeyDictionary()

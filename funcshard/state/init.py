@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from funcshard.context.group import ContextGroup
+from funcshard.context.plans import check_not_split, plans_for, with_plans
 from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
 from funcshard.distributed.transport import TRANSPORTS, choose_transport, gpu_bucket_size
@@ -75,6 +77,7 @@ def init(
     timeout: float = TIMEOUT,
     grow: Selector | None = None,
     fresh: Selector | None = None,
+    context_parallel: int = 1,
 ) -> State:
     """Make a sharded state from `model`, which from then on shows that state's weights.
 
@@ -115,6 +118,9 @@ def init(
             do after tokens were added. Each new row starts as the mean of the stored ones.
         fresh: The leaves that start anew where `weights` lacks them or has another shape, as a new
             head does. Without it, that is an error.
+        context_parallel: Groups of this many ranks get the same batch and random draws, and in a
+            step each holds a part of the sequence. It takes transformers' decoders, and diffusers'
+            transformers that have a plan for it.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -141,7 +147,9 @@ def init(
         # These decide which collectives the ranks call next, so they are compared first.
         place = {"device": device.type, "mesh": mesh and mesh.mesh.tolist(), "transport": transport}
         place |= {"memory": "not given" if memory is None else str(budget.parse(memory) or "auto")}
-        _check_ranks_agree(coordinator, place)
+        _check_ranks_agree(coordinator, place | {"context_parallel": context_parallel})
+        check_not_split(with_plans(model))
+        plans = plans_for(model, context_parallel, world.size)
         shard_group = ShardGroup(world, device, mesh)
         transport, on_cpu = choose_transport(shard_group, transport), device.type == "cpu"
         if bucket_size is None and on_cpu:
@@ -164,8 +172,15 @@ def init(
             ranks=shard_group.size,
             has_host=budget.has_host_apart(device),
             timeout=timeout,
+            context_parallel=int(context_parallel),
         )
         spec = ModelSpec(slots, config)
+        if plans:
+            if world.is_rehearsal:
+                raise ValueError(
+                    "A rehearsal cannot take context_parallel, which needs real ranks."
+                )
+            spec.plans, spec.context = plans, ContextGroup(shard_group, config.context_parallel)
         _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
         if True in config.offloads or Home.HOST in config.homes:
             _ = shard_group.on_host  # All ranks make it together, and a move may fail on one.

@@ -132,6 +132,11 @@ class State(Displayed):
         """What `memory=` has chosen for training, once a step has been measured."""
         return storage_behind(self).model.choice
 
+    @property
+    def context_parallel(self) -> int:
+        """How many ranks share each batch, and split its sequence."""
+        return storage_behind(self).config.context_parallel
+
     def replace(self, **changes: Any) -> "State":
         """A state with other trees, or another `step` or `updates`. This one stays valid.
 

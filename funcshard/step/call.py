@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from funcshard.context.sites import Site, splitting
 from funcshard.data.batch import NoExamples, tensors_of, to_device
 from funcshard.module.compiler import RegionalCompiler
+from funcshard.module.lean import leaning
 from funcshard.module.precision import autocast
 from funcshard.module.remat import ending_checkpoints, recomputing
 from funcshard.module.slots import Tree, patched_forward
@@ -31,6 +33,8 @@ class Call:
     """Those of the call's own state, and then of the states among its arguments."""
     compiler: RegionalCompiler | None
     """If there is one, it compiles the blocks, or the loss function if there are none."""
+    sites: list[Site]
+    """Where the models split their sequences, and join them."""
 
     @property
     def arguments(self) -> Arguments:
@@ -50,7 +54,8 @@ class Call:
         storage, (own, *others) = self.storage, self.weights
         with ExitStack() as stack:
             if draws is not None:
-                key = storage.seed, storage.step, storage.shard_group.world.rank, *draws
+                group = storage.shard_group.world.rank // storage.config.context_parallel
+                key = storage.seed, storage.step, group, *draws
                 stack.enter_context(seeded(storage.shard_group.device, *key))
             for other in others:
                 stack.enter_context(other.microbatch())
@@ -85,7 +90,8 @@ class Call:
             loss, aux = scalars["loss"], bare_numbers(scalars)
             scalars["loss"], weighing = weigh(tracer, loss, aux, size, communicated)
         loss = widened(scalars["loss"])
-        return loss, as_output(scalars, weighing, examples, device)
+        output = as_output(scalars, weighing, examples, device)
+        return loss, output.shared(group.index, group.size) if (group := model.context) else output
 
     def described(self, batch: Any, examples: int) -> tuple[list[Tensor] | None, Size]:
         """A microbatch's tensors, unless it has no examples, and what is known of their number."""
@@ -132,7 +138,15 @@ def calling(
             chosen = inputs.recomputed if each is storage else ()
             if recomputed := [*each.model.recomputed, *each.model.dequantising, *chosen]:
                 stack.enter_context(recomputing(recomputed))
-        yield Call(inputs, [own, *theirs], compiler)
+            if inputs.is_lean and each is storage:
+                stack.enter_context(leaning([*each.model.recomputed, *chosen]))
+        sites: list[Site] = []
+        if group := storage.model.context:
+            group.is_lean = inputs.is_lean
+            alike = (each for each in storages if each.config.context_parallel == group.size)
+            plans = [plan for each in alike for plan in each.model.plans]
+            sites = stack.enter_context(splitting(plans, group))
+        yield Call(inputs, [own, *theirs], compiler, sites)
 
 
 def _check_can_compile(storage: Storage) -> None:

@@ -43,7 +43,8 @@ class Engine:
         if self.autodiff == "func" and _needs_autograd(storages):
             raise ValueError(
                 "torch.func cannot differentiate through shard='params' or remat, which memory= "
-                "and offload='weights' use too. Use autodiff='auto' or 'autograd'."
+                "and offload='weights' use too, or context_parallel. "
+                "Use autodiff='auto' or 'autograd'."
             )
 
     def choose(
@@ -107,4 +108,6 @@ def _is_foreign(leaf: Tensor) -> bool:
 
 
 def _needs_autograd(storages: list[Storage]) -> bool:
-    return any(s.config.shards_weights or s.config.budget or s.model.recomputed for s in storages)
+    return bool(storages[0].model.context) or any(
+        s.config.shards_weights or s.config.budget or s.model.recomputed for s in storages
+    )

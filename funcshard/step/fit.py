@@ -20,6 +20,7 @@ from funcshard.memory.choose import Cut, Decision, Problem, cuts
 from funcshard.memory.load import Load, Size, covers
 from funcshard.memory.placement import Placement
 from funcshard.memory.usage import Usage
+from funcshard.module.lean import can_lean
 from funcshard.module.remat import recomputable_blocks
 from funcshard.runtime.messages import digest
 from funcshard.state.cost import bytes_between_steps
@@ -50,6 +51,7 @@ class Fit:
         assert budget is not None
         self._budget, self._trains, self._compiles = budget, trains, compiles
         self._key, self._offload_key = f"{name} in {budget.name}", f"offload in {budget.name}"
+        self._lean_key = f"lean in {budget.name}"
         chooses = trains and storage.config.remat is None
         self.blocks = recomputable_blocks(storage.model.slots) if chooses else {}
         self._usage: Usage | None = None
@@ -70,6 +72,9 @@ class Fit:
     def capacity(self, storage: Storage) -> int | None:
         """The most elements in a microbatch, if funcshard chooses that and has done so."""
         return self._tried or storage.plans.get(self._key)
+
+    def is_lean(self, storage: Storage) -> bool:
+        return self._trains and self._lean_key in storage.plans
 
     @property
     def microbatches(self) -> int:
@@ -262,7 +267,7 @@ class Fit:
         ways = [self._move_weights, self._halve]
         if self._key not in storage.plans:
             ways.reverse()
-        return any(way(storage, was_foreseen) for way in (*ways, self._offload))
+        return any(way(storage, was_foreseen) for way in (*ways, self._lean, self._offload))
 
     def _move_weights(self, storage: Storage, was_foreseen: bool) -> bool:
         footprint, offload = storage.footprint, storage.offload
@@ -280,6 +285,18 @@ class Fit:
         self._tried = max(load.largest // 2, 1)
         if not was_foreseen:
             self._most = self._tried
+        return True
+
+    def _lean(self, storage: Storage, was_foreseen: bool) -> bool:
+        """Tiles round differently, so checkpoints keep this choice."""
+        blocks = [*self.blocks.values(), *storage.model.recomputed]
+        if (
+            not self._trains
+            or self.is_lean(storage)
+            or not can_lean(blocks, storage.config.has_host)
+        ):
+            return False
+        storage.set_plans({**storage.plans, self._lean_key: 1})
         return True
 
     def _offload(self, storage: Storage, was_foreseen: bool) -> bool:
@@ -305,5 +322,6 @@ class Fit:
         count = self._load.microbatches
         phrases = [f"{count} microbatches"] * (self._load.may_split and count > 1)
         phrases += [f"all {len(self.blocks)} blocks recomputed"] * bool(self.blocks)
+        phrases += ["their inputs on the host and their tokens in tiles"] * self.is_lean(storage)
         phrases += described(storage.footprint, storage.placement)
         return ", ".join(phrases) or "an empty cache"

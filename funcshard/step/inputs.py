@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import optree
 from torch import Tensor, nn
 
+from funcshard.context.group import share_draws
+from funcshard.context.plans import check_not_split
 from funcshard.data import fingerprints
 from funcshard.data.batch import Split, to_device
 from funcshard.distributed.world import rank
@@ -58,6 +60,8 @@ class Inputs(NamedTuple):
     """The blocks that a budget adds to those of `remat`."""
     is_trial: bool = False
     """Whether this pass is only measured, eagerly, and must change nothing."""
+    is_lean: bool = False
+    """Whether recomputed blocks keep their inputs on the host, and take tokens in tiles."""
 
     @property
     def is_whole(self) -> bool:
@@ -117,8 +121,10 @@ class Opener:
                 arguments.storages[0] = storage = thaw(state, thawed)
                 self._check(arguments.storages)
                 offers = tuple(storage.coordinator.exchange(offer(arguments, split)))
+            if (shared := storage.config.context_parallel) > 1:
+                share_draws(storage.coordinator, rank(), shared, storage.shard_group.device)
             name = names[0] if len(set(digests)) == 1 else None
-            most, total = max(*sizes, 1), None if None in totals else sum(totals)
+            most, total = max(*sizes, 1), None if None in totals else sum(totals) // shared
             try:
                 yield Inputs(storage, arguments, split, name, most, total, any(sizes), offers)
             except RuntimeError as error:
@@ -169,6 +175,11 @@ def check_can_step(storage: Storage) -> None:
 
 
 def check_can_capture(storages: list[Storage]) -> None:
+    if storages[0].model.context:
+        raise ValueError(
+            "capture=True does not go with context_parallel, whose ranks meet on the CPU before "
+            "each all-to-all. A long sequence keeps the device busy without a graph."
+        )
     if any(each.config.budget or each.config.offload == "weights" for each in storages):
         raise ValueError(
             "capture=True does not go with memory= or offload='weights'. A graph keeps its "
@@ -179,6 +190,7 @@ def check_can_capture(storages: list[Storage]) -> None:
 
 def check_unchanged(storage: Storage) -> None:
     """While some call has weights bound, the module cannot be compared with what it was."""
+    check_not_split(storage.model.with_plans)
     is_bound = bind.is_bound(storage.model.slots)
     if not is_bound and (changes := storage.model.changes.check()) and rank() == 0:
         logger.warning("Since fs.init, %s. %s", "; ".join(changes), ADVICE)

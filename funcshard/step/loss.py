@@ -77,6 +77,11 @@ class LossOutput:
     def of(weight: Scalar, loss: Scalar = math.nan, used: Iterable[str] = ()) -> "LossOutput":
         return LossOutput({LOSS: (weight, loss), WEIGHT: (weight, 0.0)}, set(used))
 
+    def shared(self, index: int, ranks: int) -> "LossOutput":
+        """For one of several `ranks` that all have this microbatch, so that it counts once."""
+        columns = {key: (weight / ranks, value) for key, (weight, value) in self.columns.items()}
+        return LossOutput(columns, self.used, {} if index else self.aggregates)
+
     @property
     def weight(self) -> Scalar:
         return self.columns[WEIGHT][0]

@@ -1,10 +1,13 @@
 """The loop over a rank's microbatches, each of which is a pass over the schedule."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from funcshard.data import fingerprints
+from funcshard.data.batch import tensors_of
 from funcshard.distributed.schedule import Schedule
 from funcshard.runtime import stages
 from funcshard.step.inputs import Inputs
@@ -34,7 +37,8 @@ class Loop:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with self._coordinator.following(self.schedule):
+        group = self._storage.model.context
+        with self._coordinator.following(self.schedule), group.opened() if group else nullcontext():
             yield
         self._remember()
 
@@ -54,7 +58,8 @@ class Loop:
 
     def over(self, parts: Iterable[T], when_done: Callable[[], Any]) -> Iterator[T]:
         """Ranks may have different numbers of `parts`. One that is done goes on serving."""
-        parts = iter(parts)
+        group = self._storage.model.context
+        parts = group.same(parts, _tensors_of_part) if group else iter(parts)
         part, done = next(parts, None), None
         while True:
             if part is not None:
@@ -74,3 +79,7 @@ class Loop:
                 fingerprints.check(cut, self._coordinator.exchange)
                 return
             self.schedule.rewind()
+
+
+def _tensors_of_part(part: Any) -> list[Tensor]:
+    return tensors_of(part[0])

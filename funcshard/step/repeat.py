@@ -167,6 +167,7 @@ class Fitter:
                         guard=how.guard,
                         recomputed=how.recomputed,
                         is_trial=how.is_trial,
+                        is_lean=fit.is_lean(storage),
                     )
         except torch.OutOfMemoryError as error:
             world = storage_behind(state).shard_group.world
@@ -285,7 +286,7 @@ class Fitter:
         """A pass that failed has not shown what it needs, so this asks one without weights."""
         from funcshard.step.dry_run import dry_run  # It imports modules that nothing else needs.
 
-        if self._loss_fn is None or self._largest is None:
+        if self._loss_fn is None or self._largest is None or storage.model.context:
             return 0
         (batch, elements, (args, kwargs, storages)), trains = self._largest, self._open.trains
         footprint, count = storage.footprint, fit.microbatches

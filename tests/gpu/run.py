@@ -34,7 +34,7 @@ _RANDOM = _files("step", "parity", "random_models")
 _COMPILE = _files("step", "compile")
 _LIBRARIES = _files("module", "architectures", "live_libraries", "quantised", "remat")
 _FAULTS = _files("distributed", "faults")
-_LIGHTNING = _files("integrations", "lightning")
+_LIGHTNING = _files("integrations", "lightning", "lightning_manual")
 _EXAMPLES = _files("project", "demo", "jobs", "benchmarks")
 _DOCTESTS = ["funcshard", "--ignore=funcshard/integrations", "--ignore=funcshard/notebook"]
 _NOTEBOOKS = _files("project", "notebooks")
@@ -51,6 +51,7 @@ GROUPS = {
     "libraries": _LIBRARIES,
     "state": ["tests/state", "tests/display"],
     "memory": ["tests/memory"],
+    "context": ["tests/context"],
     "optim": ["tests/optim"],
     "checkpoint": ["tests/checkpoint"],
     "distributed": _all_but("distributed", _FAULTS),

@@ -20,7 +20,7 @@ LAYERS = [
     {"step", "capture"},
     {"state", "data"},
     {"memory"},
-    {"weights", "display", "weighing"},
+    {"weights", "display", "weighing", "context"},
     {"formats"},
     {"distributed"},
     {"ops"},

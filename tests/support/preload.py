@@ -13,6 +13,7 @@ for name in (
     "project.test_jobs",
     "optim.test_torch_optim",
     "support.trainers",
+    "support.sequences",
     "integrations.test_accelerate",
 ):
     importlib.import_module(f"tests.{name}")

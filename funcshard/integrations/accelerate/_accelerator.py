@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 import funcshard as fs
 from funcshard.integrations.accelerate import _checkpoints, _settings
+from funcshard.integrations.accelerate._groups import AsGroups, GroupLoader
 from funcshard.integrations.accelerate._routing import Routed, SteppingOptimizer
 from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.gradient import parameters_of
@@ -35,6 +36,8 @@ class ShardedAccelerator(Routed):
         super().__init__(*args, **kwargs)
         _settings.check(self)
         self._options = _settings.init_options(self, self._init_options)
+        size = self._options.get("context_parallel", 1)
+        self._groups = AsGroups(self, size) if size != 1 else None
         self._to_shard: list[nn.Module] = []
         self._stepped: list[Optimizer] = []
         self._in_state: list[object] = []
@@ -102,6 +105,27 @@ class ShardedAccelerator(Routed):
         self._make_state()
         return stepping
 
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._groups is None or type(data_loader) is GroupLoader:
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        loader = Accelerator.prepare_data_loader(self._groups, data_loader, *args, **kwargs)
+        return GroupLoader(loader, self._share_draws)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        if type(dataloader) is GroupLoader:
+            return dataloader.skipping(num_batches)
+        return super().skip_first_batches(dataloader, num_batches)
+
+    def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        if self._groups is None:
+            return super().gather_for_metrics(*args, **kwargs)
+        return self._groups.gather_for_metrics(*args, **kwargs)
+
+    def _share_draws(self) -> None:
+        if self._groups is not None:
+            self._end_microbatch()
+            self._groups.share_draws()
+
     def _make_state(self) -> None:
         members: list[object] = [*self._to_shard, *self._stepped]
         if self._is_preparing or members == self._in_state or not self._to_shard:
@@ -147,6 +171,7 @@ class ShardedAccelerator(Routed):
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        self._share_draws()
         with super().accumulate(*models), self._training_adapter().training():
             yield
 

@@ -20,7 +20,7 @@ from funcshard.formats.manifest import NAME
 from funcshard.formats.values import encode
 from funcshard.integrations.lightning._packages import in_use
 from funcshard.integrations.lightning._settings import Refused
-from funcshard.integrations.resuming import RandomState
+from funcshard.runtime.randomness import RandomState
 
 AVERAGES = "funcshard_averages"
 """The key of the strategy's EMA in a file."""

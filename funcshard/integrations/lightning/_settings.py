@@ -11,6 +11,7 @@ from funcshard.integrations.options import precision_of
 OWNED = {
     "optimizer": "Return it from configure_optimizers.",
     "device": "Pass `accelerator` and `devices` to the Trainer.",
+    "context_parallel": "Lightning's samplers serve single ranks. Use Accelerate or fs.init.",
 }
 _CALLBACKS = {
     "WeightAveraging": "Use Strategy(ema=fs.EMA(decay)), which is sharded.",

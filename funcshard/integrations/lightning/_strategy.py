@@ -26,7 +26,8 @@ from funcshard.integrations.lightning._settings import Refused
 from funcshard.integrations.lightning._signals import Signals
 from funcshard.integrations.lightning._training import Training
 from funcshard.integrations.options import check_options, may_shard_weights
-from funcshard.integrations.resuming import RandomState, load_parts
+from funcshard.integrations.resuming import load_parts
+from funcshard.runtime.randomness import RandomState
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

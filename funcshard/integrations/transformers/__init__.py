@@ -3,7 +3,7 @@
 The stock loop runs unchanged. These are all the private names of other libraries that it takes:
 
 - Methods of `Trainer` that are overridden: `_move_model_to_device`, `_prepare_for_training`,
-  `_prepare_inputs`, `_has_mixed_mesh_grads`, `_save`, `_save_checkpoint`,
+  `_get_dataloader`, `_prepare_inputs`, `_has_mixed_mesh_grads`, `_save`, `_save_checkpoint`,
   `_save_optimizer_and_scheduler`, `_save_scaler`, `_save_rng_state`, `_load_from_checkpoint`,
   `_load_rng_state` and `_load_best_model`.
 - Attributes: `Trainer._tr_loss`, `Trainer._globalstep_last_logged`, `Trainer._get_output_dir`,

@@ -55,6 +55,11 @@ def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
             "Use bf16 or fp16, which evaluate with 16-bit weights too.",
         ),
         (
+            options.get("context_parallel", 1) != 1 and hasattr(args, "num_generations"),
+            "context_parallel in a trainer that generates",
+            "It groups completions by rank. Remove it.",
+        ),
+        (
             options.get("ema") and args.save_only_model and args.load_best_model_at_end,
             "save_only_model with load_best_model_at_end and an EMA",
             "The best checkpoint would lack its EMA. Remove save_only_model.",

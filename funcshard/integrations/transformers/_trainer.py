@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import SCALER_NAME
@@ -21,13 +22,16 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import funcshard as fs
 from funcshard.integrations import resuming
+from funcshard.integrations.accelerate._groups import AsGroups, GroupLoader
 from funcshard.integrations.accelerate._settings import COMPUTE, check_precision
 from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.options import frozen_state, may_shard_weights
-from funcshard.integrations.resuming import RandomState, load_parts
+from funcshard.integrations.resuming import load_parts
 from funcshard.integrations.transformers import _checkpoints, _refusals
 from funcshard.integrations.transformers._accelerator import FilteredLoss, take_over
 from funcshard.integrations.transformers._checkpoints import has_parts, parts_of
+from funcshard.module.slots import having
+from funcshard.runtime.randomness import RandomState
 from funcshard.weights.custom_io import LOADING, custom_code
 from funcshard.weights.names import unwrap
 
@@ -122,7 +126,7 @@ class ShardedTrainer(Trainer):
         if reference is not None and getattr(args, "sync_ref_model", False):
             super()._move_model_to_device(reference, args.device)  # A callback writes to it.
         elif reference is not None and self._is_placed_by_funcshard(reference):
-            others = [frozen_state(reference, options)]
+            others = [frozen_state(reference, options, "context_parallel")]
         adapter = Adapter(state, others, compile=args.torch_compile)
         adapter.is_last = lambda: self.accelerator.sync_gradients
         adapter.resume()
@@ -130,6 +134,24 @@ class ShardedTrainer(Trainer):
         if optimizer and any(kind.__module__.partition(".")[0] not in _KNOWN for kind in owners):
             adapter.follow_forwards()
         return adapter
+
+    def get_cp_size(self) -> int:
+        return self._init_options.get("context_parallel", 1)
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """In evaluation, each rank runs whole sequences of its own."""
+        stock = partial(super()._get_dataloader, *args, **kwargs)
+        if not kwargs.get("is_training") or self.get_cp_size() == 1:
+            return stock()
+        groups = AsGroups(self.accelerator, self.get_cp_size())
+        prepare = partial(Accelerator.prepare_data_loader, groups)
+        with having(self.accelerator, "prepare_data_loader", prepare):
+            return GroupLoader(stock(), groups.share_draws)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if type(dataloader) is GroupLoader:
+            return dataloader.skipping(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     # Training.
 
@@ -169,7 +191,7 @@ class ShardedTrainer(Trainer):
         adapter, stock, inputs = self._training, super().training_step, self._prepare_inputs(inputs)
 
         def run() -> Any:
-            prepared = _having(self, "_prepare_inputs", lambda inputs: inputs)
+            prepared = having(self, "_prepare_inputs", lambda inputs: inputs)
             with adapter.microbatch(inputs), adapter.autocast(), prepared:
                 return stock(model, copy.copy(inputs), num_items_in_batch)
 
@@ -202,7 +224,7 @@ class ShardedTrainer(Trainer):
         with ExitStack() as stack:
             for owner, name, keep_after in ((self.model, "generate", 0), (self, _LOG_PROBS, 1)):
                 if (function := getattr(owner, name, None)) is not None:
-                    stack.enter_context(_having(owner, name, partial(bound, keep_after, function)))
+                    stack.enter_context(having(owner, name, partial(bound, keep_after, function)))
             yield
 
     @property
@@ -280,7 +302,7 @@ class ShardedTrainer(Trainer):
         fs.export(state, path, weights=state.bound_weights or "params", dtype=dtype)
         # The stock method adds the tokenizer and the arguments, and must leave the weights alone.
         with tempfile.TemporaryDirectory() as rest:
-            with _having(model, "save_pretrained", lambda *_, **__: None):
+            with having(model, "save_pretrained", lambda *_, **__: None):
                 super()._save(rest, state_dict={})
             for file in Path(rest).rglob("*"):
                 if file.is_file() and file.name != SAFE_WEIGHTS_NAME:
@@ -360,15 +382,3 @@ class ShardedTrainer(Trainer):
 
 def _is_on_meta(module: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in module.parameters())
-
-
-@contextmanager
-def _having(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
