@@ -25,7 +25,9 @@ from funcshard.module.slots import having
 
 class DiffusersPlan:
     def __init__(self, model: Any, ranks: int) -> None:
-        self._model, self.blocks = model, list(dict.fromkeys(find_blocks(model).values()))
+        kinds = {*(model._repeated_blocks or ()), *(model._no_split_modules or ())}
+        repeated = [each for each in model.modules() if type(each).__name__ in kinds]
+        self._model, self.blocks = model, [*dict.fromkeys(repeated or find_blocks(model).values())]
         self._rules = [
             (module, rule) for path, rule in model._cp_plan.items() for module in _at(model, path)
         ]
@@ -35,6 +37,10 @@ class DiffusersPlan:
             for module in block.modules()
             if hasattr(module, "processor")
         ]
+        if not self._attentions:
+            raise ValueError(
+                f"context_parallel finds no attention in the blocks of this {type(model).__name__}."
+            )
         for attention in self._attentions:
             ulysses.check_heads(getattr(attention, "heads", ranks), ranks)
         self._processors()
@@ -81,10 +87,11 @@ class _Call:
     def __init__(self, group: ContextGroup) -> None:
         self.group, self.is_split = group, False
         """Not if the loss calls only parts of the model."""
+        self.has_attended = False
 
     def enter(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         self.group.check_alike(tensors_in((args, kwargs)), f"inputs to {name}")
-        self.is_split = True
+        self.is_split, self.has_attended = True, False
         return args, kwargs
 
     def split_inputs(
@@ -122,8 +129,14 @@ class _Call:
         if isinstance(rules, list | tuple) and not isinstance(result, Tensor):
             return tuple(map(self.gather, rules, result))
         rule = rules[0] if isinstance(rules, list | tuple) else rules
-        is_whole = rule is None or not self.is_split
-        return result if is_whole else ulysses.gather(self.group, result, rule.gather_dim)
+        if rule is None or not self.is_split:
+            return result
+        if not self.has_attended:
+            raise ValueError(
+                "context_parallel split this model's sequence, but no attention went through "
+                "diffusers' dispatcher, so its parts never met. Use the model's own processors."
+            )
+        return ulysses.gather(self.group, result, rule.gather_dim)
 
 
 @cache
@@ -149,7 +162,7 @@ def _around(backend: Any) -> Any:
         inner: Any = partial(dispatch_attention_fn, **options)
         if _parallel_config is None or not _parallel_config.is_split:  # As for cross-attention.
             return inner(query, key, value, attn_mask=attn_mask)
-        group = _parallel_config.group
+        group, _parallel_config.has_attended = _parallel_config.group, True
         mask = attn_mask if attn_mask is None else _for_all_keys(group, attn_mask, key.shape[1])
         return ulysses.attention(group, partial(inner, attn_mask=mask), query, key, value)
 

@@ -574,7 +574,7 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, 
 def test_classes_and_options_that_cannot_be_honoured(tmp_path):
     with pytest.raises(TypeError, match="no option 'level'"):
         sharded(Trainer, level="params")
-    with pytest.raises(ValueError, match="not 'param'"):
+    with pytest.raises(ValueError, match="shard='param' is unknown"):
         sharded(Trainer, shard="param")
     with pytest.raises(TypeError, match="sharded already"):
         sharded(sharded(Trainer))

@@ -135,15 +135,20 @@ class ShardedTrainer(Trainer):
             adapter.follow_forwards()
         return adapter
 
-    def get_cp_size(self) -> int:
+    @property
+    def _group_size(self) -> int:
+        """Not `get_cp_size`, with which Trainer takes each rank's loss for a part."""
         return self._init_options.get("context_parallel", 1)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._group_size
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """In evaluation, each rank runs whole sequences of its own."""
         stock = partial(super()._get_dataloader, *args, **kwargs)
-        if not kwargs.get("is_training") or self.get_cp_size() == 1:
+        if not kwargs.get("is_training") or self._group_size == 1:
             return stock()
-        groups = AsGroups(self.accelerator, self.get_cp_size())
+        groups = AsGroups(self.accelerator, self._group_size)
         prepare = partial(Accelerator.prepare_data_loader, groups)
         with having(self.accelerator, "prepare_data_loader", prepare):
             return GroupLoader(stock(), groups.share_draws)
