@@ -43,6 +43,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.budget
+	$(BIN)/python -m benchmarks.context
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.leaves
 	$(BIN)/python -m benchmarks.checkpoint

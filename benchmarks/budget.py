@@ -29,6 +29,7 @@ from benchmarks.workloads import (
     latents,
     llama_lora,
     next_token_loss,
+    recomputing,
     text,
     video_latents,
     video_loss,
@@ -70,16 +71,6 @@ class Run(NamedTuple):
     """funcshard's budget."""
     settled: int = 0
     """The first step that ran as all later ones did."""
-
-
-def _recomputing(workload: Workload) -> nn.Module:
-    """By the library's own switch, as people do it."""
-    model = workload.build().train()
-    if hasattr(model, "gradient_checkpointing_enable"):
-        model.gradient_checkpointing_enable()
-    else:
-        model.enable_gradient_checkpointing()
-    return model
 
 
 def _timed(trainer: contenders.Trainer, batch: Batch, steps: int) -> float:
@@ -126,7 +117,7 @@ def _peer(
     """`None` if it takes more than `most` bytes."""
     idle, build = (
         _idle(),
-        partial(_recomputing, workload) if recomputes else workload.build,
+        partial(recomputing, workload) if recomputes else workload.build,
     )
     trainer = contenders.CONTENDERS[PEERS[peer]](
         replace(workload, build=build, rows=rows), torch.device("cpu")

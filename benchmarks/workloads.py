@@ -27,6 +27,16 @@ class Workload:
     """How many a torch loop takes at a time, if not all."""
 
 
+def recomputing(workload: Workload) -> nn.Module:
+    """By the library's own switch, as people do it."""
+    model = workload.build().train()
+    if hasattr(model, "gradient_checkpointing_enable"):
+        model.gradient_checkpointing_enable()
+    else:
+        model.enable_gradient_checkpointing()
+    return model
+
+
 def gpt2(layers: int = 6, width: int = 512) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -104,13 +114,14 @@ def denoising_loss(model: Any, batch: Batch) -> Tensor:
     return nn.functional.mse_loss(predicted.float(), batch["noise"])
 
 
-def wan_lora(layers: int = 10, heads: int = 4) -> nn.Module:
+def wan_lora(layers: int = 10, heads: int = 4, head: int = 64) -> nn.Module:
     """Shaped like Wan 2.1's transformer."""
     from diffusers import WanTransformer3DModel
     from peft import LoraConfig
 
     torch.manual_seed(0)
-    sizes = {"attention_head_dim": 64, "ffn_dim": 176 * heads, "text_dim": 128, "freq_dim": 64}
+    sizes = {"attention_head_dim": head, "ffn_dim": heads * head * 11 // 4}
+    sizes |= {"text_dim": 128, "freq_dim": 64}
     model = WanTransformer3DModel(num_layers=layers, num_attention_heads=heads, **sizes)
     model.requires_grad_(False)
     model.add_adapter(LoraConfig(r=8, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))

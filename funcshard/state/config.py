@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -169,7 +170,8 @@ class ModelSpec:
             return {}
         sizes = {name: spec.shape.numel() for name, spec in self.leaves.items()}
         # Neighbours by name may run far apart, as in a UNet, so only quite small ones are joined.
-        return assign_units(self.slots, sizes, config.units, config.bucket_size // 4)
+        limit = min(config.bucket_size // 4, config.budget.bytes // 256 if config.budget else inf)
+        return assign_units(self.slots, sizes, config.units, int(limit))
 
     @cached_property
     def compiled(self) -> list[nn.Module]:
