@@ -39,7 +39,7 @@ LAYERS, WORDS = 30, 4000
 """The models are as deep as real ones, and have as many words for their width as Llama 3 8B."""
 LLAMA = {"hidden_size": 128, "intermediate_size": 448, "vocab_size": WORDS}
 LLAMA |= {"num_attention_heads": 8, "num_key_value_heads": 4, "num_hidden_layers": LAYERS}
-MULTIPLES = (1, 1.5, 2, 2.5, 3, 4)
+MULTIPLES = (1, 2, 2.5, 3, 4)
 
 
 def workload_of(model: str, tokens: int) -> Workload:

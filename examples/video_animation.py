@@ -3,6 +3,7 @@
 A frozen reference network fills feature banks through patched `forward` methods, each rank skips
 it at random, and activation checkpointing is on. The networks are tiny and start from random
 weights. The data is synthetic but learnable: clips of a coloured blob that drifts.
+A UNet's sequence cannot be split over ranks. `long_video.py` splits these clips for a transformer.
 
     python examples/video_animation.py [--nprocs 2] [--out FOLDER]
     torchrun --nproc-per-node 2 examples/video_animation.py
@@ -31,13 +32,16 @@ Batch = dict[str, Tensor]
 class Clips(Dataset[Batch]):
     """An example's noise comes from its index, so it is the same on any number of ranks."""
 
+    def __init__(self, frames: int = FRAMES) -> None:
+        self.times = torch.linspace(0, FRAMES - 1, frames)[:, None]
+
     def __len__(self) -> int:
         return 100_000
 
     def __getitem__(self, index: int) -> Batch:
         rng = torch.Generator().manual_seed(index)
         start, speed = torch.rand(2, 2, generator=rng)
-        x, y = (start * SIZE + torch.arange(FRAMES)[:, None] * (speed - 0.5)).T[..., None, None]
+        x, y = (start * SIZE + self.times * (speed - 0.5)).T[..., None, None]
         grid = torch.arange(SIZE)
         blob = torch.exp(-((grid - x) ** 2 + (grid[:, None] - y) ** 2) / 4)
         video = torch.randn(3, 1, 1, 1, generator=rng).tanh() * blob

@@ -244,3 +244,23 @@ def test_a_rank_holds_about_half_of_the_activations():
         return found.bytes
 
     assert held(2) < 0.6 * held(1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["wan", "padded"])
+def test_the_last_resort_for_a_long_sequence_equals_plain_pytorch(name):
+    job, model = JOBS[name], JOBS[name].build()
+    state, tiles = start(model, 2, memory="1GB"), []
+
+    def needs_tiles(layer, args):
+        """As if only a quarter of a rank's tokens fitted."""
+        if args[0].shape[1] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        tiles.append(args[0].shape[1])
+
+    inner = [m for n, m in model.named_modules() if n.endswith(("1.ffn.net.2", "1.mlp.down_proj"))]
+    inner[0].register_forward_pre_hook(needs_tiles)
+    with warnings_logged() as lines:
+        found = train(job, state, 2)
+    assert_close(found, plain(job, job.build(), 2), **CLOSE)
+    assert tiles and all("tokens in tiles" in line for line in lines)

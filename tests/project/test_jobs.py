@@ -1,5 +1,7 @@
 """The four jobs in `examples/`, with their own models, data and losses, against plain PyTorch."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,10 +9,11 @@ from torch.utils.data import default_collate
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import funcshard as fs
-from examples import latent_diffusion, lora, pose_diffusion, video_animation
-from tests.support.device import DEVICE, on_device
+from examples import latent_diffusion, long_video, lora, pose_diffusion, video_animation
+from tests.support.device import DEVICE, assert_close, on_device
 from tests.support.mixed import update_error
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair
+from tests.support.pool import run_on
 
 
 def batches(dataset, count, rows=5):
@@ -48,6 +51,16 @@ def test_video_animation(shard):
         loss = (3 * first + 2 * second) / 5
         assert_metrics(metrics, loss, plain.step(loss))
     plain.check(state)
+
+
+def test_long_video_in_a_group_trains_as_one_process_does(tmp_path):
+    for ranks in (1, 2):
+        options = {"steps": 2, "frames": 3, "context_parallel": None, "memory": None}
+        run_on(ranks, long_video.train, SimpleNamespace(out=tmp_path / f"{ranks}", **options))
+    states = [fs.init(seeded(long_video.build), fs.optim.adamw(0.01)) for _ in range(3)]
+    one, two = (fs.RunFolder(tmp_path / f"{n}").resume(states[n]).trainable for n in (1, 2))
+    assert_close(two, one, atol=1e-4, rtol=0)
+    assert not any(torch.equal(one[n], states[0].trainable[n]) for n in one if "lora_B" in n)
 
 
 @pytest.mark.ranks(2)
