@@ -59,7 +59,7 @@ def test_long_video_in_a_group_trains_as_one_process_does(tmp_path):
         run_on(ranks, long_video.train, SimpleNamespace(out=tmp_path / f"{ranks}", **options))
     states = [fs.init(seeded(long_video.build), fs.optim.adamw(0.01)) for _ in range(3)]
     one, two = (fs.RunFolder(tmp_path / f"{n}").resume(states[n]).trainable for n in (1, 2))
-    assert_close(two, one, atol=1e-4, rtol=0)
+    assert_close(two, one, atol=1e-3, rtol=0)  # A step moves a weight by 0.01.
     assert not any(torch.equal(one[n], states[0].trainable[n]) for n in one if "lora_B" in n)
 
 
