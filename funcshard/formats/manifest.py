@@ -1,4 +1,4 @@
-"""The manifest: the one file that says what a checkpoint holds. docs/checkpoints.md defines it.
+"""The manifest: the one file that says what a checkpoint holds. See docs/reference/files.md.
 
 It names no file and does not grow with the number of ranks. Shards are found by `id` and number.
 Version 1 describes one state. Version 2 describes named parts, each with shards of its own.

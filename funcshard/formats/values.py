@@ -1,6 +1,6 @@
 """Nested Python values and tensors as bytes, with their exact types and without pickle.
 
-The bytes are a line of JSON, and then the data that it points into. docs/checkpoints.md has more.
+The bytes are a line of JSON, and then the data that it points into. See docs/reference/files.md.
 """
 
 import json

@@ -62,8 +62,8 @@ def test_the_manuals_slurm_script_trains_one_model_on_all_tasks(tmp_path):
             with suppress(ProcessLookupError):
                 os.killpg(batch.pid, signal.SIGKILL)
     assert batch.returncode == 0
-    assert sorted(output.splitlines()) == [f"rank {rank} of 2 is at step 20" for rank in range(2)]
-    assert len(list(tmp_path.glob("out/run/step-00000020/*.safetensors"))) == 2
+    assert sorted(output.splitlines()) == [f"rank {rank} of 2 is at step 100" for rank in range(2)]
+    assert len(list(tmp_path.glob("out/run/step-00000100/*.safetensors"))) == 2
 
 
 def train_until_killed(folder):

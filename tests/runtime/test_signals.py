@@ -266,7 +266,7 @@ def run_the_recipe(folder, victims):
     torch.manual_seed(0)
     names, fs.train_step = {}, train_step
     try:
-        exec(blocks(ROOT / "docs/preemption.md")[0], names)
+        exec(blocks(ROOT / "docs/clusters.md")[0], names)
     except SystemExit as ended:
         return f"exit {ended.code}", names["run"].latest().name
     return "end", names["run"].latest().name
