@@ -29,6 +29,13 @@ def locate(path: str) -> Path:
     for candidate in (folder, folder / "funcshard"):
         if is_checkpoint(candidate):
             return candidate
+    if (folder / "funcshard.state").is_file():
+        raise ValueError(
+            f"{folder} is from Accelerate's save_state, so its weights are in model.safetensors "
+            "already. For an average, call load_state and fs.export(accelerator.sharded_state)."
+        )
+    if trainers := sorted(each.parent.name for each in folder.glob("*/funcshard")):
+        raise ValueError(f"{folder} is a trainer's output. Name one of {listing(trainers)} in it.")
     if folder.is_dir() and (cause := damage(folder)):
         raise ValueError(f"{folder} is damaged: {cause}. Copy it again.")
     return (RunFolder(folder).latest() if folder.is_dir() else None) or folder

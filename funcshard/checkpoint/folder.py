@@ -199,7 +199,7 @@ def damage(folder: Path) -> str | None:
     ours = [match for match in map(_OURS.fullmatch, names) if match]
     pending = {match["id"] for match in ours if match[0].endswith(_PENDING)}
     if any(match[0].endswith(SUFFIX) and match["id"] not in pending for match in ours):
-        return f"it has shards, but has lost its {NAME}"
+        return f"it has lost its {NAME}"
     if folder.is_symlink() and not ours:
         return f"it links to {os.readlink(folder)}, which holds no checkpoint"
     return None

@@ -18,16 +18,25 @@ from torch import Tensor, nn
 
 from funcshard.context import ulysses
 from funcshard.context.group import ContextGroup
-from funcshard.context.sites import Arguments, Site, tensors_in
-from funcshard.module.blocks import find_blocks
+from funcshard.context.sites import Arguments, Site, check_no_hooks, tensors_in
 from funcshard.module.slots import having
+
+MODELS = "Wan", "ChronoEdit", "Flux", "Flux2", "QwenImage", "LTXVideo"
+"""Each is tested against plain PyTorch. Others have plans that leave some tensors whole."""
+_BY_POSITION = "kv_cache_mode", "controlnet_block_samples", "controlnet_single_block_samples"
 
 
 class DiffusersPlan:
     def __init__(self, model: Any, ranks: int) -> None:
-        kinds = {*(model._repeated_blocks or ()), *(model._no_split_modules or ())}
-        repeated = [each for each in model.modules() if type(each).__name__ in kinds]
-        self._model, self.blocks = model, [*dict.fromkeys(repeated or find_blocks(model).values())]
+        if not any(
+            kind.__name__.partition("Transformer")[0] in MODELS for kind in type(model).mro()
+        ):
+            raise ValueError(
+                f"context_parallel cannot split a {type(model).__name__}. Of diffusers' "
+                f"transformers, it takes those of {', '.join(MODELS)}."
+            )
+        self._model, self.name, kinds = model, type(model).__name__, model._repeated_blocks
+        self.blocks = [each for each in model.modules() if type(each).__name__ in kinds]
         self._rules = [
             (module, rule) for path, rule in model._cp_plan.items() for module in _at(model, path)
         ]
@@ -37,10 +46,6 @@ class DiffusersPlan:
             for module in block.modules()
             if hasattr(module, "processor")
         ]
-        if not self._attentions:
-            raise ValueError(
-                f"context_parallel finds no attention in the blocks of this {type(model).__name__}."
-            )
         for attention in self._attentions:
             ulysses.check_heads(getattr(attention, "heads", ranks), ranks)
         self._processors()
@@ -58,7 +63,7 @@ class DiffusersPlan:
     @contextmanager
     def applied(self, group: ContextGroup) -> Iterator[list[Site]]:
         call = _Call(group)
-        sites = [Site(self._model, partial(call.enter, type(self._model).__name__))]
+        sites = [Site(self._model, partial(call.enter, self))]
         for module, rule in self._rules:
             if isinstance(rule, Mapping):
                 names = [*inspect.signature(type(module).forward).parameters][1:]
@@ -89,7 +94,11 @@ class _Call:
         """Not if the loss calls only parts of the model."""
         self.has_attended = False
 
-    def enter(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+    def enter(self, plan: DiffusersPlan, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+        name = plan.name
+        if given := [key for key in _BY_POSITION if kwargs.get(key) is not None]:
+            raise ValueError(f"context_parallel cannot split a {name} that is given {given[0]}.")
+        check_no_hooks(plan.blocks)
         self.group.check_alike(tensors_in((args, kwargs)), f"inputs to {name}")
         self.is_split, self.has_attended = True, False
         return args, kwargs

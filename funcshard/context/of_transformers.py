@@ -18,16 +18,21 @@ from transformers import Cache, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from funcshard.context import logits, ulysses
 from funcshard.context.group import ContextGroup
-from funcshard.context.sites import Arguments, Site, tensors_in
+from funcshard.context.sites import Arguments, Site, check_no_hooks, tensors_in
 from funcshard.module.slots import having, patched_forward
 
 _KEYWORD = "split_sequence"
 """A layer hands its keywords on to attention, also when it is recomputed."""
-_ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
+MODELS = (
+    *("cohere", "cohere2", "deepseek_v2", "deepseek_v3", "exaone4", "gemma", "gemma2"),
+    *("gemma3_text", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"),
+    *("olmoe", "phi", "phi3", "qwen2", "qwen2_5_vl_text", "qwen2_moe", "qwen2_vl_text", "qwen3"),
+    *("qwen3_moe", "smollm3", "starcoder2"),
+)
+"""Each is tested against plain PyTorch. Another's layers may count positions, as Llama 4's do."""
 _ABOUT_PARTS = ("output_attentions", "output_router_logits")
 
 
@@ -35,24 +40,21 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     """Those of a decoder, and none of any other module."""
     if not isinstance(module, PreTrainedModel) or module.config.is_encoder_decoder:
         return []
-    if module.config.model_type.removesuffix("_text") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return []
     lists = (child for child in module.children() if isinstance(child, nn.ModuleList))
     layers = [each for items in lists for each in items.modules()]
     layers = [each for each in layers if isinstance(each, GradientCheckpointingLayer)]
     is_causal = (
         getattr(inner, "is_causal", False) for layer in layers for inner in layer.modules()
     )
-    return layers if any(is_causal) else []
+    is_text_encoder = module.config.model_type.startswith(("clip", "siglip"))
+    return layers if any(is_causal) and not is_text_encoder else []
 
 
 class DecoderPlan:
     def __init__(self, root: nn.Module, decoder: Any, ranks: int) -> None:
         self._decoder, self.blocks, config = decoder, layers_of(decoder), decoder.config
-        kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_ONLY
-        inner = (each for layer in self.blocks for each in layer.modules())
-        if kinds := kinds | {"Conv1d" for each in inner if isinstance(each, nn.Conv1d)}:
-            _refuse(decoder, f"its {min(kinds)} layers mix tokens without attention")
+        if config.model_type not in MODELS:
+            _refuse(decoder, f"of transformers' decoders, it takes {', '.join(MODELS)}")
         ulysses.check_heads(config.num_attention_heads, ranks)
         owners = (each for each in root.modules() if isinstance(each, PreTrainedModel))
         owners = (each for each in owners if each.can_generate() and decoder in each.modules())
@@ -60,7 +62,7 @@ class DecoderPlan:
 
     @contextmanager
     def applied(self, group: ContextGroup) -> Iterator[list[Site]]:
-        decoder, call = self._decoder, _Call(group, self._decoder)
+        decoder, call = self._decoder, _Call(group, self._decoder, self.blocks)
         norm = getattr(decoder, "norm", None)
         sites = [Site(decoder, call.enter, call.leave)]
         sites += [Site(layer, call.before_layer, call.after_layer) for layer in self.blocks]
@@ -83,8 +85,8 @@ def _refuse(decoder: nn.Module, reason: str) -> None:
 
 
 class _Call:
-    def __init__(self, group: ContextGroup, decoder: Any) -> None:
-        self.group, self._decoder = group, decoder
+    def __init__(self, group: ContextGroup, decoder: Any, layers: list[nn.Module]) -> None:
+        self.group, self._decoder, self._layers = group, decoder, layers
         self._may_split = self._is_split = False
         self._length = 0
         self.has_attended = False
@@ -98,6 +100,7 @@ class _Call:
             if kwargs.get(name) or (kwargs.get(name) is None and getattr(decoder.config, name, 0)):
                 _refuse(decoder, f"{name} would cover only a part of the sequence. Turn it off")
         if self._may_split:
+            check_no_hooks(self._layers)
             self.group.check_alike(
                 tensors_in((args, kwargs)), f"inputs to {type(decoder).__name__}"
             )
@@ -145,13 +148,31 @@ class _Call:
         def whole(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(whole, value))
+            if isinstance(value, Cache):
+                return _NoCache()
             is_part = isinstance(value, Tensor) and value.shape[1] != self._length
             return ulysses.gather(self.group, value, 1) if is_part else value
 
         if isinstance(result, tuple):
-            return whole(tuple(each for each in result if not isinstance(each, Cache)))
-        kept = {key: whole(value) for key, value in result.items() if not isinstance(value, Cache)}
-        return type(result)(**kept)
+            return whole(result)
+        return type(result)(**{key: whole(value) for key, value in result.items()})
+
+
+class _NoCache(Cache):
+    """In place of one with a part of the keys. A later call would take `None` for a fresh start."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "<no cache, since the sequence was split>"
+
+    @property
+    def layers(self) -> Any:  # type: ignore[override]
+        raise ValueError(
+            "context_parallel has split this sequence, so there is no cache of it. Pass the first "
+            "call past_key_values=DynamicCache(), and each rank runs the whole sequence."
+        )
 
 
 @contextmanager

@@ -27,8 +27,8 @@ def plans_for(model: nn.Module, ranks: int, world_size: int) -> list[Plan]:
     if not plans:
         raise ValueError(
             f"context_parallel cannot split a {type(model).__name__}. It takes a model that holds "
-            "a decoder of transformers, or a transformer of diffusers that has a plan for it, such "
-            "as Wan or Flux."
+            "one of the usual decoders of transformers, such as Llama or Qwen, or a transformer of "
+            "diffusers such as Wan or Flux. The manual's page on long sequences lists them."
         )
     return plans
 

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from funcshard.context.group import ContextGroup
-from funcshard.module.slots import patched_forward
+from funcshard.module.slots import forward_hooks, patched_forward
 from funcshard.runtime.randomness import RandomState, seeded
 
 Arguments = tuple[tuple, dict[str, Any]]
+
+_HARMLESS = ("funcshard", "torch", "transformers")
+"""Their hooks prepare weights, or record results that are joined later."""
 
 
 class Site(NamedTuple):
@@ -49,6 +52,20 @@ def splitting(plans: list[Plan], group: ContextGroup) -> Iterator[list[Site]]:
         splitting(rest, group) as others,
     ):
         yield sites + others
+
+
+def check_no_hooks(blocks: list[nn.Module]) -> None:
+    """A hook that feeds the loss, or edits tokens by position, would take a part for the whole."""
+    for module in (each for block in blocks for each in block.modules()):
+        for hook in forward_hooks(module):
+            function = getattr(hook, "func", hook)
+            if (getattr(function, "__module__", None) or "").partition(".")[0] not in _HARMLESS:
+                raise ValueError(
+                    f"context_parallel cannot split a block whose {type(module).__name__} has the "
+                    f"forward hook {getattr(function, '__name__', function)}, which would see only "
+                    "a part of the sequence. Remove it. A decoder's hidden states come whole with "
+                    "output_hidden_states=True."
+                )
 
 
 def _with(sites: list[Site], module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

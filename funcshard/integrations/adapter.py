@@ -164,6 +164,8 @@ class Adapter:
         gradient, is_last = self.gradient, self._is_last_known and self.is_last()
         accumulator, gradient.accumulator, shards = gradient.accumulator, None, None
         state, window = self.state, (accumulator is None, is_last)
+        was_torn = gradient.is_torn
+        gradient.is_torn |= accumulator is not None
         call = self._fitter.opened(
             *(state, "a microbatch", partial(_as_one_part, batch), self.others, {}),
             tell=self.tell(),
@@ -186,6 +188,7 @@ class Adapter:
             live.set_buffers(storage, *accumulator.buffers)
             if is_last:
                 shards = Shards.of(accumulator, times=len(accumulator.outputs))
+        gradient.is_torn = was_torn
         if shards is None:
             gradient.accumulator = accumulator
         else:
@@ -230,6 +233,8 @@ class Adapter:
         storage = self._running[1].storage
         self._expects_forward, self._has_backward = False, True
         with torch.autocast(storage.shard_group.device.type, enabled=False), self._open:
+            if group := storage.model.context:
+                group.meet("its backward")
             self._open.enter_context(self._taking_own_gradients(self._running[1]))
             loss = loss.float() if loss.itemsize < 4 else loss  # The scale does not fit in fp16.
             yield loss if storage.loss_scale is None else loss * storage.loss_scale.to(loss)
@@ -264,7 +269,7 @@ class Adapter:
         def attempt(is_repeat: bool) -> T:
             if not is_repeat:
                 return run()
-            self.gradient.accumulator = None
+            self.gradient.accumulator, self.gradient.is_torn = None, False
             live.set_buffers(storage_behind(self.state), *self._first_buffers)
             for earlier, before in self._window:
                 draws.load_state_dict(before)

@@ -5,6 +5,7 @@ It is the sum of three parts: the microbatches in an accumulator, reduced shards
 all of it sets no `.grad`, and any other finds there what it would under DDP.
 """
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
@@ -35,6 +36,8 @@ from funcshard.step.metrics import Metrics, deferred_metrics
 from funcshard.step.optimizers import GroupOptimizer
 from funcshard.step.update import Rates, Reduced, clip, update_and_average, wait_for_rates
 from funcshard.step.weights import outdate
+
+logger = logging.getLogger("funcshard")
 
 
 class Shards(NamedTuple):
@@ -70,6 +73,8 @@ class Gradient:
         """The leaves that `zero_grad(set_to_none=False)` has left with a gradient."""
         self.is_unused = False
         """Whether one has been reduced since the last step or `zero_grad`."""
+        self.is_torn = False
+        """Whether a microbatch that failed has taken earlier ones with it. They share one sum."""
         self._norms: list[Tensor] = []
         """Of the gradients that have been put into `param.grad` since the last step."""
 
@@ -82,11 +87,11 @@ class Gradient:
     @property
     def is_hidden(self) -> bool:
         """Whether any of it is not in `param.grad`."""
-        return bool(self.accumulator or self._shards or self.zeros)
+        return bool(self.accumulator or self._shards or self.zeros or self.is_torn)
 
     def clear(self) -> None:
         self.accumulator = self._shards = None
-        self.zeros, self.is_unused, self._norms = set(), False, []
+        self.zeros, self.is_unused, self.is_torn, self._norms = set(), False, False, []
         with unwatched():
             for name in self._shown():
                 GRAD.__set__(self._storage.model.slots.own[name], None)
@@ -116,6 +121,7 @@ class Gradient:
         """The code in `frame` is about to read or assign the `.grad` of a leaf."""
         self.reduce()
         is_zeroing = _is_torchs_zero_grad(frame)
+        self.is_torn &= not is_zeroing
         keeps_zeros = is_zeroing and not frame.f_locals["set_to_none"]
         if is_zeroing and not keeps_zeros:
             self.zeros.discard(name)
@@ -145,6 +151,11 @@ class Gradient:
     @filtered
     def step(self, optimizer: Optimizer) -> Metrics:
         """Update the leaves that `optimizer` has. All ranks call this together."""
+        if self.is_torn:
+            self.clear()
+            if self._storage.shard_group.world.rank == 0:
+                message = "Step %d changes no weight, since an error has spoiled its gradient."
+                logger.warning(message, self.state.step)
         self.reduce()
         self.is_unused, params = False, parameters_of(optimizer)
         if metrics := self._step_from_shards(self._all_of(params)):

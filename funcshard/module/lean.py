@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from funcshard.module.slots import patched_forward
+from funcshard.runtime import accounts
 
 _TILES = 4
 _MIXING = ("Conv1d", "Conv2d", "Conv3d", "Norm", "Router", "Gate", "Experts", "MLP")
@@ -26,11 +27,14 @@ def can_lean(blocks: Sequence[nn.Module], has_host: bool) -> bool:
 
 
 @contextmanager
-def leaning(blocks: Sequence[nn.Module]) -> Iterator[None]:
+def leaning(blocks: Sequence[nn.Module], has_host: bool) -> Iterator[None]:
     """Call this once `blocks` are `recomputing`."""
     layers = [each for block in blocks for each in block.modules() if _is_feed_forward(each)]
     layers = [layer for layer in layers if not _drops_out(layer)]  # Tiles would draw other masks.
-    with patched_forward(blocks, _inputs_on_host), patched_forward(layers, _in_tiles):
+    with (
+        patched_forward(blocks if has_host else [], _inputs_on_host),
+        patched_forward(layers, _in_tiles),
+    ):
         yield
 
 
@@ -42,16 +46,17 @@ def _inputs_on_host(block: nn.Module, forward: Callable[..., Any]) -> Callable[.
     return run
 
 
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
     """Masks and positions stay, since all blocks have the same ones."""
-    if type(tensor) is Tensor and tensor.is_cuda and tensor.requires_grad and tensor.ndim > 2:
-        kept = torch.empty_like(tensor, device="cpu", pin_memory=True)
+    if type(tensor) is Tensor and tensor.requires_grad and tensor.ndim > 2:
+        kept = accounts.empty("host", tensor.shape, tensor.dtype, tensor.device)
         return kept.copy_(tensor.detach(), non_blocking=True), tensor.device
-    return tensor.detach(), tensor.device
+    return tensor.detach(), None
 
 
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    return saved[0].to(saved[1], non_blocking=True)
+def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:
+    tensor, device = saved
+    return tensor if device is None else tensor.to(device, non_blocking=True, copy=True)
 
 
 def _is_feed_forward(module: nn.Module) -> bool:

@@ -90,6 +90,10 @@ def module_hook_ids(modules: Sequence[nn.Module]) -> tuple[int, ...]:
     return tuple(chain.from_iterable(filter(None, chain(*map(attrgetter(*kinds), modules)))))
 
 
+def forward_hooks(module: nn.Module) -> list[Callable]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def hold_parameters_in(module: nn.Module, holder: MutableMapping[str, Any]) -> None:
     vars(module)["_parameters"] = holder
 

@@ -84,6 +84,8 @@ class Call:
             loss_fn = partial(self.compiler.call, self, loss_fn)
         with autocast(storage.config.precision, device), self._watched(tracer):
             result = interruptible(loss_fn, model.slots.model, batch, *args, **kwargs)
+        if group := model.context:
+            group.meet("the end of its loss function")  # Another may still wait to split a model.
         scalars, weighing = unpack(result), None
         if tracer and "weight" not in scalars:
             communicated = self.count_collectives() != before
@@ -91,7 +93,7 @@ class Call:
             scalars["loss"], weighing = weigh(tracer, loss, aux, size, communicated)
         loss = widened(scalars["loss"])
         output = as_output(scalars, weighing, examples, device)
-        return loss, output.shared(group.index, group.size) if (group := model.context) else output
+        return loss, output.shared(group.index, group.size) if group else output
 
     def described(self, batch: Any, examples: int) -> tuple[list[Tensor] | None, Size]:
         """A microbatch's tensors, unless it has no examples, and what is known of their number."""
@@ -139,7 +141,9 @@ def calling(
             if recomputed := [*each.model.recomputed, *each.model.dequantising, *chosen]:
                 stack.enter_context(recomputing(recomputed))
             if inputs.is_lean and each is storage:
-                stack.enter_context(leaning([*each.model.recomputed, *chosen]))
+                stack.enter_context(
+                    leaning([*each.model.recomputed, *chosen], each.config.has_host)
+                )
         sites: list[Site] = []
         if group := storage.model.context:
             group.is_lean = inputs.is_lean

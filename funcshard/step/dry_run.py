@@ -14,6 +14,7 @@ from funcshard.data.batch import to_device
 from funcshard.memory.hollow import Hollow
 from funcshard.memory.meter import Meter
 from funcshard.memory.usage import Usage
+from funcshard.module.lean import leaning
 from funcshard.module.precision import autocast
 from funcshard.module.remat import ending_checkpoints, recomputing
 from funcshard.module.slots import Tree
@@ -34,6 +35,7 @@ def dry_run(
     *,
     trains: bool,
     single: bool,
+    is_lean: bool = False,
 ) -> Usage:
     """`arguments` are a microbatch of `elements`, and the further ones. `blocks` are recomputed."""
     (batch, args, kwargs), spec = arguments, storage.model
@@ -48,6 +50,7 @@ def dry_run(
         torch.set_grad_enabled(trains),
         meter.following(chosen),
         recomputing(fixed + chosen),
+        leaning(fixed + chosen if is_lean else [], storage.config.has_host),
         ending_checkpoints(),
         hollow,
         meter.microbatch(elements),

@@ -77,6 +77,10 @@ class Fit:
         return self._trains and self._lean_key in storage.plans
 
     @property
+    def may_split(self) -> bool:
+        return self._load.may_split
+
+    @property
     def microbatches(self) -> int:
         """In the last attempt."""
         return self._load.microbatches

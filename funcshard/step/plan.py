@@ -178,7 +178,7 @@ class _Job:
         self._loss_fn, own = recipe_of(step) if step else (None, 1)
         self._splitter = Splitter(own if count is None else count)
         self._batch = Microbatches(list(batch)) if isinstance(batch, Microbatches) else batch
-        self._args = args
+        self._args, self._is_lean = args, False
 
     def _measure(self, storage: Storage, blocks: list[str], count: int | None) -> tuple[Usage, Cut]:
         """Of the largest of `count` microbatches, or of as many as the step has."""
@@ -193,9 +193,8 @@ class _Job:
         elements, part = max(sized, key=lambda pair: pair[0])
         single = storage.footprint.is_alone and len(sized) == 1
         arguments = part, self._args, dict[str, Any]()
-        usage = dry_run(
-            storage, self._loss_fn, arguments, elements, blocks, trains=True, single=single
-        )
+        flags = {"trains": True, "single": single, "is_lean": self._is_lean}
+        usage = dry_run(storage, self._loss_fn, arguments, elements, blocks, **flags)
         return usage, Cut(len(sized), elements)
 
     def costs(self, storages: dict[str, Storage], replicas: int) -> dict[str, Cost]:
@@ -221,7 +220,8 @@ class _Job:
     def choice(self, storage: Storage, budget: budgets.Budget) -> Choice:
         slots, footprint = storage.model.slots, storage.footprint
         blocks = list(recomputable_blocks(slots)) if storage.config.remat is None else []
-        for storage.offload in footprint.offloads:
+        ways = [(False, footprint.offloads[0]), *((True, each) for each in footprint.offloads)]
+        for self._is_lean, storage.offload in ways:
             try:
                 decision = self._decide(storage, blocks, budget.usable)
             except (RuntimeError, ValueError) as error:

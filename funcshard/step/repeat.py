@@ -273,7 +273,7 @@ class Fitter:
         assert budget is not None
         fit.start_over()
         need = max(storage.coordinator.exchange(self._least(storage, fit)))
-        advice = "a shorter batch, or microbatches='auto'"
+        advice = "shorter rows" if fit.may_split else "a shorter batch, or microbatches='auto'"
         if not wanted and need <= budget.usable - fit.others:
             message = f"This step ran out of memory on the most frugal plan too. Try {advice}."
         elif need > wanted:
@@ -294,7 +294,7 @@ class Fitter:
         with suppress(Exception):  # It may need a GPU, or other ranks.
             if len(storages) == 1:
                 run = partial(dry_run, storage, self._loss_fn, (batch, args, kwargs), elements)
-                usage = run(list(fit.blocks), trains=trains, single=single)
+                usage = run(list(fit.blocks), trains=trains, single=single, is_lean=trains)
                 problem = Problem(footprint, usage, Speeds(), 1, trains)
                 options = footprint.options(storage.offload)
                 return int(1.03 * problem.choose([Cut(count, elements)], options, 0, None).peak)

@@ -238,7 +238,7 @@ LOSSES = {
     "loop": (replaced_by(lambda f: f.symlink_to(f.name)), "it links to step-"),
     "unmounted": (replaced_by(lambda f: f.symlink_to("..")), "it links .* holds no checkpoint"),
     "file": (replaced_by(lambda f: f.touch()), r"it cannot be read \(Not a directory"),
-    "no manifest": (lambda f: (f / manifest.NAME).unlink(), "it has shards, but has lost"),
+    "no manifest": (lambda f: (f / manifest.NAME).unlink(), "it has lost its"),
     "dangling manifest": (link_manifest, r"its funcshard\.json is no manifest"),
 }
 

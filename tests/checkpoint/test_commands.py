@@ -111,3 +111,10 @@ def test_an_export_holds_less_than_one_leaf(tmp_path):
     with peak() as found:
         command("export", tmp_path / "saved", tmp_path, "--dtype", "bf16")
     assert found.bytes < 2048 * 4096
+
+
+def test_a_trainers_folder_is_not_called_unfinished(tmp_path):
+    (tmp_path / "trainer/checkpoint-5/funcshard").mkdir(parents=True)
+    (tmp_path / "funcshard.state").touch()
+    refused("Name one of checkpoint-5", "inspect", tmp_path / "trainer")
+    refused("Accelerate's save_state", "inspect", tmp_path)

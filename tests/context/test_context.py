@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,11 +13,23 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import funcshard as fs
-from funcshard.context import logits
+from funcshard.context import logits, of_transformers
 from tests.support.budgets import Shortage, peak, warnings_logged
 from tests.support.device import assert_close, on_device
 from tests.support.pool import run_on
-from tests.support.sequences import JOBS, decoder, own_loss, text, video, video_loss, wan
+from tests.support.sequences import (
+    JOBS,
+    Job,
+    any_loss,
+    decoder,
+    of_type,
+    own_loss,
+    padded,
+    text,
+    video,
+    video_loss,
+    wan,
+)
 
 SMALL_UNITS = {"transport": "collective", "bucket_size": 1024}
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -49,6 +62,13 @@ def train(job, state, stop, **options):
     return numbers, *fs.gather([state.trainable, state.ema])
 
 
+def probe(layer):
+    """A module that sees the results of `layer`, and may have the hooks that it may not."""
+    result, forward = nn.Identity(), layer.forward
+    layer.forward = lambda x: result(forward(x))
+    return result
+
+
 def compare(job, size, build=None, microbatches=1, **options):
     model = (build or job.build)()
     expected = plain(job, copy.deepcopy(model), 2)
@@ -61,6 +81,33 @@ def compare(job, size, build=None, microbatches=1, **options):
 @pytest.mark.parametrize("shard", ["grads", "params"])
 def test_one_group_equals_plain_pytorch(name, shard):
     compare(JOBS[name], fs.world_size(), shard=shard)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", of_transformers.MODELS)
+def test_each_decoder_that_is_taken_equals_plain_pytorch(kind):
+    model, job = of_type(kind), Job(None, padded, any_loss)
+    expected = plain(job, copy.deepcopy(model), 1)
+    assert_close(train(job, start(model, 2), 1), expected, **CLOSE)
+
+
+@pytest.mark.ranks(2)
+def test_what_would_take_a_part_for_the_whole_is_refused():
+    def continued(model, batch):
+        cache = model(batch["input_ids"], use_cache=True).past_key_values
+        return model(**batch, past_key_values=cache).loss
+
+    hooked, flux2 = wan(), JOBS["flux2"]
+    hooked.blocks[1].register_forward_hook(lambda *_: None)
+    alora = LoraConfig(r=2, task_type="CAUSAL_LM", alora_invocation_tokens=[5])
+    for message, model, loss, batch in [
+        ("no cache of it", decoder(), continued, text),
+        ("WanTransformerBlock has the forward hook", hooked, video_loss, video),
+        ("forward hook", get_peft_model(decoder(), alora), own_loss, text),
+        ("kv_cache_mode", flux2.build(), partial(flux2.loss, kv_cache_mode="extract"), flux2.batch),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fs.train_step(loss)(start(model, 2), batch(0))
 
 
 @pytest.mark.ranks(4)
@@ -142,7 +189,7 @@ def test_a_group_shares_its_draws_and_its_parts_drop_out_apart():
     random.seed(fs.rank())
     model, seen, masks = decoder(attention_dropout=0.5), [], []
     for layer in model.model.layers:
-        layer.mlp.register_forward_hook(lambda *_: masks.append(torch.rand(1).item()))
+        probe(layer.mlp).register_forward_hook(lambda *_: masks.append(torch.rand(1).item()))
     state = start(model, 2)
     fs.train_step(loss)(state, fs.shard_batch(text(0), like=state))
     everyone = [None] * 4
@@ -159,7 +206,7 @@ def test_a_group_shares_its_draws_and_its_parts_drop_out_apart():
 def test_one_ranks_shortage_has_all_repeat_the_step(stage):
     job, model = JOBS["padded"], decoder()
     state = start(model, 2, memory="1GB", shard="params")
-    Shortage(model.model.layers[1].input_layernorm, stage).arm(1)
+    Shortage(probe(model.model.layers[1].input_layernorm), stage).arm(1)
     with warnings_logged() as lines:
         assert_close(train(job, state, 2), plain(job, decoder(), 2), **CLOSE)
     assert len(lines) == (fs.rank() == 0)
@@ -177,6 +224,11 @@ def test_a_group_whose_batches_or_paths_differ_is_refused_and_goes_on():
     def twice(model, batch):
         return sum(video_loss(model, batch) for _ in range(1 + fs.rank()))
 
+    def skipping(model, batch):
+        return video_loss(model, batch) if fs.rank() else model.proj_out.bias.sum()
+
+    with pytest.raises(ValueError, match="different paths"):
+        fs.train_step(skipping)(start(wan(), 2), video(0))
     for message, call in {
         "their batches differ.*like=state": lambda: step(state, fs.shard_batch(video(0))),
         "different batches": lambda: step(state, None if fs.rank() else video(0)),
@@ -196,7 +248,7 @@ def test_what_cannot_be_split_is_refused_by_name():
         ("divide the number of ranks, 2", wan(), 4),
         ("3 attention heads", wan(num_attention_heads=3), 2),
         ("1 attention heads", decoder(num_attention_heads=1, num_key_value_heads=1), 2),
-        ("mix tokens without attention", decoder("Lfm2", **hybrid), 2),
+        ("Lfm2Model: of transformers' decoders", decoder("Lfm2", **hybrid), 2),
     ]:
         with pytest.raises(ValueError, match=message):
             start(model, size)
@@ -259,7 +311,7 @@ def test_the_last_resort_for_a_long_sequence_equals_plain_pytorch(name):
         tiles.append(args[0].shape[1])
 
     inner = [m for n, m in model.named_modules() if n.endswith(("1.ffn.net.2", "1.mlp.down_proj"))]
-    inner[0].register_forward_pre_hook(needs_tiles)
+    probe(inner[0]).register_forward_pre_hook(needs_tiles)
     with warnings_logged() as lines:
         found = train(job, state, 2)
     assert_close(found, plain(job, job.build(), 2), **CLOSE)

@@ -50,6 +50,7 @@ def trained(folder, kind, size):
         stock = getattr(trainers, kind, Trainer)
         ours = sharded(stock, context_parallel=size, shard="params") if size > 1 else stock
         options = {"eval_strategy": "steps", "eval_steps": 4, "per_device_eval_batch_size": 1}
+        options |= {"include_num_input_tokens_seen": "non_padding"}
         if stock is Trainer:
             data = {"train_dataset": sequences(24), "eval_dataset": sequences(4, 1)}
             trainer = build(ours, folder, options=data, **options)
@@ -57,12 +58,14 @@ def trained(folder, kind, size):
             args, data = arguments(folder, trainers.SFTConfig), trainers.table(24, "text")
             trainer = ours(trainers.llama(), args, None, data, None, trainers.tokenizer())
         trainer.train()
-        kept = ("loss", "grad_norm", "epoch")
+        kept = ("loss", "grad_norm", "epoch", "num_tokens", "num_input_tokens_seen")
         logs = [{key: log[key] for key in kept if key in log} for log in history(trainer)]
         return logs, {key: each.cpu() for key, each in trainer.model.state_dict().items()}
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+@pytest.mark.parametrize(
+    "kind", ["Trainer", pytest.param("SFTTrainer", marks=pytest.mark.cpu("TRL needs a GPU a rank"))]
+)
 def test_groups_of_a_trainer_equal_the_ranks_of_a_stock_one(kind, tmp_path):
     ours, stock = (run_on(2 * size, trained, tmp_path, kind, size)[0] for size in (2, 1))
     assert_close(ours, stock, rtol=1e-3, atol=1e-4)

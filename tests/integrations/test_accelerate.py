@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import funcshard as fs
 from examples import accelerate_diffusion as example
 from funcshard.integrations.accelerate import sharded
-from tests.support.budgets import Shortage
+from tests.support.budgets import Shortage, warnings_logged
 from tests.support.device import DEVICE, ON_GPU, assert_close, on_host
 from tests.support.models import mlp, regression
 from tests.support.trainers import sandbox
@@ -399,3 +399,23 @@ def test_a_gradient_or_a_step_that_bypasses_the_accelerator_is_refused():
         optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             accelerator.backward(loss)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_an_error_in_a_later_microbatch_never_leaves_a_part_of_the_gradient(zeroes):
+    with accelerating("params") as accelerator, warnings_logged() as lines:
+        accelerator.gradient_accumulation_steps = 3
+        nn.init.zeros_((model := nn.Linear(1, 1, bias=False)).weight)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+        for x in [30.0], [1.0, 1.0], [3.0], [3.0], [6.0], [9.0]:
+            try:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(torch.tensor(x).to(accelerator.device)).sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+            except RuntimeError:
+                if zeroes:
+                    model.zero_grad()
+        assert model.weight.item() == pytest.approx(-7 if zeroes else -6)
+    assert len(lines) == (fs.rank() == 0 and not zeroes)

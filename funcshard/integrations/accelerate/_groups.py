@@ -12,6 +12,17 @@ from funcshard.context.group import share_draws
 from funcshard.distributed.world import connect
 
 
+def once_a_group(gathered: Any, ranks: int, size: int) -> Any:
+    """The rows of each group's first rank. Those of a last batch that was cut short all stay."""
+
+    def firsts(rows: Tensor) -> Tensor:
+        if len(rows) % ranks:
+            return rows
+        return rows.unflatten(0, (ranks // size, size, -1))[:, 0].flatten(0, 1)
+
+    return recursively_apply(firsts, gathered)
+
+
 class AsGroups:
     """What an accelerator's own methods see of it, if each group is to count as one process."""
 
@@ -31,10 +42,8 @@ class AsGroups:
         return getattr(self._accelerator, name)
 
     def gather(self, tensor: Any) -> Any:
-        def firsts(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (self.num_processes, self._size, -1))[:, 0].flatten(0, 1)
-
-        return recursively_apply(firsts, self._accelerator.gather(tensor))
+        accelerator = self._accelerator
+        return once_a_group(accelerator.gather(tensor), accelerator.num_processes, self._size)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Each example once."""

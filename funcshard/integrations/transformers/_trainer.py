@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,7 +22,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import funcshard as fs
 from funcshard.integrations import resuming
-from funcshard.integrations.accelerate._groups import AsGroups, GroupLoader
+from funcshard.integrations.accelerate._groups import AsGroups, GroupLoader, once_a_group
 from funcshard.integrations.accelerate._settings import COMPUTE, check_precision
 from funcshard.integrations.adapter import Adapter
 from funcshard.integrations.options import frozen_state, may_shard_weights
@@ -143,6 +143,21 @@ class ShardedTrainer(Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self._group_size
 
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        with self._counting_groups("gather"):
+            super()._track_num_input_tokens(inputs)
+
+    def _counting_groups(self, gather: str) -> AbstractContextManager[None]:
+        """In this block, the accelerator's method `gather` takes one rank of each group."""
+        if self._group_size == 1:
+            return nullcontext()
+        stock, size = getattr(self.accelerator, gather), self._group_size
+        return having(
+            self.accelerator,
+            gather,
+            lambda value: once_a_group(stock(value), self.accelerator.num_processes, size),
+        )
+
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """In evaluation, each rank runs whole sequences of its own."""
         stock = partial(super()._get_dataloader, *args, **kwargs)
@@ -197,7 +212,8 @@ class ShardedTrainer(Trainer):
 
         def run() -> Any:
             prepared = having(self, "_prepare_inputs", lambda inputs: inputs)
-            with adapter.microbatch(inputs), adapter.autocast(), prepared:
+            counting = self._counting_groups("gather_for_metrics")
+            with adapter.microbatch(inputs), adapter.autocast(), prepared, counting:
                 return stock(model, copy.copy(inputs), num_items_in_batch)
 
         return adapter.repeating(run)
