@@ -326,6 +326,7 @@ class Fit:
         count = self._load.microbatches
         phrases = [f"{count} microbatches"] * (self._load.may_split and count > 1)
         phrases += [f"all {len(self.blocks)} blocks recomputed"] * bool(self.blocks)
-        phrases += ["their inputs on the host and their tokens in tiles"] * self.is_lean(storage)
+        if self.is_lean(storage):
+            phrases += ["their inputs on the host"] * storage.config.has_host + ["tokens in tiles"]
         phrases += described(storage.footprint, storage.placement)
         return ", ".join(phrases) or "an empty cache"

@@ -116,5 +116,6 @@ def test_an_export_holds_less_than_one_leaf(tmp_path):
 def test_a_trainers_folder_is_not_called_unfinished(tmp_path):
     (tmp_path / "trainer/checkpoint-5/funcshard").mkdir(parents=True)
     (tmp_path / "funcshard.state").touch()
-    refused("Name one of checkpoint-5", "inspect", tmp_path / "trainer")
-    refused("Accelerate's save_state", "inspect", tmp_path)
+    for folder, message in [("trainer", "Name one of checkpoint-5"), ("", "Accelerate's")]:
+        with pytest.raises(SystemExit, match=message):
+            command("inspect", tmp_path / folder)

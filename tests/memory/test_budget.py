@@ -180,8 +180,8 @@ def test_a_budget_that_nothing_fits_names_the_least_that_does():
     with pytest.raises(torch.OutOfMemoryError, match="microbatches='auto'") as error:
         step(state, tokens(8))
     assert state.step == 0
-    del state
     least = budget.parse(least_in(error))
+    del state, error
     state, step = start(least)
     assert step(state, tokens(8))[0].step == 1
     del state
