@@ -89,7 +89,7 @@ class Leaves:
         reads = self._world.reads
         if name in self.edits or (values := reads.addresses.get((id(self), name))) is None:
             values = self.read(name)
-            if anywhere and not values.is_cpu and self._places[name].local is None:
+            if anywhere and not values.is_cpu and self.memory(name) is None:
                 size = sum(each.nbytes for each in reads.addresses.values() if not each.is_cpu)
                 values = values.cpu() if size + values.nbytes > self._cache_bytes else values
             # safetensors refuses a tensor that does not fill its storage.

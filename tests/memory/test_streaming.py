@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import funcshard as fs
 from tests.support.budgets import (
@@ -67,3 +68,14 @@ def test_gradients_leave_for_the_host_during_backward():
         state = fs.init(on_meta(depth=32), offload="weights", **SMALL_UNITS)
         trained(state, fs.train_step(loss, microbatches=2), [tokens(2, 1)] * 2)
     assert 4 * (most.bytes - 0.94 * before) < 32 * BLOCK_BYTES
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(1, 2)
+def test_the_module_is_saved_with_little_of_it_on_the_device(tmp_path):
+    before, path = taken(), tmp_path / f"{fs.rank()}.safetensors"
+    fs.init(model := tower(32), offload="weights", **ADAPTERS, **SMALL_UNITS)
+    with peak() as most:
+        save_file(model.state_dict(), path)
+    assert 4 * (most.bytes - 0.94 * before) < 32 * BLOCK_BYTES
+    assert_identical(load_file(path), dict(tower(32).state_dict()))
