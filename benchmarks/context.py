@@ -124,25 +124,18 @@ def activations(model: str, tokens: int, remat: bool) -> int:
     return -_held(device) + _peak(partial(trainer, batch), device)
 
 
-def step_times(model: str, tokens: int, rounds: int) -> dict[str, float]:
-    """The peer's time over ours, as a median over rounds in which all take turns."""
+def speed(model: str, tokens: int, rounds: int) -> float:
+    """The peer's time over ours, as a median over rounds. Both shard and recompute everything."""
     workload, batch, device = _prepared(model, tokens)
-    trainers = {"FSDP2": peer(workload, device)}
-    memory = torch.tensor(_peak(partial(trainers["FSDP2"], batch), device), device=device)
-    dist.all_reduce(memory, dist.ReduceOp.MAX)
-    trainers |= {"remat": ours(workload, device, shard="params", remat=True)}
-    if device.type == "cpu":  # On a GPU, the others would count against its budget.
-        trainers |= {"memory=": ours(workload, device, memory=int(memory))}
-    seconds: dict[str, list[float]] = {name: [] for name in trainers}
-    for _ in range(2 + rounds):
-        for name, trainer in trainers.items():
-            dist.barrier()
-            started = time.perf_counter()
-            trainer(batch)()
-            dist.barrier()
-            seconds[name].append(time.perf_counter() - started)
-    theirs = np.array(seconds.pop("FSDP2"))
-    return {name: float(np.median((theirs / own)[2:])) for name, own in seconds.items()}
+    trainers = peer(workload, device), ours(workload, device, shard="params", remat=True)
+    seconds = np.zeros((2 + rounds, 2))
+    for number, which in np.ndindex(seconds.shape):
+        dist.barrier()
+        started = time.perf_counter()
+        trainers[which](batch)()
+        dist.barrier()
+        seconds[number, which] = time.perf_counter() - started
+    return float(np.median(seconds[2:, 0] / seconds[2:, 1]))
 
 
 def peers_peak(model: str, tokens: int) -> tuple[int, float]:
@@ -193,9 +186,8 @@ def main() -> None:
             shares = " and ".join(f"{each / one:.2f}" for each in rest)
             print(f"  activations in groups of 2 and 4 over one rank's, {remat=}: {shares}")
         if "time" in options.measures:
-            ratios = fs.launch(step_times, model, options.tokens, options.rounds, nprocs=2)[0]
-            for name, ratio in ratios.items():
-                print(f"  speed with {name} over the peer's: {ratio:.2f}", flush=True)
+            ratio = fs.launch(speed, model, options.tokens, options.rounds, nprocs=2)[0]
+            print(f"  speed over the peer's: {ratio:.2f}", flush=True)
         if "longest" in options.measures and cards >= 2:
             longest(model, options.tokens)
 

@@ -5,18 +5,19 @@ they are about to do. So none starts an all-to-all that another will miss becaus
 has run out of memory or has taken another path, and the host never waits for the device to know.
 """
 
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from funcshard.distributed.collectives import RankGroup
 from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup
+from funcshard.distributed.world import World
 from funcshard.formats.values import decode, encode
 from funcshard.runtime.interrupts import held
 from funcshard.runtime.messages import listing
@@ -25,6 +26,7 @@ from funcshard.runtime.randomness import RandomState
 T = TypeVar("T")
 
 _FAILED = -1
+_FRAME = struct.Struct("2q")
 _SAMPLES = 1024
 _TOLERANCE = 0.02
 """Two GPUs may round an encoder's output differently. Other noise or data differs by far more."""
@@ -32,37 +34,44 @@ _ADVICE = (
     "Pass like=state to fs.shard_batch or fs.BatchSampler, and draw from the global generators or "
     "from ones that the ranks of a group have seeded alike."
 )
+_groups: dict[tuple, "ContextGroup"] = {}
 
 
 class ContextGroup:
     """`size` neighbouring ranks. All ranks make theirs together."""
 
-    def __init__(self, shard_group: ShardGroup, size: int) -> None:
-        world, self.device = shard_group.world, shard_group.device
+    def __init__(self, world: World, device: torch.device, backend: str, size: int) -> None:
+        self.device = device
         partition = tuple(tuple(range(at, at + size)) for at in range(0, world.size, size))
-        self._ranks = RankGroup(world, self.device, partition, shard_group.backend, "sequences")
+        self._ranks = RankGroup(world, self.device, partition, backend, "sequences")
         self._on_host = RankGroup(world, torch.device("cpu"), partition, "gloo", "meetings")
         self.index, self.size = self._ranks.index, size
         self.is_lean = False
         """Whether the call in hand saves memory wherever it can."""
         self._is_open = False
         """Whether the other ranks may still expect this one at a meeting."""
-        self._unheard: list[tuple[list[dist.Work], Any]] = []
+        self._unheard: list[Callable[[], object]] = []
+        assert world.channel is not None
+        self._channel, exchange = world.channel, world.coordinator.exchange
+        # There are eight meetings for each layer, and a pipe is much quicker than gloo.
+        is_near = all(exchange(self._channel.neighbours.issuperset(self._ranks.ranks)))
+        self._pipes = (
+            self._channel.barrier_pipes(partition, exchange, "meetings") if is_near else None
+        )
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """For a loop over `same` batches. A rank that raises in it tells the next meeting."""
         while self._unheard:
-            self._on_host.wait(*self._unheard.pop()[0])
+            self._unheard.pop()()
         self._is_open = True
         try:
             yield
         finally:
-            channel = self._ranks.world.channel
-            if self._is_open and channel and not channel.lost:
+            if self._is_open and not self._channel.lost:
                 # It does not wait, since another rank may need its gathers to get that far.
                 with held():
-                    self._unheard.append(self._post(torch.tensor([_FAILED, 0], device="cpu")))
+                    self._unheard.append(self._post(_FAILED, 0))
             self._is_open = False
 
     def same(self, parts: Iterable[T], tensors_of: Callable[[T], list[Tensor]]) -> Iterator[T]:
@@ -75,9 +84,7 @@ class ContextGroup:
     def meet(self, what: str, value: int = 0) -> list[int]:
         """Every rank's `value`, once all are about to do `what`."""
         with held():
-            works, (rows, _) = self._post(torch.tensor([_token(what), value], device="cpu"))
-            self._on_host.wait(*works)
-            tokens, values = rows.T.tolist()
+            tokens, values = zip(*self._post(_token(what), value)(), strict=True)
             self._is_open = len(set(tokens)) == 1
         if _FAILED in tokens:
             self._ranks.world.coordinator.exchange()  # It raises that rank's error.
@@ -86,11 +93,34 @@ class ContextGroup:
                 f"{self._members} share a sequence, but have different batches or take different "
                 f"paths. This one is at {what}. {_ADVICE}"
             )
-        return values
+        return list(values)
 
-    def _post(self, mine: Tensor) -> tuple[list[dist.Work], tuple[Tensor, Tensor]]:
+    def _post(self, *mine: int) -> Callable[[], Sequence[Sequence[int]]]:
+        """Send two numbers to the group. The result waits for every rank's."""
+        if (pipes := self._pipes) is None:
+            rows = self._start_gather(torch.tensor(mine, device="cpu"))
+            return lambda: rows().tolist()
+        pipes.send(frame := _FRAME.pack(*mine))
+
+        def hear() -> list[tuple[int, ...]]:
+            timeout = self._ranks.world.coordinator.timeout
+            with self._channel.waiting("transfer"):
+                pipes.wait(timeout, leaving=lambda: self._channel.lost)
+                self._channel.check()
+            frames = pipes.read(_FRAME.size)
+            return [_FRAME.unpack(frames.get(rank, frame)) for rank in self._ranks.ranks]
+
+        return hear
+
+    def _start_gather(self, mine: Tensor) -> Callable[[], Tensor]:
         rows = mine.new_empty(self.size, len(mine))
-        return self._on_host.start_all_gather(rows, mine), (rows, mine)
+        works = self._on_host.start_all_gather(rows, mine)
+
+        def finish(sent: Tensor = mine) -> Tensor:  # gloo reads `sent` until then.
+            self._on_host.wait(*works)
+            return rows
+
+        return finish
 
     @property
     def _members(self) -> str:
@@ -103,8 +133,7 @@ class ContextGroup:
         mine = torch.cat([torch.zeros(1, dtype=torch.float64, device="cpu"), *samples])
         with held():
             self.meet(f"{what} of the shapes {listing((list(t.shape) for t in tensors), 99)}")
-            works, (rows, _) = self._post(mine)
-            self._on_host.wait(*works)
+            rows = self._start_gather(mine)()
         columns = rows[:, 1:].split(list(map(len, samples)), 1) if samples else ()
         for tensor, each in zip(tensors, columns, strict=True):
             tolerance = _TOLERANCE if tensor.is_floating_point() or tensor.is_complex() else 0
@@ -132,6 +161,14 @@ class ContextGroup:
                 flat.view(torch.uint8), sent_bytes, received_bytes, out.view(torch.uint8)
             )
         return _views(out, received)
+
+
+def group_of(shard_group: ShardGroup, size: int) -> ContextGroup:
+    """States share one, since what one's failed call has left unheard comes before another's."""
+    world, options = shard_group.world, (shard_group.device, shard_group.backend, size)
+    if (key := (world.channel, *options)) not in _groups:
+        _groups[key] = ContextGroup(world, *options)
+    return _groups[key]
 
 
 def _views(flat: Tensor, shapes: Sequence[Sequence[torch.Size]]) -> list[list[Tensor]]:

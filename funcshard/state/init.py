@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from funcshard.context.group import ContextGroup
+from funcshard.context.group import group_of
 from funcshard.context.plans import check_not_split, plans_for, with_plans
 from funcshard.distributed.coordinator import Coordinator
 from funcshard.distributed.shard_group import ShardGroup, check_mesh, is_distributed
@@ -180,7 +180,7 @@ def init(
                 raise ValueError(
                     "A rehearsal cannot take context_parallel, which needs real ranks."
                 )
-            spec.plans, spec.context = plans, ContextGroup(shard_group, config.context_parallel)
+            spec.plans, spec.context = plans, group_of(shard_group, config.context_parallel)
         _check_ranks_agree(coordinator, {"seed": seed} | _facts(config, spec, names))
         if True in config.offloads or Home.HOST in config.homes:
             _ = shard_group.on_host  # All ranks make it together, and a move may fail on one.

@@ -14,8 +14,10 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.context import logits, of_transformers
+from funcshard.state.state import storage_of
 from tests.support.budgets import Shortage, peak, warnings_logged
 from tests.support.device import assert_close, on_device
+from tests.support.hosts import on_hosts
 from tests.support.pool import run_on
 from tests.support.sequences import (
     JOBS,
@@ -316,3 +318,16 @@ def test_the_last_resort_for_a_long_sequence_equals_plain_pytorch(name):
         found = train(job, state, 2)
     assert_close(found, plain(job, job.build(), 2), **CLOSE)
     assert tiles and all("tokens in tiles" in line for line in lines)
+
+
+@pytest.mark.ranks(2)
+def test_a_group_across_hosts_meets_through_gloo_and_survives_an_error():
+    def failing(model, batch):
+        return video_loss(model, batch) if fs.rank() else 1 / 0
+
+    with on_hosts(0, 1):
+        state = start(wan(), 2)
+        assert storage_of(state).model.context._pipes is None
+        with pytest.raises(ZeroDivisionError):
+            fs.train_step(failing)(state, video(0))
+        assert_close(train(JOBS["wan"], state, 1), plain(JOBS["wan"], wan(), 1), **CLOSE)

@@ -64,7 +64,7 @@ class Channel:
         self._left: Any = None
         """What this rank sent to a meeting that it left, whose frames it has yet to read."""
         self._pipes: Pipes | None = None
-        self._barriers: dict[Partition, Pipes] = {}
+        self._barriers: dict[tuple[Partition, str], Pipes] = {}
         exchange = partial(self.exchange, timeout=timeout)
         self.hosts, self.neighbours = self._find_neighbours(exchange)
         """Each rank's host, and the ranks whose descriptors and memory this rank can open."""
@@ -100,12 +100,12 @@ class Channel:
         self._lengths.append(0)
         return messages
 
-    def barrier_pipes(self, partition: Partition, exchange: Exchange) -> Pipes:
+    def barrier_pipes(self, partition: Partition, exchange: Exchange, purpose: str = "") -> Pipes:
         """Pipes within this rank's group, which must be on one host. All ranks must call this."""
-        if partition not in self._barriers:
+        if (key := (partition, purpose)) not in self._barriers:
             ranks = next(ranks for ranks in partition if self.rank in ranks)
-            self._barriers[partition] = Pipes(self.rank, ranks, exchange)
-        return self._barriers[partition]
+            self._barriers[key] = Pipes(self.rank, ranks, exchange)
+        return self._barriers[key]
 
     @contextmanager
     def making(self, call: Call) -> Iterator[None]:
