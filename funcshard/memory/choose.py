@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from funcshard.memory.placement import Footprint, Option, Placement
-from funcshard.memory.speeds import LAUNCH, Speeds
+from funcshard.memory.speeds import GATHER, LAUNCH, Speeds
 from funcshard.memory.usage import Usage
 
 
@@ -80,15 +80,17 @@ class Problem(NamedTuple):
         # Each microbatch reads the weights twice, and adds to the gradient.
         traffic = sum(2 * part.full + 3 * part.gradient for part in parts)
         device = (work * cut.elements + traffic * self.work_of_a_byte) / speeds.flops
-        uploaded, received = np.array([(o.uploaded, o.received) for o in options], dtype=float).T
+        costs = [(o.uploaded, o.received, o.leaves) for o in options]
+        uploaded, received, leaves = np.array(costs, dtype=float).T
         reduced = sum(part.full - part.shard for part in parts if part.trains) * self.trains
         times = (
             device,
-            operators * LAUNCH,
+            operators * LAUNCH + leaves * GATHER,
             uploaded / speeds.upload,
             (received + reduced) / speeds.link,
         )
-        return cut.microbatches * np.sqrt(sum(each**2 for each in times))
+        power = 2 if speeds.overlaps else 1
+        return cut.microbatches * sum(each**power for each in times) ** (1 / power)
 
     def capacity(self, decision: Decision, room: float) -> int:
         """The largest microbatch that `decision` has room for."""

@@ -62,6 +62,8 @@ class Option(NamedTuple):
     uploaded: int
     received: int
     """From the host and from other ranks, in a forward and backward."""
+    leaves: int
+    """How many are gathered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +140,8 @@ class Footprint:
         uploaded = sum(part.shard for part, home in pairs if home is Home.HOST)
         received = sum(part.full - part.shard for part, home in pairs if home < Home.WHOLE)
         held, gathered = self.held(placement), self.gathered(placement)
-        return Option(placement, held, gathered, 2 * uploaded, 2 * received)
+        leaves = sum(len(part.names) for part, home in pairs if home < Home.WHOLE)
+        return Option(placement, held, gathered, 2 * uploaded, 2 * received, leaves)
 
     def options(self, offload: bool) -> list[Option]:
         """The placements worth trying, from the most frugal up."""

@@ -12,6 +12,8 @@ from funcshard.runtime.device import host_empty, synchronize
 
 LAUNCH = 1e-5
 """The host's seconds for an operator."""
+GATHER = 2e-4
+"""Its seconds in a microbatch for a leaf that is not whole, and so goes through Python."""
 _LONG_ENOUGH = 0.01
 
 
@@ -21,6 +23,8 @@ class Speeds(NamedTuple):
     flops: float = 1.5e14
     link: float = 1.5e10
     upload: float = 2e10
+    overlaps: bool = True
+    """Not on a CPU, where the thread that computes also launches and copies."""
 
 
 def work_of_a_byte(device: torch.device) -> int:
@@ -59,7 +63,7 @@ def measure(group: ShardGroup, dtype: torch.dtype, room: int, through_peers: boo
                 return amount / seconds
             size = min(4 * size, limit)
 
-    return Speeds(rate(product), rate(gather), rate(upload))
+    return Speeds(rate(product), rate(gather), rate(upload), device.type != "cpu")
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:

@@ -56,5 +56,6 @@ class Usage(NamedTuple):
     def efforts(self) -> np.ndarray:
         """The two rows of `costs`, as more and more blocks are kept."""
         costs = np.array(self.costs, dtype=float)
+        costs[1:, 1] *= 3  # Checkpointing also calls into Python for each tensor that is saved.
         spared = np.vstack([[0, 0], costs[1:][self.order]]).cumsum(axis=0)
         return (costs.sum(axis=0) - spared).T
