@@ -17,10 +17,9 @@ from tests.support.pool import run_on
 
 
 def recipes():
-    namespace = {"torch": torch, "nn": nn, "fs": fs}
+    namespace = {}
     for block in blocks(ROOT / "docs/finetuning.md"):
-        if block.startswith("class "):
-            exec(block, namespace)
+        exec(block, namespace)
     return SimpleNamespace(**namespace)
 
 
