@@ -33,6 +33,7 @@ from funcshard.distributed import relay
 from funcshard.distributed.job.channel import Channel
 from funcshard.distributed.job.groups import is_ahead
 from funcshard.distributed.schedule import Request, Schedule
+from funcshard.runtime.allocator import uncapped
 from funcshard.runtime.interrupts import (
     being_handled,
     deliver,
@@ -283,7 +284,7 @@ class Coordinator:
     @contextmanager
     def _transferring(self) -> Iterator[None]:
         try:
-            with held():
+            with held(), uncapped():
                 yield
         except Exception as error:
             self._is_cut_short = True

@@ -1,20 +1,19 @@
-"""The option `memory=`: reading it, and holding a GPU's allocator to it."""
+"""The option `memory=`: reading it, and what errors say of it."""
 
 import math
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 
+from funcshard.runtime.allocator import allowed_share
+
 _TEXT = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(I?)B?|B?)\s*", re.IGNORECASE)
 _OUTSIDE_TORCH = 512 << 20
 """What `"auto"` leaves for the kernels and NCCL buffers that a first step loads."""
 REFUSED = "The next tensor would not fit in the budget that memory= gives."
-_CAN_CAP = hasattr(torch._C, "_cuda_setMemoryFraction")
 
 
 class Budget(NamedTuple):
@@ -79,8 +78,7 @@ def available(device: torch.device) -> int:
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) if _CAN_CAP else 1
-    return min(free + torch.cuda.memory_reserved(device), int(allowed * total))
+    return min(free + torch.cuda.memory_reserved(device), int(allowed_share(device) * total))
 
 
 def automatic(device: torch.device, sharers: int) -> int:
@@ -89,23 +87,6 @@ def automatic(device: torch.device, sharers: int) -> int:
         return int(0.75 * available(device)) // sharers
     size = available(device) // sharers
     return size - min(_OUTSIDE_TORCH, size // 8)
-
-
-@contextmanager
-def capped(device: torch.device, size: int) -> Iterator[None]:
-    """In this block, a GPU's allocator raises before it reserves more than `size` bytes."""
-    if device.type != "cuda" or not _CAN_CAP:
-        yield
-        return
-    before = torch.cuda.get_per_process_memory_fraction(device)
-    total = torch.cuda.get_device_properties(device).total_memory
-    if torch.cuda.memory_reserved(device) > size:  # It would use these blocks without a check.
-        torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(size / total, before), device)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -31,6 +31,8 @@ _LAYERS = frozenset(
     [F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.group_norm, F.rms_norm, torch.addmm]
     + [getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "mul", "matmul")]
 )
+_RECURRENT = frozenset([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
+"""On a GPU these ask for their weights' addresses before any operator runs."""
 _LARGE = 1 << 22
 _call_unwatched: Any = torch._C._disabled_torch_function_impl
 
@@ -52,6 +54,8 @@ class LazyWeight(InModule, Lazy):
         # Functions that are written in Python also list the class of plain tensors.
         if not all(each is Tensor or issubclass(each, LazyWeight) for each in classes):
             return _call_as_lazy(func, args, keywords_of(func, kwargs))
+        if func in _RECURRENT:
+            return func(*optree.tree_map(_copied, args))  # type: ignore[arg-type]
         if func not in _LAYERS:
             return _call_unwatched(func, classes, args, keywords_of(func, kwargs))
         with unwatched():
@@ -78,6 +82,10 @@ def _call_as_lazy(func: Any, args: tuple, kwargs: dict) -> Any:
     finally:
         for weight, cls in weights:
             weight.__class__ = cls
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Lazy) else value
 
 
 def _has_fast_path(value: object) -> bool:

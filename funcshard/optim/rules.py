@@ -92,7 +92,8 @@ def adam(
         new = {"exp_avg": mean, "exp_avg_sq": square}
         if amsgrad:
             square = new["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
-        spread = square.sqrt() / (1 - beta2**step.count) ** 0.5 + eps
+        # CUDA divides by a number and by a tensor differently, and a captured step has tensors.
+        spread = square.sqrt() * (1 - beta2**step.count) ** -0.5 + eps
         decayed = param if coupled else param * (1 - step.lr * weight_decay)
         return decayed - step.lr / (1 - beta1**step.count) * mean / spread, new
 

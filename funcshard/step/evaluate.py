@@ -15,8 +15,9 @@ from funcshard.data.batch import Microbatches, Splitter
 from funcshard.distributed.shard_group import full_copy, is_distributed
 from funcshard.distributed.views import identity_of
 from funcshard.distributed.world import connect
-from funcshard.memory.budget import capped, name_the_cure
+from funcshard.memory.budget import name_the_cure
 from funcshard.module.precision import autocast
+from funcshard.runtime.allocator import capped
 from funcshard.runtime.interrupts import deliver, guarded
 from funcshard.runtime.messages import check_choice, check_flag, digest
 from funcshard.runtime.tracebacks import filtered, filtered_context

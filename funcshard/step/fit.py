@@ -22,6 +22,7 @@ from funcshard.memory.placement import Placement
 from funcshard.memory.usage import Usage
 from funcshard.module.lean import can_lean
 from funcshard.module.remat import recomputable_blocks
+from funcshard.runtime.allocator import capped
 from funcshard.runtime.messages import digest
 from funcshard.state.cost import bytes_between_steps
 from funcshard.state.move import move
@@ -105,7 +106,7 @@ class Fit:
         self._load, self._was_measuring, self.wanted = load, load.is_new, 0
         if load.is_new and is_first and not repeats:
             self._next = storage.footprint.within(0, storage.offload)
-        with budgets.capped(storage.shard_group.device, self._budget.bytes + storage.model.spare):
+        with capped(storage.shard_group.device, self._budget.bytes + storage.model.spare):
             if is_first:
                 self._place(storages)
             decision = None if self._was_measuring else self._decision

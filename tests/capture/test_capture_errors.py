@@ -325,7 +325,7 @@ def swap_hook(model):
         lambda _, model: model.shifts.insert(0, 1),
         lambda _, model: swap_hook(model),
         lambda given, _: setattr(given[0].loss, "scale", 2),
-        lambda given, _: setattr(given[1][0].bias, "data", torch.ones(3)),
+        lambda given, _: setattr(given[1][0].bias, "data", torch.ones(3, device=DEVICE)),
         lambda given, _: given[1][1].eval(),
     ],
 )
@@ -335,7 +335,7 @@ def test_edits_deep_in_the_model_or_an_argument_make_a_new_kind(edit):
 
     def make():
         teacher = nn.Sequential(nn.Linear(3, 3), nn.Dropout()).requires_grad_(False)
-        return Namespace(loss=Namespace(scale=1)), teacher
+        return Namespace(loss=Namespace(scale=1)), teacher.to(DEVICE)
 
     assert eager_and_captured(loss, make, edit, Scaled) == ([False, True, True] * 2, [])
 

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections import OrderedDict, deque, namedtuple
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import transformers
 from torch import nn
 
 import funcshard as fs
+from funcshard.module import gathered
+from funcshard.module.lazy import Lazy
 from tests.support.architectures import CASES, CHECKPOINTED, TEXT, build, tokens
 from tests.support.device import DEVICE, ON_GPU, assert_close, on_device
 from tests.support.mixed import update_error
@@ -183,3 +186,22 @@ def test_a_step_that_is_repeated_on_autograd_gets_each_hidden_state_once():
     model, counts = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)), []
     assert fs.train_step(loss_fn)(fs.init(model), tokens())[1].engine == "autograd"
     assert counts == [model.config.num_hidden_layers + 1] * 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_a_recurrent_kernel_never_gets_a_sharded_weight(kind):
+    def copied(value, stock=gathered._copied):
+        seen.append(type(result := stock(value)))
+        return result
+
+    torch.manual_seed(0)
+    seen, model, x = [], kind(4, 4), torch.randn(3, 2, 4)
+    (expected := model(x)[0].square().mean()).backward()
+    norm = torch.nn.utils.get_total_norm([param.grad for param in model.parameters()])
+    model.zero_grad()
+    step = fs.train_step(lambda model, x: model(x)[0].square().mean())
+    with mock.patch.object(gathered, "_copied", copied):
+        metrics = step(fs.init(model, shard="params"), x)[1]
+    assert (metrics.loss, metrics.grad_norm) == pytest.approx((expected.item(), norm.item()), 1e-3)
+    assert seen.count(torch.Tensor) >= 6 and not any(issubclass(each, Lazy) for each in seen)

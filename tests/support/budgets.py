@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import funcshard as fs
 from funcshard.memory import budget
@@ -64,8 +65,9 @@ def taken():
         return 0
     _filler.clear()
     x = torch.ones(8, 8, device="cuda", requires_grad=True)
-    nn.functional.linear(x, x, x[0]).sum().backward()
-    del x
+    # Each thread has workspaces of its own, and recomputation runs forward on backward's.
+    checkpoint(lambda: nn.functional.linear(x, x, x[0]).sin(), use_reentrant=False).sum().backward()
+    x = None
     gc.collect()
     fs.barrier()  # Ranks let go of each other's shards when they meet.
     mine = torch.cuda.memory_allocated()

@@ -48,7 +48,8 @@ def wide(dtype):
 
 def tolerance(dtype):
     rtol = 1e-12 if dtype == torch.float64 else 1e-5
-    return {"rtol": rtol, "atol": rtol / 5}
+    # On a GPU, torch's fused AdamW rounds its betas to fp32 before it takes them from 1.
+    return {"rtol": rtol, "atol": rtol if torch.version.cuda else rtol / 5}
 
 
 def check_reduce(dtype, size, weights, accumulate, device="cpu"):
