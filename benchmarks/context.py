@@ -2,7 +2,7 @@
 
 The peer checkpoints every block, and splits Wan with diffusers' `enable_parallelism`. For Llama it
 has the usual recipe: each rank takes its part of the tokens and labels, and attention trades heads
-for tokens. The longest sequence is measured only on GPUs, where the host's memory counts apart.
+for tokens. Memory is measured only on GPUs, where the count is exact and the host's is apart.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.distributed.nn.functional import all_to_all_single
 
 import funcshard as fs
-from benchmarks import contenders, live_tensors
+from benchmarks import contenders
 from benchmarks.workloads import (
     Batch,
     Workload,
@@ -103,15 +103,7 @@ def _prepared(model: str, tokens: int) -> tuple[Workload, Batch, torch.device]:
     return workload, {key: tensor.to(device) for key, tensor in batch.items()}, device
 
 
-def _held(device: torch.device) -> int:
-    gc.collect()
-    fs.barrier()
-    return live_tensors.held() if device.type == "cpu" else torch.cuda.memory_allocated()
-
-
-def _peak(work: Callable[[], object], device: torch.device) -> int:
-    if device.type == "cpu":
-        return live_tensors.peak_of(work)
+def _peak(work: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated()
@@ -121,7 +113,8 @@ def activations(model: str, tokens: int, remat: bool) -> int:
     """What a step adds to the memory that is held between steps."""
     workload, batch, device = _prepared(model, tokens)
     (trainer := ours(workload, device, remat=remat))(batch)
-    return -_held(device) + _peak(partial(trainer, batch), device)
+    gc.collect()
+    return -torch.cuda.memory_allocated() + _peak(partial(trainer, batch))
 
 
 def speed(model: str, tokens: int, rounds: int) -> float:
@@ -141,7 +134,7 @@ def speed(model: str, tokens: int, rounds: int) -> float:
 def peers_peak(model: str, tokens: int) -> tuple[int, float]:
     workload, batch, device = _prepared(model, tokens)
     loss = (trainer := peer(workload, device))(batch)()
-    return _peak(partial(trainer, batch), device), loss
+    return _peak(partial(trainer, batch)), loss
 
 
 def our_peak(model: str, tokens: int, memory: int) -> tuple[int, float] | None:
@@ -149,7 +142,7 @@ def our_peak(model: str, tokens: int, memory: int) -> tuple[int, float] | None:
     workload, batch, device = _prepared(model, tokens)
     try:
         trainer, losses = ours(workload, device, memory=memory), list[float]()
-        return _peak(lambda: losses.extend(trainer(batch)() for _ in range(2)), device), losses[0]
+        return _peak(lambda: losses.extend(trainer(batch)() for _ in range(2))), losses[0]
     except (torch.OutOfMemoryError, ValueError) as error:
         if "Nothing fits" not in str(error):
             raise
@@ -180,9 +173,9 @@ def main() -> None:
     options = parser.parse_args()
     for model in options.models:
         print(f"{model}, {options.tokens} tokens", flush=True)
-        for remat in (False, True) if "activations" in options.measures else ():
+        for remat in (False, True) if "activations" in options.measures and cards >= 2 else ():
             run = partial(fs.launch, activations, model, options.tokens, remat)
-            one, *rest = [max(run(nprocs=size)) for size in (1, 2, 4) if size <= (cards or 4)]
+            one, *rest = [max(run(nprocs=size)) for size in (1, 2, 4) if size <= cards]
             shares = " and ".join(f"{each / one:.2f}" for each in rest)
             print(f"  activations in groups of 2 and 4 over one rank's, {remat=}: {shares}")
         if "time" in options.measures:
