@@ -22,6 +22,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from funcshard.context import logits, ulysses
 from funcshard.context.group import ContextGroup
 from funcshard.context.sites import Arguments, Site, check_no_hooks, tensors_in
+from funcshard.module.remat import is_switched_on, recomputing
 from funcshard.module.slots import having, patched_forward
 
 _KEYWORD = "split_sequence"
@@ -71,6 +72,11 @@ class DecoderPlan:
         name = decoder.config._attn_implementation
         with ExitStack() as stack:
             stack.enter_context(_attending(name))
+            # Some versions recompute all of a layer's call, which would split its input again.
+            switched = list(filter(is_switched_on, self.blocks))
+            for layer in switched:
+                stack.enter_context(having(layer, "gradient_checkpointing", False))
+            stack.enter_context(recomputing(switched))
             for owner in self._owners:
                 if owner.loss_function is ForCausalLMLoss:
                     head = owner.get_output_embeddings()

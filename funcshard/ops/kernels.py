@@ -273,4 +273,6 @@ def launch_update(
         DESTINATIONS=len(destinations),
         BLOCK=BLOCK,
         num_warps=WARPS,
+        # Each branch would fuse other products with sums, so a leaf's place would change its bits.
+        enable_fp_fusion=False,
     )

@@ -15,7 +15,7 @@ from torch import nn
 import funcshard as fs
 from funcshard.context import logits, of_transformers
 from funcshard.state.state import storage_of
-from tests.support.budgets import Shortage, peak, warnings_logged
+from tests.support.budgets import Shortage, peak, taken, warnings_logged
 from tests.support.device import assert_close, on_device
 from tests.support.hosts import on_hosts
 from tests.support.pool import run_on
@@ -293,9 +293,10 @@ def test_a_rank_holds_about_half_of_the_activations():
             start(decoder(vocab_size=500), size),
             fs.train_step(own_loss, autodiff="autograd"),
         )
+        before = taken() and torch.cuda.memory_allocated()
         with peak() as found:
             step(state, text(0, 1, 1024))
-        return found.bytes
+        return found.bytes - before
 
     assert held(2) < 0.6 * held(1)
 

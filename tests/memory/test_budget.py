@@ -174,6 +174,7 @@ def test_a_budget_that_nothing_fits_names_the_least_that_does():
         state = fs.init(tower(), memory=memory, offload=False, **ADAPTERS, **SMALL_UNITS)
         return state, fs.train_step(loss)
 
+    taken()  # Or cuBLAS's workspaces would appear between two attempts.
     with pytest.raises(ValueError, match="activations come on top") as error:
         start(1000)
     state, step = start(least_in(error))
