@@ -5,6 +5,7 @@ operator that reads one is skipped, and returns more of them. All else, such as 
 runs for real, so the model takes its usual branches. Fake tensors would refuse those.
 """
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
@@ -27,7 +28,9 @@ class Hollow(TorchDispatchMode):
         return self._like(torch.empty(shape, dtype=dtype, device="meta"))
 
     def _like(self, like: Tensor) -> Tensor:
-        zeros = np.zeros(like.untyped_storage().nbytes(), np.uint8)
+        # calloc would clear memory that it has had before, which takes most of a dry run.
+        size = like.untyped_storage().nbytes()
+        zeros = np.frombuffer(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), np.uint8, size)
         self._storages.add(storage := torch.from_numpy(zeros).untyped_storage())
         blank = torch.empty(0, dtype=like.dtype, device="cpu")
         return blank.set_(storage, like.storage_offset(), like.shape, like.stride())

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -141,8 +141,7 @@ class Meter(TorchDispatchMode):
         new = storages_in(result) - storages_in(inputs)
         size = sum(self._add(storage) for storage in new if storage.device == self._device)
         if self._account == "activations":
-            count = flop_registry.get(getattr(op, "overloadpacket", None))
-            flops = count(*args, **kwargs, out_val=result) if count else 0
+            flops = _flops(op, args, kwargs, result)
             self._costs[self._cost, 0] += flops + 2 * size * work_of_a_byte(self._device)
         return result
 
@@ -200,3 +199,16 @@ class Meter(TorchDispatchMode):
         sizes = self._sizes or [1]
         costs = self._costs / [sum(sizes), len(sizes)]
         return Usage(np.array(points).tolist(), spans, costs.tolist(), max(sizes))
+
+
+def _flops(op: Any, args: tuple, kwargs: dict, result: Any) -> float:
+    """An estimate, which must not fail a step, though torch's formulas refuse some valid shapes."""
+    with suppress(Exception):
+        # torch 2.11 has no formula for grouped keys, and no version has one for the CPU's kernel.
+        if op.name().startswith("aten::_scaled_dot_product"):
+            is_backward = "backward" in op.name()
+            query, key = args[is_backward : is_backward + 2]
+            return (10 if is_backward else 4) * query.numel() * key.shape[-2]
+        if count := flop_registry.get(op.overloadpacket):
+            return count(*args, **kwargs, out_val=result)
+    return 0

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import flop_registry
 
 import funcshard as fs
 from funcshard.memory import budget
@@ -160,6 +161,20 @@ def test_options_that_are_given_stay(options, places, recomputed):
     state = fs.init(tower(), memory="1GB", **options)
     plan = trained(state, fs.train_step(loss), [tokens()] * 2).plan
     assert (set(plan.places.values()), len(plan.recomputed)) == (places, recomputed)
+
+
+def test_a_step_runs_though_torch_cannot_count_its_flops():
+    def attended(model, x):
+        query = model(x).unflatten(2, (4, -1)).transpose(1, 2)
+        keys = query[:, :2]
+        return nn.functional.scaled_dot_product_attention(query, keys, keys, enable_gqa=True).mean()
+
+    step, refusing = fs.train_step(attended), mock.Mock(side_effect=AssertionError)
+    expected = snapshot(trained(fs.init(tower(), precision="bf16"), step, [tokens()]))
+    with mock.patch.dict(flop_registry, dict.fromkeys(flop_registry, refusing)):
+        state = trained(fs.init(tower(), precision="bf16", memory="auto"), step, [tokens()])
+    assert refusing.called
+    assert_close(snapshot(state), expected)
 
 
 def least_in(error):
