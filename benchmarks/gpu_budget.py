@@ -25,6 +25,8 @@ CASES: dict[str, tuple[Workload, list[dict[str, Any]]]] = {
     "llama-1b": (JOBS["llama-1b"], [{}, {"offload": True}, {"memory": "30GB"}, {"memory": "12GB"}]),
     "sd-unet": (JOBS["sd-unet"], [{}, {"memory": "22GB"}]),
 }
+WARM_UP = 5
+"""Steps in which a plan may still change."""
 
 
 def measure(workload: Workload, options: dict[str, Any], steps: int) -> str:
@@ -46,8 +48,8 @@ def measure(workload: Workload, options: dict[str, Any], steps: int) -> str:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    for number in range(3 + steps):
-        if number == 3:
+    for number in range(WARM_UP + steps):
+        if number == WARM_UP:
             torch.cuda.synchronize()
             started = time.perf_counter()
         state, metrics = step(state, batch)

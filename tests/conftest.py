@@ -67,6 +67,9 @@ def pytest_runtest_setup(item):
         pytest.skip(f"it is for the CPU: {marker.args[0]}")
     if not on_gpu and item.get_closest_marker("gpu"):
         pytest.skip("it needs a GPU and --cuda")
+    has_ranks = "lightning" in item.path.name and re.search("2ranks|own_launcher", item.name)
+    if on_gpu and has_ranks and torch.cuda.device_count() < 2:
+        pytest.skip("Lightning needs a GPU for each rank")
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     if on_gpu and any(value == "peer" for value in values if isinstance(value, str)):
         from tests.support.device import TRANSPORTS  # It looks for GPUs, so not at the top.
