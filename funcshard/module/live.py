@@ -12,6 +12,7 @@ import copy
 import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from itertools import filterfalse
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any, Protocol
@@ -236,7 +237,7 @@ class LiveParameters:
         own = self._plain().values()
         try:
             with unwatched():  # `share_memory` changes only the addresses, which lazy ones lack.
-                addresses = [Tensor.data_ptr(each) for each in own if not isinstance(each, Lazy)]
+                addresses = list(map(Tensor.data_ptr, filterfalse(Lazy.__instancecheck__, own)))
             leaves = list(map(attrgetter("_link.leaves"), own))
             return [self._slots.identities(), marks_of(own), addresses, leaves]
         except (AttributeError, KeyError):  # Some are plain parameters again, or are gone.

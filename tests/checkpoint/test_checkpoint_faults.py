@@ -37,6 +37,7 @@ def python(*arguments):
     return subprocess.run(command, env=os.environ | settings, **options)
 
 
+@pytest.mark.cpu("its ranks are forks, which CUDA does not survive")
 def test_kills_at_random_moments_in_saves(tmp_path, quick):
     result = python("-m", "tests.support.kills", tmp_path, count := 25 if quick else 50)
     assert result.returncode == 0, result.stderr

@@ -203,6 +203,7 @@ def test_weights_take_no_uneven_write_and_end_with_their_block(options):
         lazy.sum()
 
 
+@pytest.mark.cpu("the host reads the addresses")
 @pytest.mark.ranks(2)
 def test_raw_addresses_last_until_their_forward_returns():
     class Grouped(nn.ModuleList):

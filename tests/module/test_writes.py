@@ -12,7 +12,7 @@ from torch import nn
 
 import funcshard as fs
 from funcshard.step import writes
-from tests.support.device import assert_close, on_device
+from tests.support.device import ON_GPU, assert_close, on_device
 from tests.support.models import mlp, mse, regression
 from tests.support.plain import LEVELS, Plain, adamw_pair, assert_identical, sgd_pair, snapshot
 from tests.support.signals import on_all_ranks
@@ -74,7 +74,7 @@ def test_a_write_on_a_later_step(shard, pair, trainable):
         for now in (False, True, False):
             state, _ = step(state, fs.shard_batch(batch), now)
             plain.step(loss_fn(plain.model, batch, now))
-        plain.check(state)
+        plain.check(state, frozen_atol=1e-7 * ON_GPU)  # A GPU rounds the write otherwise.
         assert_close(dict(model.state_dict()), dict(plain.model.state_dict()))
         assert_identical(
             fs.gather(clone.trainable), {n: mlp().get_parameter(n) for n in state.trainable}

@@ -22,6 +22,7 @@ from benchmarks import (
     kernel_time,
     one_gpu,
     overlap,
+    replay,
     speed,
     timeline,
 )
@@ -252,3 +253,7 @@ def test_the_comparison_of_trainers_tells_right_weights_from_wrong_ones(monkeypa
     monkeypatch.setattr(fs, "launch", lambda *_, **__: ranks)
     assert correctness.outcome("funcshard-params", "block") == "matches"
     assert correctness.outcome("funcshard-params", "layer") == "differs silently"
+
+
+def test_the_calls_of_a_captured_step_do_not_grow_with_the_model():
+    assert replay.measure(1, capture=True)[0] == replay.measure(3, capture=True)[0]
