@@ -204,7 +204,7 @@ class Meter(TorchDispatchMode):
 def _flops(op: Any, args: tuple, kwargs: dict, result: Any) -> float:
     """An estimate, which must not fail a step, though torch's formulas refuse some valid shapes."""
     with suppress(Exception):
-        # torch 2.11 has no formula for grouped keys, and no version has one for the CPU's kernel.
+        # torch 2.11 has no formula for grouped keys, and 2.13 still has none for the CPU's kernel.
         if op.name().startswith("aten::_scaled_dot_product"):
             is_backward = "backward" in op.name()
             query, key = args[is_backward : is_backward + 2]

@@ -234,7 +234,7 @@ class LiveParameters:
 
     def _facts(self) -> list[Any]:
         """They change when any parameter is written to, moved, replaced, or shows other leaves."""
-        own = self._plain().values()
+        own = self._plain().values()  # Each step asks, so the loops over them run in C.
         try:
             with unwatched():  # `share_memory` changes only the addresses, which lazy ones lack.
                 addresses = list(map(Tensor.data_ptr, filterfalse(Lazy.__instancecheck__, own)))

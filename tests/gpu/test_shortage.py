@@ -16,7 +16,7 @@ pytestmark = [
 
 @pytest.mark.ranks(1, 2)
 def test_a_step_is_repeated_when_one_rank_loses_its_memory():
-    """Kept, the activations take 2.2 GB, and recomputed 0.9."""
+    """What is left is enough only if blocks are recomputed."""
     step, batch = fs.train_step(loss, autodiff="autograd"), tokens(8 * fs.world_size(), 16384)
     expected = snapshot(trained(fs.init(tower(dropout=0.1)), step, [batch] * 5))
     state = trained(fs.init(tower(dropout=0.1), memory="8GB"), step, [batch] * 3)
